@@ -1,0 +1,1 @@
+"""Hardware as data: targets, number formats, instruction shapes and descriptor bit fields."""
