@@ -18,6 +18,11 @@ class Format:
     def is_float(self) -> bool:
         return self.exponent_bits > 0
 
+    @property
+    def least_exponent(self) -> int:
+        """That of the least normal number. e8m0 has no subnormals, and so reaches one lower."""
+        return 1 - (1 << self.exponent_bits - 1) + (self.fraction_bits > 0)
+
     def bytes_of(self, elements: int) -> int:
         """The size of that many densely packed elements."""
         return -(-elements * self.bits // 8)

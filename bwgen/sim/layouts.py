@@ -52,23 +52,22 @@ def _grid(*sizes: int) -> tuple[Array, ...]:
 
 def swizzle(address: Array, mode: Swizzle, base_offset: int = 0) -> Array:
     """Where the byte meant for an absolute shared address really is. TMA and the tensor cores agree on it."""
-    line = (address >> 7) - base_offset
-    if mode is Swizzle.B128_ATOM32:
-        return address ^ (line & 3) << 5
-    return address ^ (line & (mode.width // CHUNK - 1)) << 4
+    mask, shift = (3, 5) if mode is Swizzle.B128_ATOM32 else (mode.width // CHUNK - 1, 4)
+    return np.asarray(address ^ ((address >> 7) - base_offset & mask) << shift)
 
 
 def _k_major(leading: int, stride: int, mode: Swizzle, rows: int, row_bytes: int) -> Array:
     row, chunk = _grid(rows, row_bytes // CHUNK)
-    return row // 8 * stride + row % 8 * mode.width + chunk * (leading if mode is Swizzle.NONE else CHUNK)
+    step = leading if mode is Swizzle.NONE else CHUNK
+    return np.asarray(row // 8 * stride + row % 8 * mode.width + chunk * step)
 
 
 def _mn_major(leading: int, stride: int, mode: Swizzle, depth: int, run_bytes: int) -> Array:
     k, chunk = _grid(depth, -(-run_bytes // CHUNK))
     along, across = (stride, leading) if mode is Swizzle.NONE else (leading, stride)
     group = 4 if mode is Swizzle.B128_ATOM32 else 8
-    byte = chunk * CHUNK
-    return byte // mode.width * along + byte % mode.width + k // group * across + k % group * mode.width
+    run, byte = np.divmod(chunk * CHUNK, mode.width)
+    return np.asarray(run * along + byte + k // group * across + k % group * mode.width)
 
 
 @lru_cache(maxsize=8192)
@@ -114,7 +113,7 @@ def unpack(data: Array, bits: int) -> Array:
         return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], -1)
     low, middle, high = data[..., 0::3], data[..., 1::3], data[..., 2::3]
     codes = np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=-1)
-    return codes.reshape(*data.shape[:-1], -1) & np.uint8(63)
+    return np.asarray(codes & 63).reshape(*data.shape[:-1], -1)
 
 
 def unpack_padded(data: Array, bits: int) -> Array:
@@ -262,7 +261,7 @@ COPY_SHAPES = frozenset(_COPY_LANES)  # (shape, multicast)
 
 @cache
 def copy_cells(shape: str, multicast: str | None = None) -> Cells:
-    """The cells that `tcgen05.cp` fills from a K-major source of uint32[rows, words]: [copies, rows, words]."""
+    """The cells that `tcgen05.cp` fills from a K-major uint32[rows, words]: [copies, rows, words]."""
     lanes = _COPY_LANES[shape, multicast]
     rows, bits = map(int, shape.removesuffix("b").split("x"))
     return Cells(*_frozen(np.stack(lanes(np.arange(rows)))[..., None], np.arange(bits // 32)))
