@@ -1,8 +1,8 @@
 """The sums of the tensor cores, to the bit.
 
-A term is c, with its exponent e(c), or an exact product a·b, with the exponent e(a) + e(b). With E the largest
-exponent of a nonzero term, every term is cut toward zero to a multiple of 2^(E − F). Their exact sum is rounded
-once: toward zero for an f32, to nearest even for an f16.
+A term is c, with its exponent e(c), or an exact product a·b, with the exponent e(a) + e(b). With E the
+largest exponent of a nonzero term, every term is cut toward zero to a multiple of 2^(E − F). Their exact sum
+is rounded once: toward zero for an f32, to nearest even for an f16.
 
 The model is that of Khattak and Mikaitis (arXiv 2512.07004), of MMA-Sim (Xie, Wang, Yang and Yang, arXiv
 2511.10909) and of the San Francisco Tensor Company (github.com/sf-tensor/tcgen05).
@@ -44,8 +44,8 @@ def multiply_accumulate(
     """One instruction of `unit` ("tcgen05", "wgmma" or "wmma"): c · 2^-scale_d + a @ b.T, as uint32[M, N].
 
     a[M, K] and b[N, K] hold element codes, and c[M, N] words (an f16 in the low half) or None for no c. The
-    scales are codes too, [rows, count], each for an equal run of K. A sparse a holds its stored elements only,
-    and selected[M, stored] gives the k of each.
+    scales are codes too, [rows, count], each for an equal run of K. A sparse a holds only its stored
+    elements, and selected[M, stored] gives the k of each.
     """
     if not d_type.is_float:
         return _integer_sums(_values(a_type)[a], _values(b_type)[b], c, selected, saturate)

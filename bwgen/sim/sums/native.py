@@ -91,7 +91,8 @@ def _cut_sum(rule: Rule, depth: int, sparse: bool) -> str:
     """Define %sum: the terms, each cut to whole quanta of 2^(E - F)."""
     text = f"""
   %top = sext $H %top{depth} to $Q
-  %quantum.field = add $Q %top, splat (i64 {1023 - rule.alignment}){_power_of_two("quantum", "%quantum.field")}
+  %quantum.field = add $Q %top, splat (i64 {1023 - rule.alignment})
+  {_power_of_two("quantum", "%quantum.field")}
   %inverse.field = sub $Q splat (i64 2046), %quantum.field{_power_of_two("inverse", "%inverse.field")}
   %c.double = fpext $F %c.single to $D
   %c = fmul $D %c.double, %c.factor

@@ -1,0 +1,146 @@
+"""CUTLASS GEMMs, compiled without a GPU. They need the package nvidia-cutlass, nvcc 13.0 and g++."""
+
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+
+from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32, U8
+from tests.witnesses.problems import Gemm
+
+SOURCE = Path(__file__).with_name("cutlass_gemm.cu")
+TYPES = {F32: "float", TF32: "tfloat32_t", F16: "half_t", BF16: "bfloat16_t"}
+TYPES |= {I8: "int8_t", U8: "uint8_t", I32: "int32_t"}
+TYPES |= {format_: f"float_{format_.name}_t" for format_ in (E4M3, E5M2, E3M2, E2M3, E2M1)}
+
+
+@dataclass(frozen=True)
+class Cutlass:
+    problem: Gemm
+    tile: tuple
+    cluster: tuple
+    schedule: str
+    epilogue: str = ""
+    arch: str = "100"
+
+    def macros(self):
+        p = self.problem
+        pair = "2Sm" if "2Sm" in self.schedule else "1Sm"
+        macros = {
+            "ARCH": f"Sm{self.arch}",
+            "OPCLASS": f"OpClass{'BlockScaled' * bool(p.scale)}{'Sparse' * p.sparse}TensorOp",
+            "TILE": ",".join(f"_{size}" for size in self.tile),
+            "CLUSTER": ",".join(f"_{size}" for size in (*self.cluster, 1)),
+            "SCHEDULE": f"Kernel{self.schedule}",
+            "EPILOGUE": self.epilogue or f"TmaWarpSpecialized{pair}",
+            "SUM": TYPES[F32 if p.out.is_float else I32],
+            "OUT": TYPES[p.out],
+            "LAYOUT_A": "Col" if p.a_mn_major else "Row",
+            "LAYOUT_B": "Row" if p.b_mn_major else "Col",
+            "IS_SPARSE": int(p.sparse),
+            "IS_SCALED": int(bool(p.scale)),
+        }
+        padded = "f4Sm" not in self.schedule
+        for name, format_, logical in [("A", p.a, 1 + p.sparse), ("B", p.b, 1)]:
+            scaled = f"{'mx' if p.scale is E8M0 else 'nv'}_float{format_.bits}_t<{TYPES[format_]}>"
+            macros[f"ELEMENT_{name}"] = scaled if p.scale else TYPES[format_]
+            macros[f"ALIGN_{name}"] = logical * (128 if padded and format_.bits < 8 else 128 // format_.bits)
+        return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+    def recipe(self):
+        """Everything that decides the PTX and its launch."""
+        return SOURCE.read_text() + self.macros() + str(self.problem.size)
+
+    def generate(self):
+        headers = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
+        nvcc = ["nvcc", "-std=c++17", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", f"-I{headers}", "-I."]
+        nvcc += ["--keep", f"-gencode=arch=compute_{self.arch}a,code=compute_{self.arch}a", "-Xptxas=-O0"]
+        nvcc += ["-Xcompiler=-ftrivial-auto-var-init=zero"]  # or stack garbage fills the padding of Params
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "variant.h").write_text(self.macros())  # nvcc would split -D at its commas
+            subprocess.run([*nvcc, SOURCE, "-o", "describe"], cwd=folder, check=True)
+            launch = json.loads(subprocess.check_output([f"{folder}/describe", *map(str, self.problem.size)]))
+            ptx = Path(folder, f"{SOURCE.stem}.ptx").read_text()
+        data, maps = launch.pop("bytes"), launch.pop("maps")
+        raw = bytes.fromhex(data)
+        fields = {tag.start(): {"map": maps[int(tag[1])]} for tag in re.finditer(rb"TENSORMAP(\d{3})", raw)}
+        fields |= {tag.start(): {"pointer": tag[1].decode()} for tag in re.finditer(rb"\0{4}([A-Z])ptr", raw)}
+        return ptx, launch | {"params": [{"bytes": data, "fields": fields}]}
+
+
+def gemm(*formats, size=(512, 256, 512), **options):
+    return Gemm(*formats, size=size, **options)
+
+
+ONE, TWO = "TmaWarpSpecialized1Sm", "TmaWarpSpecialized2Sm"
+RAGGED = (392, 208, 464)
+BOTH_MN = {"a_mn_major": True, "b_mn_major": True}
+NVFP4 = {"scale": E4M3, "block": 16}
+
+WITNESSES = {
+    "bf16_pairs_2x2": Cutlass(gemm(), (256, 128, 64), (2, 2), f"{TWO}Sm100"),
+    "int8_pair_m128": Cutlass(gemm(I8, I8, I32), (128, 128, 128), (2, 1), f"{TWO}Sm100"),
+    "bf16x9_pair": Cutlass(gemm(F32, F32, error=1e-7), (256, 128, 16), (2, 1), f"{TWO}FastFP32Sm100"),
+    "nvfp4_pair": Cutlass(gemm(E2M1, E2M1, **NVFP4), (256, 256, 256), (2, 1), f"{TWO}Nvf4Sm100"),
+    "sparse_bf16_pair": Cutlass(gemm(sparse=True), (256, 128, 64), (2, 1), f"Sparse{TWO}Sm100"),
+    "sparse_fp8": Cutlass(gemm(E4M3, E4M3, sparse=True), (128, 128, 128), (1, 2), f"Sparse{ONE}Sm100"),
+    "sparse_tf32": Cutlass(gemm(TF32, TF32, sparse=True), (128, 128, 32), (1, 1), f"Sparse{ONE}Sm100"),
+    "tf32_mn_major": Cutlass(gemm(TF32, TF32, size=RAGGED, **BOTH_MN), (128, 128, 32), (1, 1), f"{ONE}Sm100"),
+    "e3m2_e2m3": Cutlass(gemm(E3M2, E2M3), (128, 128, 128), (1, 1), f"{ONE}Sm100"),
+    "mxfp6_mxfp4_n192": Cutlass(
+        gemm(E2M3, E2M1, size=(256, 576, 512), scale=E8M0), (128, 192, 128), (1, 1), f"{ONE}Mxf8f6f4Sm100"
+    ),
+    "mxfp8_pairs_n64": Cutlass(gemm(E4M3, E5M2, scale=E8M0), (256, 64, 128), (4, 1), f"{TWO}Mxf8f6f4Sm100"),
+    "mxfp4_pair_n192": Cutlass(
+        gemm(E2M1, E2M1, size=(256, 576, 512), scale=E8M0), (256, 192, 256), (2, 1), f"{TWO}Mxf4Sm100"
+    ),
+    "bf16x9_pair_m128": Cutlass(
+        gemm(F32, F32, size=(256, 128, 128), b_mn_major=True, error=1e-7),
+        (128, 128, 16),
+        (2, 1),
+        f"{TWO}FastFP32Sm100",
+    ),
+    "f16_pairs_m128_mn_major": Cutlass(
+        gemm(F16, F16, F16, size=RAGGED, **BOTH_MN), (128, 64, 64), (4, 2), f"{TWO}Sm100"
+    ),
+    "fp8_m64_mn_major": Cutlass(
+        gemm(E4M3, E5M2, BF16, size=(400, 208, 464), **BOTH_MN), (64, 96, 128), (2, 2), f"{ONE}Sm100"
+    ),
+    "sparse_int8_pair": Cutlass(gemm(U8, I8, I32, sparse=True), (256, 128, 256), (2, 1), f"Sparse{TWO}Sm100"),
+    "sparse_mxfp8": Cutlass(
+        gemm(E4M3, E4M3, sparse=True, scale=E8M0, block=64),
+        (128, 128, 256),
+        (1, 1),
+        f"Sparse{ONE}Mxf8f6f4Sm100",
+        "TmaWarpSpecialized1SmMxf8f6f4",
+    ),
+    "sparse_nvfp4_pair": Cutlass(
+        gemm(E2M1, E2M1, sparse=True, scale=E4M3, block=32),
+        (256, 128, 256),
+        (2, 1),
+        f"Sparse{TWO}Nvf4Sm100",
+        "TmaWarpSpecialized2SmNvf4",
+    ),
+    "bf16_cp_async": Cutlass(
+        gemm(size=RAGGED), (128, 128, 64), (1, 1), "WarpSpecialized1SmSm100", "NoSmemWarpSpecialized1Sm"
+    ),
+    "hopper_cooperative": Cutlass(
+        gemm(BF16, BF16, BF16, size=RAGGED, b_mn_major=True),
+        (128, 128, 64),
+        (2, 1),
+        "TmaWarpSpecializedCooperative",
+        "TmaWarpSpecializedCooperative",
+        arch="90",
+    ),
+    "hopper_ping_pong": Cutlass(
+        gemm(E4M3, E4M3, error=1e-3),
+        (64, 128, 128),
+        (1, 2),
+        "TmaWarpSpecializedPingpong",
+        "TmaWarpSpecialized",
+        arch="90",
+    ),
+}
