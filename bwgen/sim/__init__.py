@@ -1,0 +1,83 @@
+"""Runs sm_100a, sm_103a and sm_90a PTX on the CPU, and finds by happens-before the bugs that hardware hides."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from math import prod
+from random import Random
+
+import numpy as np
+
+from bwgen.errors import ArgumentError
+from bwgen.sim.arguments import Struct, bind
+from bwgen.sim.faults import Event, Fault, Note, Report
+from bwgen.sim.grid import Extent, Grid
+from bwgen.sim.machine import Gpu
+from bwgen.sim.program import load
+from bwgen.sim.scheduler import Scheduler
+from bwgen.sim.tensormaps import TensorMap
+
+__all__ = ["Event", "Fault", "Note", "Report", "Struct", "TensorMap", "launch"]
+
+QUIET_SECONDS = 2.0  # a run shorter than this shows no progress bar
+
+
+def launch(
+    ptx: str,
+    args: Sequence[object] = (),
+    grid: Extent = (1, 1, 1),
+    block: Extent = (128, 1, 1),
+    shared_bytes: int = 0,
+    cluster: Extent | None = None,
+    seed: int = 0,
+    *,
+    entry: str | None = None,
+    fallback_cluster: Extent | None = None,
+    resident_clusters: int | None = None,
+    trace: bool = False,
+) -> Report:
+    """Run a kernel to its end, or raise `Fault`. Arrays are pointers, and are written in place.
+
+    `grid` counts CTAs. The seed picks the order of warps, of completions and of clusters, and which clusters
+    take the shape `fallback_cluster`. A few clusters run at once, and more join, up to a full GPU, while
+    some poll global memory; `resident_clusters` fixes their number. `trace` fills the report's events.
+    """
+    if not isinstance(ptx, str):
+        raise ArgumentError(f"the PTX must be text, not a {type(ptx).__name__}")
+    program, random = load(ptx, entry), Random(int(seed))
+    shape = Grid(
+        program, grid, block, int(shared_bytes), cluster, fallback_cluster, resident_clusters, random
+    )
+    memory, parameters, addresses = bind(program, args)
+    gpu = Gpu(program, memory, parameters, shape, random, trace)
+    try:
+        with np.errstate(all="ignore"), _progress_bar(program.entry.name, prod(shape.size)) as advance:
+            Scheduler(gpu, addresses, advance).run()
+    except Fault as fault:
+        fault.seed = seed
+        raise fault.adding(f"\n  seed={seed} repeats this run") from None
+    return gpu.report
+
+
+@contextmanager
+def _progress_bar(name: str, ctas: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes the number of CTAs left."""
+    due, show = time.monotonic() + QUIET_SECONDS, None
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+
+    def advance(left: int) -> None:
+        nonlocal show
+        if on_terminal and show is None and time.monotonic() >= due:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+            show = bar, bar.add_task(f"Simulating {name}", total=ctas)
+        if show:
+            show[0].update(show[1], completed=ctas - left, refresh=left == 0)
+
+    with ExitStack() as stack:
+        yield advance

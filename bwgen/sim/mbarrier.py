@@ -1,0 +1,172 @@
+"""An mbarrier: its phases, the knowledge that they pass on, and the diagnosis of one that is misused."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from bwgen.sim.accesses import find
+from bwgen.sim.clocks import FENCED, VISIBLE, Clock
+from bwgen.sim.decoding import Pointer
+from bwgen.sim.faults import Fault
+from bwgen.sim.machine import Cta, Strand, Warp, wake_all
+from bwgen.sim.ordering import Access
+from bwgen.sim.values import WORD, Value
+
+LIMIT = (1 << 20) - 1  # of the counts
+
+
+class Barrier:
+    def __init__(self, cta: Cta, offset: int, expected: int, init: Access) -> None:
+        if not 1 <= expected <= LIMIT:
+            raise Fault("illegal", f"an mbarrier's count must be from 1 to {LIMIT}, not {expected}")
+        self.cta, self.offset, self.init = cta, offset, init
+        self.column = cta.cluster.column(self)
+        self.phase, self.expected, self.pending = 0, expected, expected
+        self.bytes_expected = self.bytes_landed = 0
+        self.gathered = cta.cluster.new_clock()
+        self.completed: Clock | None = None  # what a wait for the last phase learns
+        self.sleepers: list[Warp] = []
+        self.watchers: dict[Warp, Access] = {}  # the waits that passed since the last phase completed
+        self.seen: dict[Warp, int] = {}  # how many phases each warp has seen complete
+        self.signals: list[tuple[Access, int, int]] = []  # this phase's: arrivals, bytes
+        self.last_signals = self.signals
+
+    @property
+    def name(self) -> str:
+        return self.cta.name_of(self.offset, barrier=True)
+
+    def named(self) -> str:
+        return self.name
+
+    @property
+    def title(self) -> str:
+        return f"the mbarrier {self.name} of {self.cta.name}"
+
+    def admit(self, access: Access, warp: Warp) -> None:
+        """Check that an operation is sure to find the barrier there."""
+        init, clock = self.init, warp.clock
+        if not (init.known(clock, VISIBLE) or init.known(clock, FENCED)):
+            cure = "fence.mbarrier_init before the relaxed arrive" if init.known(clock) else "a barrier"
+            message = f"{access.doer} races with the initialisation of {self.title}; it needs {cure}"
+            raise Fault("race", message).at(init.site, init.who)
+        if self.cta is not warp.cta:
+            self.cta.visit(access, clock)
+
+    def expect(self, size: int) -> None:
+        self.bytes_expected += size
+        if abs(self.bytes_expected - self.bytes_landed) > LIMIT:
+            raise Fault("illegal", f"{self.title} is told to expect more than {LIMIT} bytes")
+
+    def signal(
+        self, access: Access, clock: Clock, arrivals: int, size: int = 0, relaxed: bool = False
+    ) -> None:
+        """Some arrivals, or bytes that land. `clock` is what the signal comes after."""
+        if self.cta.barriers.get(self.offset) is not self:
+            raise Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval")
+        if arrivals > self.pending:
+            message = (
+                f"{arrivals} arrivals reach {self.title}, and phase {self.phase} lacks only {self.pending}"
+            )
+            raise Fault("illegal", f"{message} of its {self.expected}{self._history(self.signals)}")
+        if clock.time(0, clock.cluster, self.column) < self.phase:
+            raise self._surplus(access, arrivals)
+        self.gathered.join(clock, relaxed)
+        self.signals.append((access, arrivals, size))
+        self.pending -= arrivals
+        self.bytes_landed += size
+        self.cta.gpu.progress += 1
+        if not self.pending and self.bytes_landed == self.bytes_expected:
+            self._complete(access)
+
+    def _surplus(self, access: Access, arrivals: int) -> Fault:
+        last, what = self.phase - 1, "arrivals" if arrivals else "bytes"
+        message = (
+            f"{access.doer} may count toward phase {last} or phase {self.phase} of {self.title}\n"
+            f"  nothing orders it after phase {last}: either that phase expects too few {what}, or a wait is missing"
+        )
+        return Fault("race", message + self._history(self.last_signals, f"phase {last} was completed by"))
+
+    def _complete(self, last: Access) -> None:
+        for wait in self.watchers.values():
+            if not wait.known(self.gathered):
+                message = (
+                    f"{wait.who} can be lapped on {self.title}: nothing keeps phase {self.phase} from completing "
+                    f"before that warp's wait has seen phase {self.phase - 1}, and then the parity is wrong"
+                )
+                raise Fault("race", message).at(wait.site, wait.who)
+        self.phase += 1
+        self.pending, self.bytes_expected, self.bytes_landed = self.expected, 0, 0
+        self.gathered.learn(self.column, self.phase)
+        self.completed = self.gathered.copy()
+        self.watchers, self.signals, self.last_signals = {}, [], self.signals
+        wake_all(self.sleepers)
+
+    def observe(self, warp: Warp, wait: Access, relaxed: bool, loops: bool) -> None:
+        """A wait has passed. One that does not loop only peeks, and loses nothing by coming late."""
+        if self.completed:
+            warp.clock.join(self.completed, relaxed)
+        self.seen[warp] = self.phase
+        if loops:
+            self.watchers[warp] = wait
+        warp.trace("wait", wait.site, self.named, self.phase - 1)
+
+    def invalidate(self, access: Access, warp: Warp) -> None:
+        self.admit(access, warp)
+        for use in [*self.watchers.values(), *(signal for signal, _, _ in self.last_signals + self.signals)]:
+            if not use.known(warp.clock):
+                message = f"{access.doer} races with {use.doer}, on {self.title}"
+                raise Fault("race", message).at(use.site, use.who)
+        if self.sleepers:
+            raise Fault(
+                "race", f"{access.doer} reaches {self.title} while {self.sleepers[0].name} waits on it"
+            )
+        del self.cta.barriers[self.offset]
+
+    def explain(self, warp: Warp, parity: int) -> str:
+        """Why a wait does not pass."""
+        text = f"waits for phase {self.phase} (parity {parity}) of {self.title}, which "
+        lacks = [f"lacks {self.pending} of its {self.expected} arrivals"] if self.pending else []
+        missing = self.bytes_expected - self.bytes_landed
+        if missing > 0:
+            lacks.append(f"lacks {missing} of the {self.bytes_expected} bytes that it expects")
+        elif missing:
+            lacks.append(f"has got {-missing} bytes more than the {self.bytes_expected} that it expects")
+        text += " and ".join(lacks) + self._history(self.signals)
+        if not self.signals:
+            text += self._history(self.last_signals, "the phase before was completed by")
+            text += f"\n      it was initialised at line {self.init.site.line}"
+        if self.phase >= self.seen.get(warp, 0) + 2:
+            text += f"\n      this warp has seen {self.seen.get(warp, 0)} phases complete, and may have been lapped"
+        return text
+
+    @staticmethod
+    def _history(signals: list[tuple[Access, int, int]], title: str = "so far") -> str:
+        totals: Counter[tuple[str, str, int]] = Counter()
+        for access, arrivals, size in signals:
+            totals["arrival(s)" if arrivals else "bytes", access.who, access.site.line] += arrivals or size
+        found = [f"{count} {unit} from {who} at line {line}" for (unit, who, line), count in totals.items()]
+        return f"\n      {title}: {'; '.join(found[:8])}{'; ...' * (len(found) > 8)}" if found else ""
+
+
+def barrier_place(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> tuple[Cta, int]:
+    address = s.at(r[pointer.slot], lane, "an mbarrier's address") + pointer.offset
+    space = pointer.space or (
+        "cluster" if address <= WORD else ""
+    )  # Triton widens a shared address for these
+    region, offset = find(s.warp, space, address)
+    if region.cta is None:
+        raise Fault("illegal", f"an mbarrier must be in shared memory, not at {region.describe(offset)}")
+    if offset not in region.cta.barriers:
+        region.check_bounds(offset, offset + 8, "mbarrier")
+        if offset % 8:
+            raise Fault("bounds", f"the mbarrier is misaligned: {region.describe(offset)} is not on 8 bytes")
+    return region.cta, offset
+
+
+def barrier_at(cta: Cta, offset: int) -> Barrier:
+    if offset not in cta.barriers:
+        place = f"{cta.name_of(offset, barrier=True)} of {cta.name}"
+        raise Fault(
+            "race", f"{place} is not an mbarrier: no mbarrier.init comes before this use, or an inval does"
+        )
+    return cta.barriers[offset]

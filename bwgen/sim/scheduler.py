@@ -1,0 +1,255 @@
+"""Starts clusters, and picks by seed which warp runs and which asynchronous work completes next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from bwgen.sim.decoding import BLOCK
+from bwgen.sim.faults import Fault
+from bwgen.sim.grid import tiles
+from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
+from bwgen.sim.machine import Cluster, Cta, Gpu, Strand, Warp
+from bwgen.sim.memory import SHARED_START
+from bwgen.sim.syntax import Variable
+from bwgen.sim.values import ALL_LANES, LANE, Value, blend, lanes_of, ones
+
+MAX_IDLE_JUMPS = 1_000_000  # of all warps, with no store, arrival or completion anywhere
+MAX_POLLS = 2000  # of loops that count, once nothing else can run
+STUCK_POLLS = 8  # of loops whose registers repeat; more than one, since a loop may poll several places
+MAX_REPORTED = 10
+
+
+class Scheduler:
+    def __init__(self, gpu: Gpu, addresses: dict[Variable, int], advance: Callable[[int], None]) -> None:
+        self.gpu, self.program, self.advance = gpu, gpu.program, advance
+        self.addresses = self.program.layout.offsets | addresses
+        self.clusters: list[Cluster] = []
+        self.haste = gpu.random.choice((0.0, 0.0, 0.05, 0.4))  # how often work completes before it must
+        self.progress = self.idle_jumps = self.idle_polls = 0
+
+    def run(self) -> None:
+        gpu, random = self.gpu, self.gpu.random.random
+        runnable, in_flight = gpu.runnable, gpu.in_flight
+        self._fill()
+        while self.clusters:
+            if gpu.progress != self.progress:
+                self.progress, self.idle_jumps, self.idle_polls = gpu.progress, 0, 0
+            if in_flight and (not runnable or random() < self.haste or self.idle_jumps > 1000):
+                index = int(random() * len(in_flight))
+                task = in_flight[index].popleft()
+                if not in_flight[index]:
+                    del in_flight[index]
+                gpu.progress += 1
+                task()
+            elif runnable:
+                self._run_warp(runnable.pop(int(random() * len(runnable))), 1 + int(random() * 32))
+            else:
+                self._stall()
+
+    def _fill(self) -> None:
+        while self.gpu.grid.remaining and len(self.clusters) < self.gpu.grid.resident:
+            self._start()
+
+    def _start(self) -> None:
+        grid = self.gpu.grid
+        cluster = Cluster(self.gpu, *grid.start())
+        cluster.ctas = [Cta(cluster, rank, at) for rank, at in enumerate(tiles(cluster.shape, (1, 1, 1)))]
+        for cta in cluster.ctas:
+            for index in range(grid.warps):
+                warp = Warp(cta, index, (1 << min(32, prod(grid.block) - 32 * index)) - 1)
+                warp.strands = [Strand(warp, warp.lanes, 0, self._registers(warp))]
+                cta.running.append(warp)
+                warp.wake()
+        self.clusters.append(cluster)
+        self.gpu.progress += 1
+
+    def _registers(self, warp: Warp) -> list[Value]:
+        file = self.program.file
+        registers, specials = file.initial.copy(), _special_registers(warp)
+        for slot, name in file.specials.items():
+            registers[slot] = specials[name]
+        for slot, place in file.addresses.items():
+            base = warp.cta.base if place.variable.space == "shared" else 0
+            registers[slot] = base + self.addresses.get(place.variable, 0) + place.offset & ones(
+                file.widths[slot]
+            )
+        return registers
+
+    def _run_warp(self, warp: Warp, jumps: int) -> None:
+        """Run it until it sleeps or has taken that many jumps."""
+        self.idle_jumps += jumps
+        while jumps > 0 and (strand := self._next_strand(warp)):
+            jumps = self._run_strand(strand, jumps)
+        self.idle_jumps -= jumps
+        warp.queued = any(strand.waiting is None for strand in warp.strands)
+        if warp.queued:
+            self.gpu.runnable.append(warp)
+            if self.idle_jumps > MAX_IDLE_JUMPS:
+                message = (
+                    f"a loop does not end: {MAX_IDLE_JUMPS} jumps have changed nothing outside registers"
+                )
+                raise Fault("deadlock", message).at(self.program.sites[warp.strands[0].pc], warp.name)
+
+    def _next_strand(self, warp: Warp) -> Strand | None:
+        """The one furthest behind, so that lanes converge where they can."""
+        strands = warp.strands
+        if len(strands) == 1:
+            return None if strands[0].waiting else strands[0]
+        first = min((s for s in strands if not s.waiting), key=lambda s: s.pc, default=None)
+        for other in strands.copy() if first else ():
+            if first and other is not first and other.pc == first.pc and other.ticket is first.ticket:
+                self._merge(first, other)
+        return first
+
+    def _merge(self, strand: Strand, other: Strand) -> None:
+        ours, theirs, widths = strand.registers, other.registers, self.program.file.widths
+        for slot in self.program.live(strand.pc):
+            if ours[slot] is not theirs[slot]:
+                ours[slot] = blend(strand.lanes, ours[slot], theirs[slot], widths[slot])
+        strand.lanes = strand.active = strand.lanes | other.lanes
+        strand.warp.strands.remove(other)
+
+    def _run_strand(self, strand: Strand, jumps: int) -> int:
+        steps, registers, pc, warp = self.program.steps, strand.registers, strand.pc, strand.warp
+        others = [other.pc for other in warp.strands if other is not strand]
+        try:
+            while True:
+                outcome = steps[pc](strand, registers)
+                if outcome is None:
+                    pc += 1
+                elif outcome < 0:
+                    break
+                else:
+                    pc, jumps = outcome, jumps - 1
+                    if others or not jumps:
+                        break
+                if others and pc in others:
+                    break
+        except Fault as fault:
+            raise fault.at(self.program.sites[pc], _who(strand)) from None
+        strand.pc = pc + (outcome is not None and outcome < BLOCK)
+        if not strand.lanes:
+            warp.strands.remove(strand)
+            if not warp.strands:
+                self._retire(warp, pc)
+        return jumps
+
+    def _retire(self, warp: Warp, pc: int) -> None:
+        cta, cluster, site = warp.cta, warp.cluster, self.program.sites[pc]
+        self.gpu.progress += 1
+        warp.trace("exit", site)
+        warp.retire()
+        cta.running.remove(warp)
+        cta.departed.join(warp.clock)
+        cta.exit = site, warp.name
+        cta.unit(NamedBarriers).release_ready()  # an exited warp counts as having arrived
+        cluster.unit(ClusterBarrier).release_if_ready()
+        if not cta.running:
+            self._retire_cta(cta)
+        if not cluster.running:
+            cluster.retire()
+            self.clusters.remove(cluster)
+            self._fill()
+            self.advance(self.gpu.grid.remaining + sum(len(cluster.ctas) for cluster in self.clusters))
+
+    def _retire_cta(self, cta: Cta) -> None:
+        assert cta.exit
+        for visit in cta.visits.values():
+            if not visit.known(cta.departed):
+                message = (
+                    f"{cta.name} exits, and none of its warps has waited for {visit.doer}, which uses it"
+                )
+                raise Fault("race", message).at(visit.site, visit.who).at(*cta.exit)
+        cta.retire()
+        if cta.barriers:
+            barrier = next(iter(cta.barriers.values()))
+            message = (
+                f"{cta.name} exits without mbarrier.inval for {barrier.name} and {len(cta.barriers) - 1} more"
+            )
+            self.gpu.report.note("mbarrier-inval", message, cta.exit)
+        cta.units.clear()  # a cluster is a reference cycle, and its memories should not wait for the collector
+        cta.shared.shadow = cta.shared.undefined = None
+        cta.shared.data = cta.shared.data[:0].copy()
+
+    def _stall(self) -> None:
+        """Every strand sleeps and nothing is in flight: only more clusters, or a loop that gives up, can help."""
+        grid = self.gpu.grid
+        strands = [s for cluster in self.clusters for warp in cluster.running for s in warp.strands]
+        polling = [(s, s.waiting) for s in strands if s.waiting and s.waiting.polls]
+        occupied = sum(len(cluster.ctas) for cluster in self.clusters)
+        has_room = grid.most_resident is None and occupied + prod(grid.cluster) <= grid.sms
+        if grid.remaining and has_room and any(waiting.polls == "global" for _, waiting in polling):
+            return self._start()
+        self.idle_polls += 1
+        limit = STUCK_POLLS if all(waiting.stuck for _, waiting in polling) else MAX_POLLS
+        if not polling or self.idle_polls > limit:
+            raise self._deadlock(strands)
+        for strand, _ in polling:
+            strand.warp.wake()
+
+    def _deadlock(self, strands: list[Strand]) -> Fault:
+        groups: dict[tuple[int, int, int, str], list[Strand]] = {}
+        for s in strands:
+            assert s.waiting
+            place = s.pc - bool(s.waiting.polls)  # a poll has run by the time that it sleeps
+            groups.setdefault((s.waiting.rank, place, s.warp.cta.index, s.waiting.explain()), []).append(s)
+        by_place: dict[int, list[tuple[int, int, int, str]]] = {}
+        for key in sorted(groups):
+            by_place.setdefault(key[1], []).append(key)
+        fault = Fault("deadlock", "no warp can go on, and no asynchronous work is left to complete")
+        for place, keys in list(by_place.items())[:MAX_REPORTED]:
+            for key in keys[:2]:
+                group = groups[key]
+                warps = ", ".join(map(str, sorted({s.warp.index for s in group})))
+                who = f"warps {warps} of {group[0].warp.cta.name}" if "," in warps else _who(group[0])
+                fault.at(self.program.sites[place], who).adding(f"\n    {key[3]}")
+            if len(keys) > 2:
+                fault.adding(
+                    f"\n    and {sum(len(groups[key]) for key in keys[2:])} more warps wait at this line"
+                )
+        if self.gpu.grid.remaining:
+            fault.adding(f"\n  {self.gpu.grid.remaining} CTAs have not started")
+        return fault
+
+
+def _who(strand: Strand) -> str:
+    lanes = lanes_of(strand.active)
+    return f"lane {lanes[0]} of {strand.warp.name}" if len(lanes) == 1 else strand.warp.name
+
+
+def _special_registers(warp: Warp) -> dict[str, Value]:
+    cta, cluster, grid = warp.cta, warp.cluster, warp.gpu.grid
+    thread, (width, height, _) = LANE + 32 * warp.index, grid.block
+    tid = [thread % width, thread // width % height, thread // (width * height)]
+    vectors = {
+        "tid": [axis if axis.min() != axis.max() else int(axis[0]) for axis in tid],
+        "ntid": grid.block,
+        "ctaid": cta.id,
+        "nctaid": grid.size,
+        "clusterid": [a // b for a, b in zip(cluster.corner, cluster.shape, strict=True)],
+        "nclusterid": [a // b for a, b in zip(grid.size, cluster.shape, strict=True)],
+        "cluster_ctaid": cta.position,
+        "cluster_nctaid": cluster.shape,
+    }
+    own = np.uint32(1) << LANE
+    below = own - 1
+    return {
+        **{f"%{name}.{axis}": vector[i] for name, vector in vectors.items() for i, axis in enumerate("xyz")},
+        "%laneid": LANE,
+        "%warpid": warp.index,
+        "%nwarpid": 64,
+        "%smid": cta.index % grid.sms,
+        "%nsmid": grid.sms,
+        "%cluster_ctarank": cta.rank,
+        "%cluster_nctarank": len(cluster.ctas),
+        "%lanemask_eq": own,
+        "%lanemask_lt": below,
+        "%lanemask_le": below | own,
+        "%lanemask_gt": (below | own) ^ ALL_LANES,
+        "%lanemask_ge": below ^ ALL_LANES,
+        "%dynamic_smem_size": grid.shared_bytes,
+        "%total_smem_size": cta.shared.high - SHARED_START,
+    }

@@ -1,0 +1,118 @@
+"""A CTA's tensor memory: 128 lanes of 512 columns of 32 bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from bwgen.sim.accesses import touch_cells
+from bwgen.sim.faults import Fault, Site
+from bwgen.sim.layouts import Cells
+from bwgen.sim.machine import Cta, Warp
+from bwgen.sim.memory import Region
+from bwgen.sim.ordering import Access
+from bwgen.sim.shadow import Shadow
+from bwgen.sim.values import WORD, Array
+
+LANES, COLUMNS = 128, 512
+_BAND = 16  # lanes in one cell of the shadow: no instruction works on a finer division
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pattern:
+    """The cells that an instruction uses, relative to its address."""
+
+    index: Array  # into the flat memory
+    bands: Array  # into the shadow
+    lanes: int
+    columns: int
+    dense: bool  # it is simply [:lanes, :columns]
+
+    @staticmethod
+    def of(cells: Cells) -> Pattern:
+        index = cells.lane * COLUMNS + cells.column
+        lanes, columns = int(cells.lane.max()) + 1, int(cells.column.max()) + 1
+        dense = np.array_equal(index, np.add.outer(np.arange(lanes) * COLUMNS, np.arange(columns)))
+        return Pattern(index, np.unique(cells.lane // _BAND * COLUMNS + cells.column), lanes, columns, dense)
+
+
+@lru_cache(maxsize=1024)
+def pattern(layout: Any, *arguments: object) -> Pattern:
+    return Pattern.of(layout(*arguments))
+
+
+def _describe(offset: int) -> str:
+    band, column = divmod(offset // 16, COLUMNS)
+    return f"column {column}, lanes {_BAND * band}..{_BAND * band + _BAND - 1}"
+
+
+class TensorMemory:
+    def __init__(self, cta: Cta) -> None:
+        self.cta = cta
+        self.data = np.full((LANES, COLUMNS), WORD, np.uint32)
+        self.undefined = np.full((LANES, COLUMNS), WORD, np.uint32)
+        shadow = Shadow(LANES // _BAND * COLUMNS)
+        name = f"the tensor memory of {cta.name}"
+        self.region = Region("tensor", name, self.data, 0, 0, shadow=shadow, cta=cta, namer=_describe)
+        self.allocations: dict[int, tuple[int, Site, str]] = {}  # by first column: how many, and who asked
+        self.allocated = 0  # a bit for each column
+        self.smallest = COLUMNS
+        self.relinquished: tuple[Site, str] | None = None
+        self.sleepers: list[Warp] = []
+
+    def retire(self) -> None:
+        for first, (count, site, who) in self.allocations.items():
+            message = f"{self.cta.name} exits without tcgen05.dealloc for {count} columns from column {first}"
+            raise Fault("leak", message).at(site, who)
+
+    def touch(self, warp: Warp, address: int, cells: Pattern, access: Access) -> None:
+        """Check and record an access."""
+        lane, column = divmod(address, 1 << 16)
+        if lane + cells.lanes > LANES or lane % _BAND:
+            raise Fault(
+                "bounds", f"the {access.effect.noun} spans {cells.lanes} lanes, and starts at lane {lane}"
+            )
+        if ~self.allocated >> column & (1 << cells.columns) - 1:
+            held = ", ".join(
+                f"{first}..{first + count - 1}" for first, (count, *_) in self.allocations.items()
+            )
+            raise Fault(
+                "bounds",
+                f"the {access.effect.noun} reaches columns {column}..{column + cells.columns - 1} of "
+                f"{self.region.name}, which has {held or 'none'} allocated",
+            )
+        touch_cells(warp, self.region, cells.bands + (lane // _BAND * COLUMNS + column), access)
+
+    def _at(self, memory: Array, lane: int, column: int, cells: Pattern) -> Array:
+        if cells.dense:
+            return memory[lane : lane + cells.lanes, column : column + cells.columns]
+        return memory.ravel()[lane * COLUMNS + column :].take(cells.index)
+
+    def read(self, address: int, cells: Pattern) -> tuple[Array, Array]:
+        """The words, and their undefined bits. Either may be a view."""
+        lane, column = divmod(address, 1 << 16)
+        return self._at(self.data, lane, column, cells), self._at(self.undefined, lane, column, cells)
+
+    def require(self, address: int, cells: Pattern, use: str, bits: Any = WORD) -> Array:
+        """The words, of which those bits must have been written."""
+        words, undefined = self.read(address, cells)
+        if undefined.any() and (undefined & bits).any():
+            lane, column = divmod(address, 1 << 16)
+            lane, column = divmod(
+                lane * COLUMNS + column + int(cells.index[(undefined & bits) != 0][0]), COLUMNS
+            )
+            place = f"lane {lane}, column {column} of {self.region.name}"
+            raise Fault("uninitialized", f"{use} reads {place}, which holds uninitialised data")
+        return words
+
+    def write(self, address: int, cells: Pattern, words: Array, undefined: Array | int | None) -> None:
+        """With None, what is undefined stays so."""
+        lane, column = divmod(address, 1 << 16)
+        for memory, values in ((self.data, words), (self.undefined, undefined)):
+            if values is not None and cells.dense:
+                self._at(memory, lane, column, cells)[...] = values
+            elif values is not None:
+                memory.ravel()[lane * COLUMNS + column :][cells.index] = values
