@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 
-from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32, U8
+from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32
 from tests.witnesses.problems import Gemm
 
 SOURCE = Path(__file__).with_name("cutlass_gemm.cu")
 TYPES = {F32: "float", TF32: "tfloat32_t", F16: "half_t", BF16: "bfloat16_t"}
-TYPES |= {I8: "int8_t", U8: "uint8_t", I32: "int32_t"}
+TYPES |= {I8: "int8_t", I32: "int32_t"}
 TYPES |= {format_: f"float_{format_.name}_t" for format_ in (E4M3, E5M2, E3M2, E2M3, E2M1)}
 
 
@@ -43,7 +43,7 @@ class Cutlass:
             "IS_SPARSE": int(p.sparse),
             "IS_SCALED": int(bool(p.scale)),
         }
-        padded = "f4Sm" not in self.schedule
+        padded = not self.schedule.endswith(("Mxf4Sm100", "Nvf4Sm100"))
         for name, format_, logical in [("A", p.a, 1 + p.sparse), ("B", p.b, 1)]:
             scaled = f"{'mx' if p.scale is E8M0 else 'nv'}_float{format_.bits}_t<{TYPES[format_]}>"
             macros[f"ELEMENT_{name}"] = scaled if p.scale else TYPES[format_]
@@ -107,9 +107,9 @@ WITNESSES = {
         gemm(F16, F16, F16, size=RAGGED, **BOTH_MN), (128, 64, 64), (4, 2), f"{TWO}Sm100"
     ),
     "fp8_m64_mn_major": Cutlass(
-        gemm(E4M3, E5M2, BF16, size=(400, 208, 464), **BOTH_MN), (64, 96, 128), (2, 2), f"{ONE}Sm100"
+        gemm(E4M3, E5M2, BF16, size=(400, 208, 464), **BOTH_MN), (64, 128, 128), (2, 2), f"{ONE}Sm100"
     ),
-    "sparse_int8_pair": Cutlass(gemm(U8, I8, I32, sparse=True), (256, 128, 256), (2, 1), f"Sparse{TWO}Sm100"),
+    "sparse_int8_pair": Cutlass(gemm(I8, I8, I32, sparse=True), (256, 128, 256), (2, 1), f"Sparse{TWO}Sm100"),
     "sparse_mxfp8": Cutlass(
         gemm(E4M3, E4M3, sparse=True, scale=E8M0, block=64),
         (128, 128, 256),

@@ -159,7 +159,7 @@ BOTH_TARGETS = {
     "bf16_mn_major": tma(Gemm(**BOTH_MN), (128, 128, 64)),
     "bf16_swizzle64": tma(Gemm(), (128, 128, 32)),
     "bf16_swizzle32": tma(Gemm(), (128, 128, 16)),
-    "bf16_n256_ragged": tma(Gemm(size=(200, 328, 264)), (128, 256, 64), warps=8),
+    "bf16_n256_ragged": tma(Gemm(size=(200, 328, 264)), (128, 256, 32), warps=8),
     "f16_n16_mn_major": tma(Gemm(F16, F16, size=(136, 40, 200), **BOTH_MN), (64, 16, 32)),
     "f16_n32_mn_major": tma(Gemm(F16, F16, size=(136, 40, 200), **BOTH_MN), (128, 32, 128)),
     "f16_into_f16": tma(Gemm(F16, F16, F16, error=2e-3), (128, 128, 64)),

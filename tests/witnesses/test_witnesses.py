@@ -11,6 +11,14 @@ WITNESSES = {f"cutlass_{name}": witness for name, witness in from_cutlass.WITNES
 WITNESSES |= {f"triton_{name}": witness for name, witness in from_triton.WITNESSES.items()}
 
 
+def aligned(array):
+    """A copy on 256 bytes, as a GPU's allocator would place it."""
+    memory = np.empty(array.nbytes + 256, np.uint8)
+    placed = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 256)
+    placed[...] = array
+    return placed
+
+
 def argument(param, buffers):
     match param:
         case {"pointer": name}:
@@ -33,6 +41,7 @@ def test_another_compilers_kernel_gives_the_right_answer_with_no_alarm(name):
         buffers, expected, tolerance = WITNESSES[name].problem.draw(
             np.random.default_rng(seed), launch["layouts"]
         )
+        buffers = {key: aligned(array) for key, array in buffers.items()}
         arguments = [argument(param, buffers) for param in launch["params"]]
 
         sim.launch(ptx, arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed)
