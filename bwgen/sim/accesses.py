@@ -11,7 +11,7 @@ from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import GRID_COLUMN, Strand, Warp
 from bwgen.sim.memory import RANK_SHIFT, WIDEST, WINDOW_BITS, WINDOWS, Region
-from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, Access, Path, judge
+from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, TMEM_FREE, Access, Path, judge
 from bwgen.sim.shadow import Check
 from bwgen.sim.values import ALL_LANES, LANE, WORD, Array, Value, flags_of, mask_of
 
@@ -118,7 +118,7 @@ def _checker(
     ):
         message = f"the {effect.noun} reaches {region.name} before griddepcontrol.wait"
         raise Fault("race", f"{message}, while the previous kernel may still be using it")
-    if region.cta and region.cta is not warp.cta:
+    if region.cta and region.cta is not warp.cta and effect is not TMEM_FREE:
         region.cta.visit(access, clock)
     own = access.who if effect.path is Path.THREAD else None
 

@@ -46,9 +46,11 @@ class Barrier:
         """Check that an operation is sure to find the barrier there."""
         init, clock = self.init, warp.clock
         if not (init.known(clock, VISIBLE) or init.known(clock, FENCED)):
-            cure = "fence.mbarrier_init before the relaxed arrive" if init.known(clock) else "a barrier"
-            message = f"{access.doer} races with the initialisation of {self.title}; it needs {cure}"
-            raise Fault("race", message).at(init.site, init.who)
+            if not init.known(clock):
+                message = f"{access.doer} races with the initialisation of {self.title}; a barrier must come between"
+                raise Fault("race", message).at(init.site, init.who)
+            message = "no fence.mbarrier_init comes between an mbarrier.init and the relaxed barrier after it"
+            warp.gpu.report.note("mbarrier-init", message, (init.site, init.who))
         if self.cta is not warp.cta:
             self.cta.visit(access, clock)
 

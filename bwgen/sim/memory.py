@@ -72,7 +72,11 @@ class Region:
 
 
 class GlobalMemory:
-    """The caller's arrays, in place. A pointer keeps its host address modulo 256."""
+    """The caller's arrays, in place.
+
+    The start of a NumPy allocation lies on 256 bytes, as the start of a GPU's does. Any other pointer keeps
+    its host address modulo 256.
+    """
 
     def __init__(self, arrays: Sequence[tuple[str, Array]]) -> None:
         self.arrays = arrays  # held, because the regions borrow their memory
@@ -89,15 +93,17 @@ class GlobalMemory:
             self._map(group)
 
     def _map(self, views: list[tuple[int, int, str, Array]]) -> None:
-        """Give overlapping views one set of bytes and one shadow. The padding lies in the same pages."""
-        first = views[0][0] // WIDEST * WIDEST
-        size = -(-max(high for _, high, _, _ in views) // WIDEST) * WIDEST - first
+        """Give overlapping views one set of bytes and one shadow."""
+        lowest = views[0][0]
+        shift = lowest % 256 if lowest % 16 == 0 and lowest == _allocation(views[0][3]) else 0
+        first = lowest - (lowest - shift) % WIDEST
+        size = -((first - max(high for _, high, _, _ in views)) // WIDEST) * WIDEST
         data = np.frombuffer((ctypes.c_uint8 * size).from_address(first), np.uint8)
         shadow = Shadow(size // 16) if any(array.flags.writeable for *_, array in views) else None
         common = Region("global", "", data, 0, 0)
         for low, high, name, array in views:
             window = FIRST_GLOBAL_WINDOW + len(self.regions)
-            origin = (2 * window + 1 << WINDOW_BITS - 1) + first % 256
+            origin = (2 * window + 1 << WINDOW_BITS - 1) + (first - shift) % 256
             start = array.ctypes.data - first
             self.pointers[id(array)] = origin + start
             self.regions[window] = Region(
@@ -124,6 +130,10 @@ class GlobalMemory:
                 "bounds", f"the address {address:#x} is in none of the arrays that the kernel was given"
             )
         return region
+
+
+def _allocation(array: Array) -> int:
+    return _allocation(array.base) if isinstance(array.base, np.ndarray) else array.ctypes.data
 
 
 def _extent(array: Array) -> tuple[int, int]:

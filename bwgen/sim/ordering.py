@@ -138,7 +138,7 @@ def _judge_tensor_memory(
     if not earlier.known(clock):
         return _unordered(earlier, clock)
     by_threads = earlier.effect in (TMEM_LOAD, TMEM_STORE)
-    if (one_warp and by_threads) or TMEM_FREE in pair:
+    if (one_warp and by_threads) or later.effect is TMEM_FREE:
         return None
     if by_threads and not earlier.known(clock, FENCED):
         return Verdict(f"no tcgen05.fence::before_thread_sync follows the {pair[0].noun}", "tcgen05-fence")

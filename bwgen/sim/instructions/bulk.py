@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ from bwgen.sim.clocks import NEVER
 from bwgen.sim.decoding import Decoding, Step, family, nothing
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.atomics import REDUCTIONS, updater
+from bwgen.sim.instructions.mbarriers import lane_groups
 from bwgen.sim.instructions.queues import Queue, land
 from bwgen.sim.machine import Cta, Strand, Warp
 from bwgen.sim.mbarrier import barrier_at, barrier_place
@@ -135,6 +136,11 @@ def _deliver(load: Load, shared: Region) -> None:
     )
 
 
+def issuers(s: Strand, r: list[Value], slots: list[int], once: bool) -> Sequence[int]:
+    """The lanes that each issue a copy. CUTLASS has a whole warp issue one store, which is as good as `once`."""
+    return [lane for lane, _ in lane_groups(s, r, *slots)] if once else lanes_of(s.active)
+
+
 class BulkGroups:
     """Each thread's stores, twice over: the reading of the source ends before the writing does."""
 
@@ -199,7 +205,7 @@ def _copy(d: Decoding) -> Step:
         signal = Signal(d, d.take(4, 6)[3], tuple(rest[1:]), pairs=False)
 
     def step(s: Strand, r: list[Value]) -> None:
-        for lane in lanes_of(s.active):
+        for lane in issuers(s, r, [to.slot, origin.slot, slot], once=not (signal or update)):
             size = s.at(r[slot], lane, "the size of a copy")
             if size % 16 or not size:
                 raise Fault("illegal", f"a bulk copy moves a positive multiple of 16 bytes, not {size}")

@@ -99,7 +99,7 @@ class RegisterPool:
             raise Fault("illegal", "setmaxnreg needs a register limit: .maxnreg, .maxntid or .reqntid")
         x, y, z, *_ = *(bound or cta.gpu.grid.block), 1, 1
         threads = max(1, -(-x * y * z // 128) * 128 * max((1, *directives.get("minnctapersm", ()))))
-        self.start = min((255, REGISTERS // threads // 8 * 8, *directives.get("maxnreg", ())))
+        self.start = -(-min((255, REGISTERS // threads // 8 * 8, *directives.get("maxnreg", ()))) // 8) * 8
         self.held = [self.start] * warps
         self.free = 0
         self.requests: dict[tuple[int, int], int] = {}  # by warpgroup and turn

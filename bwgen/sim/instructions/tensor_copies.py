@@ -13,7 +13,7 @@ from bwgen.sim.clocks import MAP_ACQUIRED, MAP_RELEASED
 from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.atomics import REDUCTIONS, updater
-from bwgen.sim.instructions.bulk import Load, Pieces, Signal, Update, start_load, store
+from bwgen.sim.instructions.bulk import Load, Pieces, Signal, Update, issuers, start_load, store
 from bwgen.sim.instructions.fences import scope_of
 from bwgen.sim.machine import Strand
 from bwgen.sim.memory import JUNK
@@ -91,10 +91,10 @@ def _copy(d: Decoding) -> Step:
     coordinates = d.sources(tensor.coordinates) if isinstance(tensor, Address) else []
     if len(coordinates) != (5 if four else rank):
         raise Fault("illegal", f"`{d.spelling}` is given {len(coordinates)} coordinates")
-    what = "TMA load" if signal else "TMA store"
+    what, slots = "TMA load" if signal else "TMA store", d.reads.copy()
 
     def step(s: Strand, r: list[Value]) -> None:
-        for lane in lanes_of(s.active):
+        for lane in issuers(s, r, slots, once=not (signal or action)):
             tiling = _tiling(s, r, map_pointer, lane)
             if len(tiling.dims) != rank:
                 raise Fault("illegal", f"a {rank}-D copy is given a tensor map of rank {len(tiling.dims)}")

@@ -151,11 +151,10 @@ def _dealloc(d: Decoding) -> Step:
             first, count = s.uniform(r[address], "the address to free"), _column_count(s, r[slot])
             if memory.allocations.get(first, (0,))[0] != count:
                 raise Fault("illegal", f"no allocation has the address {first:#x} and {count} columns")
-            cells = pattern(_whole_columns, count)
-            memory.touch(warp, first, cells, access)
+            for owner in [cta, cta.peer] if pairs else [cta]:
+                if used := owner.units.get(TensorMemory):
+                    check_against(warp, used.region, pattern(_whole_columns, count).bands + first, access)
             if pairs:
-                if other := cta.peer.units.get(TensorMemory):
-                    check_against(warp, other.region, cells.bands + first, access)
                 pairings.match("dealloc", cta, first, count, access)
             del memory.allocations[first]
             memory.allocated ^= (1 << count) - 1 << first
