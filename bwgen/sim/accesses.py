@@ -136,6 +136,8 @@ def _checker(
         places = (earlier.site, earlier.who), (access.site, access.who)
         if verdict.note:
             gpu.report.note(verdict.note, verdict.reason, *places)
+        elif effect is TMEM_FREE and region.cta is not warp.cta:
+            gpu.report.note("pair-dealloc", "one CTA frees a pair's tensor memory before its peer is done", *places)
         elif unchanged and earlier.effect is STORE and unchanged(where()):
             gpu.report.note(
                 "same-value", "two warps store the same value with no order between them", *places

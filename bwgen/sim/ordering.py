@@ -87,6 +87,7 @@ class Access:
     column: int
     time: int
     accumulator: object = None  # an MMA's address and shape
+    issue: Access | None = None  # a tcgen05.ld's place in its own warp's time
 
     def known(self, clock: Clock, row: int = ORDER) -> bool:
         return clock.time(row, self.cluster, self.column) >= self.time
@@ -136,6 +137,8 @@ def _judge_tensor_memory(
     if one_warp and (chained or pair in _PIPELINED):
         return None
     if not earlier.known(clock):
+        if later.effect is TMEM_FREE and earlier.issue and earlier.issue.known(clock):
+            return Verdict("no tcgen05.wait::ld follows the last tcgen05.ld", "tcgen05-wait")  # as in CUTLASS
         return _unordered(earlier, clock)
     by_threads = earlier.effect in (TMEM_LOAD, TMEM_STORE)
     if (one_warp and by_threads) or later.effect is TMEM_FREE:

@@ -235,7 +235,9 @@ def _load(d: Decoding) -> Step:
             return BLOCK
         warp, memory = s.warp, s.warp.cta.unit(TensorMemory)
         at = _own_quarter(s, r, pointer, cells)
-        memory.touch(warp, at, cells, *warp.unit(Loads).issue(site, TMEM_LOAD))
+        (access,) = warp.unit(Loads).issue(site, TMEM_LOAD)
+        access.issue = warp.access(TMEM_LOAD, site)
+        memory.touch(warp, at, cells, access)
         words, undefined = (a[0] & 0xFFFF | a[1] << 16 if packed else a for a in memory.read(at, cells))
         values: list[Value] = list(words)
         if undefined.any():

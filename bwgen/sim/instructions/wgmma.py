@@ -90,12 +90,19 @@ class Flights:
 def watching(step: Step, d: Decoding) -> Step:
     """Wrap an instruction that names a register which some wgmma does too."""
     reads, writes, site = frozenset(d.reads), frozenset(d.writes), d.site
-    names = dict.fromkeys(reads | writes, site)
+    names, unpacks = dict.fromkeys(reads | writes, site), d.mnemonic == "mov" and len(writes) == 2
 
     def watched(s: Strand, r: list[Value]) -> int | None:
         flights = s.warp.unit(Flights)
         for product in flights.pending:
             form = product.form
+            if unpacks and form.types[2] is F16 and not reads.isdisjoint(form.sums):
+                # Triton splits f16 sums before it waits for them, and ptxas then waits in its place.
+                message = "an f16 accumulator is unpacked while a wgmma is in flight"
+                s.warp.gpu.report.note("wgmma-wait", message, (form.site, s.warp.name))
+                if _finish(s, r, flights.pending[-1].number, site):
+                    return BLOCK
+                break
             if not (writes.isdisjoint(form.slots) and (reads & form.slots) <= form.inputs):
                 message = "a register is touched while a wgmma uses it; wgmma.commit_group and wait_group must come first"
                 raise Fault("race", message).at(form.site, s.warp.name)
@@ -297,35 +304,36 @@ def _wait(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> int | None:
         if s.lacks():
             return BLOCK
-        warp, flights = s.warp, s.warp.unit(Flights)
-        if len(flights.commits) <= allowed:
-            return None
-        last, group = flights.commits[-allowed - 1], flights.group
-        if last in group.gathering:
-            lagging = group.gathering[last]
-            return s.block(
-                lambda: (
-                    f"waits for the wgmma at line {lagging.form.site.line}, which only {len(lagging.parts)} "
-                    "of the warpgroup's 4 warps have issued"
-                ),
-                group.sleepers,
-                rank=2,
-            )
-        while len(flights.commits) > allowed:
-            flights.commits.popleft()
-        issued = None
-        while flights.pending and flights.pending[0].number <= last:
-            product = flights.pending.popleft()
-            issued = product.issued
-            if flights.latest[product.form.sums] is product and product.result is not None:
-                values = _to_registers(product.result, product.form, warp.index % 4)
-                for slot, value in zip(product.form.sums, values, strict=True):
-                    r[slot] = value
-                del flights.latest[product.form.sums]
-        if issued:
-            warp.clock.join(issued)
-        warp.clock.learn(group.column, last)
-        warp.trace("wait", site, lambda: "wgmma")
+        commits = s.warp.unit(Flights).commits
+        if len(commits) > allowed and _finish(s, r, commits[-allowed - 1], site):
+            return BLOCK
+        while len(commits) > allowed:
+            commits.popleft()
         return None
 
     return step
+
+
+def _finish(s: Strand, r: list[Value], last: int, site: Site) -> int | None:
+    """Wait for the products up to that one, and hand back the registers that no later one uses."""
+    warp, flights = s.warp, s.warp.unit(Flights)
+    if lagging := flights.group.gathering.get(last):
+        line, parts = lagging.form.site.line, lagging.parts
+        return s.block(
+            lambda: f"waits for the wgmma at line {line}, which {len(parts)} of the 4 warps have issued",
+            flights.group.sleepers,
+            rank=2,
+        )
+    issued = None
+    while flights.pending and flights.pending[0].number <= last:
+        product = flights.pending.popleft()
+        form, issued = product.form, product.issued
+        if flights.latest[form.sums] is product and product.result is not None:
+            for slot, value in zip(form.sums, _to_registers(product.result, form, warp.index % 4), strict=True):
+                r[slot] = value
+            del flights.latest[form.sums]
+    if issued:
+        warp.clock.join(issued)
+    warp.clock.learn(flights.group.column, last)
+    warp.trace("wait", site, lambda: "wgmma")
+    return None
