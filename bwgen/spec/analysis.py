@@ -37,7 +37,6 @@ from bwgen.spec.terms import (
     Graph,
     Group,
     Index,
-    Position,
     Reduce,
     affine,
     kind_of,
@@ -213,15 +212,12 @@ class _Rewriter:
         return Operand(cast(Read, self.rewrite(operand.read)), scale, operand.block)
 
     def _rewritten(self, expr: Expr) -> Expr:
-        if isinstance(expr, Position | Group) and expr.index not in self.placement:
-            message = "one reduction cannot feed another"
-            raise refusal("reduction-feeds", message, expr.span, fix="finish the outer one in another kernel")
         if form := affine(expr, self._forms):
             if form.index is None:
                 return self.graph.number(form.plus, expr.span)
-            if outer := self.placement.get(form.index):
-                times, plus = outer.times * form.times, outer.plus * form.times + form.plus
-                return _coordinate(outer.axis, times, plus, form.over, expr.span)
+            outer = self.placement[form.index]
+            times, plus = outer.times * form.times, outer.plus * form.times + form.plus
+            return _coordinate(outer.axis, times, plus, form.over, expr.span)
         if isinstance(expr, Group):
             return lowerable.run_along(self.placement[expr.index], expr)
         if isinstance(expr, Reduce):

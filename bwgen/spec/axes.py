@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from bwgen.errors import SpecError
 from bwgen.spec import limits
 from bwgen.spec.check import Mathematics
-from bwgen.spec.factors import Factors, factors_of
+from bwgen.spec.factors import Factors, factors_of, not_an_output
 from bwgen.spec.problem import BATCH_AXES, Axis, Coordinate, Expr, Operand, Read, Size
 from bwgen.spec.refusal import refusal
 from bwgen.spec.terms import Equation, Group, Index, Reduce, indices_in, scaled
@@ -85,13 +85,15 @@ def find_anchor(mathematics: Mathematics) -> Anchor:
     anchors, errors = [], []
     for equation in mathematics.equations:
         for total in reductions_in(equation.value):
+            if total is not equation.value and reductions_in(total.body):
+                raise not_an_output(total)
             try:
                 anchors.append(Anchor(equation, total, factors_of(total)))
             except SpecError as error:
                 errors.append(error)
     if anchors:
         return max(anchors, key=lambda anchor: anchor.merit)
-    for near_miss in (error for error in errors if error.code != "reduction-feeds"):
+    if near_miss := next((error for error in errors if error.code != "reduction-feeds"), None):
         raise near_miss
     place = errors[0].labels[0] if errors else mathematics.equations[0].value.span
     fix = "a kernel is built round a sum of products of two tensors, such as `sum(k, a[m, k] * b[n, k])`"

@@ -39,14 +39,18 @@ class BoundedGraph(Graph):
         super().__init__()
         self._depths: dict[Expr, int] = {}
         self._substituted: dict[tuple[Expr, Substitution], Expr] = {}
+        self._reductions = 0
         self.place: Span | None = None  # the statement that is being read
 
     def add(self, expr: E) -> E:
         expr = super().add(expr)
         if expr not in self._depths:
             self._depths[expr] = 1 + max((self._depths[child] for child in expr.children), default=0)
-            limits.NESTING.check(self._depths[expr], self.place or expr.span)
-            limits.OPERATIONS.check(len(self), self.place or expr.span)
+            self._reductions += isinstance(expr, Reduce)
+            place = self.place or expr.span
+            limits.NESTING.check(self._depths[expr], place)
+            limits.OPERATIONS.check(len(self), place)
+            limits.REDUCTIONS.check(self._reductions, place)
         return expr
 
     def substitute(self, expr: Expr, values: Substitution) -> Expr:

@@ -32,7 +32,8 @@ def run_along(row: Coordinate, group: Group) -> Run:
 
 
 def only_run(problem: Problem) -> Run | None:
-    runs = list({node: None for root in _roots(problem) for node in root.walk() if isinstance(node, Run)})
+    found = {node for root in _roots(problem) for node in root.walk() if isinstance(node, Run)}
+    runs = sorted(found, key=lambda run: run.span.start)
     if len(runs) > 1:
         first = Label(runs[0].span, "the other")
         fix = "use the same index and the same ends in every `group`"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span, SpecError
 from bwgen.spec.problem import Expr, Size
 from bwgen.spec.refusal import refusal
@@ -50,10 +49,9 @@ def _mismatch(index: Index, size: Size, first: _Use, use: _Use) -> SpecError:
     needed = spelled(scaled(size, use.form.times, use.form.over))
     return refusal(
         "index-size",
-        f"`{index.name}` ranges over {spelled(size)}, but {quoted(use.span)} indexes an axis of "
-        f"{spelled(use.axis)}",
+        f"`{index.name}` ranges over {spelled(size)}, which does not match this axis",
         Label(use.span, f"this axis has size {spelled(use.axis)}"),
-        Label(first.span, f"this one has size {spelled(first.axis)}"),
+        Label(first.span, f"the range comes from this one, of size {spelled(first.axis)}"),
         cause="each index ranges over one size",
         fix=f"check the order of the indices, or declare this axis as `{needed}`",
     )

@@ -37,7 +37,8 @@ _INSTEAD = {
     "|": "write `or`",
     "!": "write `not`",
     "?": "write `where(condition, a, b)`",
-    "^": "write a power as a product, such as `x * x`",
+    **dict.fromkeys(("^", "**"), "write a power as a product, such as `x * x`"),
+    **dict.fromkeys(("//", "/*"), "start a comment with `#`; in an index, one `/` rounds down"),
     "%": "in an index, write `n - n / 2 * 2` for `n % 2`",
     "@": "write a matrix product as `sum(k, a[m, k] * b[n, k])`",
 }
@@ -86,7 +87,7 @@ def parse(source: Source) -> Node:
         for token in parser.iter_parse():
             read.append(Node(token, source))
             _check_token(read[-1], len(read))
-        end = len(source.text) if not read else read[-1].span.end
+        end = read[-1].span.end if read else 0
         last = Token("$END", "", end, end_pos=end)
         read.append(Node(last, source))
         return Node(parser.feed_token(last), source)
@@ -142,8 +143,10 @@ def _misplaced(read: list[Node], expected: set[str]) -> SpecError:
         fix = _FORMS["schedule"]
     elif not open_brackets:
         fix = _FORMS["kernel"]
-    if _opens_foreign_comment(token):
-        fix = "start a comment with `#`; in an index, one `/` rounds down"
+    if token.rule == "TIMES" and before:
+        fix = _INSTEAD.get(before[-1].text + token.text, fix)
+    if token.source.text.startswith(("//", "/*"), token.span.start):
+        fix = _INSTEAD["//"]
     return refusal("syntax", f"expected {_described(expected)}, found {found}", token.span, fix=fix)
 
 
@@ -158,12 +161,14 @@ def _open_brackets(tokens: list[Node]) -> list[Node]:
 
 
 def _keyword_as_name(before: list[Node], token: Node, expected: set[str]) -> Node | None:
-    if token.text in KEYWORDS and "NAME" in expected and before and before[-1].text not in ("{", ";"):
-        unfinished = before[-1].span.line < token.span.line or token.text in ("precision", "accumulate")
-        return None if unfinished and before[-1].text not in STATEMENT_WORDS else token
-    if before and before[-1].text in KEYWORDS and token.text in ("[", ":"):
-        return before[-1] if token.text == "[" or before[-1].text not in ("in", "out", "inout") else None
-    return None
+    if not before:
+        return None
+    last = before[-1]
+    if token.text in KEYWORDS and "NAME" in expected and last.text not in ("{", ";"):
+        opens_statement = last.span.line < token.span.line and last.text not in STATEMENT_WORDS
+        is_option = token.text in ("precision", "accumulate") and "RBRACE" in expected
+        return None if opens_statement or is_option else token
+    return last if last.text in KEYWORDS and token.text in ("[", "]", ",") else None
 
 
 def _misspelt_keyword(before: list[Node], token: Node, open_brackets: list[Node]) -> SpecError | None:
@@ -189,11 +194,6 @@ def _statement_word(before: list[Node]) -> str:
         if token.text in STATEMENT_WORDS:
             return token.text
     return ""
-
-
-def _opens_foreign_comment(token: Node) -> bool:
-    around = token.source.text[max(0, token.span.start - 1) : token.span.end + 1]
-    return token.rule == "TIMES" and ("//" in around or "/*" in around)
 
 
 def _described(expected: set[str]) -> str:

@@ -16,4 +16,5 @@ def sample(name):
 def kernel(statements):
     """A spec with the operands `a` and `b`, and `c` of the shape of their product, which `P` stands for."""
     body = re.sub(r"\bP\b", "sum(k, a[m, k] * b[n, k])", statements)
-    return f"kernel test {{\n  dim M = 5, N = 6, K = 12\n  in a: bf16[M, K]; in b: bf16[N, K]; in c: f32[M, N]\n  {body}\n}}\n"
+    tensors = "in a: bf16[M, K]; in b: bf16[N, K]; in c: f32[M, N]"
+    return f"kernel test {{\n  dim M = 5, N = 6, K = 12\n  {tensors}\n  {body}\n}}\n"

@@ -23,8 +23,10 @@ FORMS = {
     "rows in two axes": "in x: bf16[3, M, K]; out y: f32[3, M, N]; y[s, m, n] = sum(k, x[s, m, k] * b[n, k])",
     "gathered k": "in p: i32[K]; out d: f32[M, N]; d[m, n] = sum(k, a[m, p[k] - 2] * b[n, k])",
     "shifted rows": "out d: f32[M, N]; d[m, n] = sum(k, a[m + 1, k] * b[n - 2, k])",
-    "shared rows": "in w: bf16[N / 2, K]; out d: f32[M, N]; d[m, n] = sum(k, a[m, k] * w[(n + 1) / 2, k]) + c[m, n]",
-    "factors inside": "in s: f32; out d: f32[M, N]; d[m, n] = sum(k, -s * a[m, k] / 4 * c[m, n] * f32(b[n, k]))",
+    "shared rows": "in w: bf16[N / 2, K]; out d: f32[M, N];"
+    "d[m, n] = sum(k, a[m, k] * w[(n + 1) / 2, k]) + c[m, n]",
+    "factors inside": "in s: f32; out d: f32[M, N];"
+    "d[m, n] = sum(k, -s * a[m, k] / 4 * c[m, n] * f32(b[n, k]))",
     "scale for each k": "in s: f32[K]; out d: f32[M, N]; d[m, n] = sum(k, s[k] * a[m, k] * b[n, k])",
     "only a reduction": "out r: f32[M]; r[m] = sum(n, P * c[m, n])",
     "reduced input": "out d: f32[M, N]; out r: f32[N]; r[n] = sum(m, c[m, n] * c[m, n]); d[m, n] = P",

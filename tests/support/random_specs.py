@@ -106,7 +106,7 @@ class _Writer:
         return "\n  ".join(["kernel random {", f"dim {dims}", *self.declarations, *self.equations]) + "\n}\n"
 
     def declare(self, role, name, format, axes, storage=""):
-        """`axes` pairs each index with its size, or is an index whose size is its capital. Returns the element."""
+        """Returns the element. An axis is an index and a size, or an index whose size is its capital."""
         axes = [(axis, axis.upper()) if isinstance(axis, str) else axis for axis in axes]
         sizes = ", ".join(size for _, size in axes)
         self.declarations.append(f"{role} {name}: {format}[{sizes}] {storage}".rstrip())
@@ -131,7 +131,8 @@ class _Writer:
         rows = (index, size) if side.rows == 1 else (f"{index} / {side.rows}", f"{size} / {side.rows}")
         blocks = [(f"k / {side.block}", f"K / {side.block}")] if side.block else []
         element = self.declare("in", name, side.format, axes)
-        return f"{element} * {self.declare('in', f's{name}', side.scale, [*leading, rows, *blocks], side.storage)}"
+        scale = self.declare("in", f"s{name}", side.scale, [*leading, rows, *blocks], side.storage)
+        return f"{element} * {scale}"
 
     def products(self, a):
         batch = [index for index in self.batch if self.rng.random() < 0.7]
