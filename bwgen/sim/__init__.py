@@ -1,4 +1,4 @@
-"""Runs sm_100a, sm_103a and sm_90a PTX on the CPU, and finds by happens-before the bugs that hardware hides."""
+"""Runs sm_100a, sm_103a and sm_90a PTX on the CPU, and finds the bugs that hardware hides."""
 
 from __future__ import annotations
 

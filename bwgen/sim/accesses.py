@@ -73,7 +73,7 @@ def _misaligned(region: Region, offset: int, align: int, what: str) -> Fault:
 def locate_lanes(
     s: Strand, r: list[Value], pointer: Pointer, size: int, what: str, lanes: int
 ) -> list[tuple[Region, Array, int]]:
-    """The lanes' addresses, checked: for each memory, the offsets and the mask of the lanes that have them."""
+    """The lanes' addresses, checked: each memory, the offsets there, and the mask of those lanes."""
     base = r[pointer.slot]
     if type(base) is not np.ndarray:
         active, s.active = s.active, lanes
@@ -137,7 +137,9 @@ def _checker(
         if verdict.note:
             gpu.report.note(verdict.note, verdict.reason, *places)
         elif effect is TMEM_FREE and region.cta is not warp.cta:
-            gpu.report.note("pair-dealloc", "one CTA frees a pair's tensor memory before its peer is done", *places)
+            gpu.report.note(
+                "pair-dealloc", "one CTA frees a pair's tensor memory before its peer is done", *places
+            )
         elif unchanged and earlier.effect is STORE and unchanged(where()):
             gpu.report.note(
                 "same-value", "two warps store the same value with no order between them", *places

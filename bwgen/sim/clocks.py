@@ -68,7 +68,7 @@ class Clock:
 
     def time(self, row: int, cluster: int, column: int) -> int:
         times = self.times if cluster == self.cluster else self.foreign.get(cluster)
-        return 0 if times is None or column >= times.shape[1] else times.item(row, column)  # type: ignore[no-any-return]
+        return 0 if times is None or column >= times.shape[1] else times.item(row, column)
 
     def learn(self, column: int, time: int, rows: tuple[int, ...] = (ORDER, VISIBLE)) -> None:
         if column >= self.times.shape[1]:

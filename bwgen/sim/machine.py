@@ -240,7 +240,7 @@ class Strand:
     def at(self, value: Value, lane: int, use: str = "an operand") -> int:
         if type(value) is not int:
             value = self.defined(value, use)
-        return value if type(value) is int else value.item(lane)  # type: ignore[no-any-return]
+        return value if type(value) is int else value.item(lane)
 
     def uniform(self, value: Value, use: str) -> int:
         """An operand that every active lane must give alike."""

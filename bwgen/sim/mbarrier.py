@@ -47,7 +47,7 @@ class Barrier:
         init, clock = self.init, warp.clock
         if not (init.known(clock, VISIBLE) or init.known(clock, FENCED)):
             if not init.known(clock):
-                message = f"{access.doer} races with the initialisation of {self.title}; a barrier must come between"
+                message = f"{access.doer} races with the initialisation of {self.title}"
                 raise Fault("race", message).at(init.site, init.who)
             message = "no fence.mbarrier_init comes between an mbarrier.init and the relaxed barrier after it"
             warp.gpu.report.note("mbarrier-init", message, (init.site, init.who))
@@ -84,7 +84,7 @@ class Barrier:
         last, what = self.phase - 1, "arrivals" if arrivals else "bytes"
         message = (
             f"{access.doer} may count toward phase {last} or phase {self.phase} of {self.title}\n"
-            f"  nothing orders it after phase {last}: either that phase expects too few {what}, or a wait is missing"
+            f"  nothing orders it after phase {last}: that expects too few {what}, or a wait is missing"
         )
         return Fault("race", message + self._history(self.last_signals, f"phase {last} was completed by"))
 
@@ -92,8 +92,8 @@ class Barrier:
         for wait in self.watchers.values():
             if not wait.known(self.gathered):
                 message = (
-                    f"{wait.who} can be lapped on {self.title}: nothing keeps phase {self.phase} from completing "
-                    f"before that warp's wait has seen phase {self.phase - 1}, and then the parity is wrong"
+                    f"{wait.who} can be lapped on {self.title}: phase {self.phase} may complete before "
+                    f"that warp's wait has seen phase {self.phase - 1}, and then the parity is wrong"
                 )
                 raise Fault("race", message).at(wait.site, wait.who)
         self.phase += 1
@@ -138,7 +138,7 @@ class Barrier:
             text += self._history(self.last_signals, "the phase before was completed by")
             text += f"\n      it was initialised at line {self.init.site.line}"
         if self.phase >= self.seen.get(warp, 0) + 2:
-            text += f"\n      this warp has seen {self.seen.get(warp, 0)} phases complete, and may have been lapped"
+            text += f"\n      this warp has seen only {self.seen.get(warp, 0)} phases: it may be lapped"
         return text
 
     @staticmethod

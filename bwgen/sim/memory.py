@@ -98,7 +98,7 @@ class GlobalMemory:
         shift = lowest % 256 if lowest % 16 == 0 and lowest == _allocation(views[0][3]) else 0
         first = lowest - (lowest - shift) % WIDEST
         size = -((first - max(high for _, high, _, _ in views)) // WIDEST) * WIDEST
-        data = np.frombuffer((ctypes.c_uint8 * size).from_address(first), np.uint8)
+        data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(first)), np.uint8)
         shadow = Shadow(size // 16) if any(array.flags.writeable for *_, array in views) else None
         common = Region("global", "", data, 0, 0)
         for low, high, name, array in views:

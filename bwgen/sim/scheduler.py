@@ -159,16 +159,12 @@ class Scheduler:
         assert cta.exit
         for visit in cta.visits.values():
             if not visit.known(cta.departed):
-                message = (
-                    f"{cta.name} exits, and none of its warps has waited for {visit.doer}, which uses it"
-                )
+                message = f"{cta.name} exits without having waited for {visit.doer}, which addresses it"
                 raise Fault("race", message).at(visit.site, visit.who).at(*cta.exit)
         cta.retire()
         if cta.barriers:
             barrier = next(iter(cta.barriers.values()))
-            message = (
-                f"{cta.name} exits without mbarrier.inval for {barrier.name} and {len(cta.barriers) - 1} more"
-            )
+            message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(cta.barriers)} in all"
             self.gpu.report.note("mbarrier-inval", message, cta.exit)
         cta.units.clear()  # a cluster is a reference cycle, and its memories should not wait for the collector
         cta.shared.shadow = cta.shared.undefined = None

@@ -33,7 +33,9 @@ class Round:
         absent = [warp for warp in candidates if warp not in self.arrived]
         expected = 32 * (len(self.arrived) + len(absent)) if self.threads is None else self.threads
         lines = ", ".join(map(str, sorted({site.line for site in self.arrived.values()})))
-        text = f"waits at {title}, which has {32 * len(self.arrived)} of its {expected} threads, from line {lines}"
+        text = (
+            f"waits at {title}, which has {32 * len(self.arrived)} of its {expected} threads (line {lines})"
+        )
         if self.threads is None:
             text += f"; missing: {', '.join(warp.name for warp in absent[:4])}{', ...' * (len(absent) > 4)}"
         return text
@@ -59,7 +61,7 @@ def _converge(s: Strand, place: Hashable, members: int, arrive: Callable[[], obj
 
 @family("bar.warp.sync")
 def _warp_barrier(d: Decoding) -> Step:
-    slot = d.source(*d.take(1))
+    slot = d.source(d.take(1)[0])
 
     def step(s: Strand, r: list[Value]) -> int | None:
         if s.active != s.warp.lanes or s.ticket:
@@ -87,7 +89,9 @@ class NamedBarriers:
         current, everyone = self.rounds[number], 32 * warp.gpu.grid.warps
         if (current.threads or everyone) != (threads or everyone):
             first, first_site = next(iter(current.arrived.items()))
-            message = f"barrier {number} is given both {current.threads or everyone} and {threads or everyone} threads"
+            message = (
+                f"barrier {number} counts {current.threads or everyone} threads, then {threads or everyone}"
+            )
             raise Fault("illegal", message).at(first_site, first.name)
         if warp in current.arrived:
             message = f"{warp.name} arrives twice at barrier {number} before the others have come"

@@ -137,7 +137,7 @@ def _deliver(load: Load, shared: Region) -> None:
 
 
 def issuers(s: Strand, r: list[Value], slots: list[int], once: bool) -> Sequence[int]:
-    """The lanes that each issue a copy. CUTLASS has a whole warp issue one store, which is as good as `once`."""
+    """The lanes that issue a copy. CUTLASS has a whole warp issue one store, and `once` is as good."""
     return [lane for lane, _ in lane_groups(s, r, *slots)] if once else lanes_of(s.active)
 
 
@@ -163,7 +163,7 @@ def store(
     if lane not in threads:
         threads[lane] = Queue(warp), Queue(warp)
     reading, writing = threads[lane]
-    touch_cells(warp, shared, cells, *reading.issue(site, BULK_READ))
+    touch_cells(warp, shared, cells, reading.issue(site, BULK_READ)[0])
     require_written(shared, cells, "a TMA store", to.lengths)
     to.touch(warp, *writing.issue(site, BULK_REDUCE if update else BULK_WRITE))
     data = shared.data.reshape(-1, 16).take(cells, axis=0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Step, family, nothing
 from bwgen.sim.faults import Fault
 from bwgen.sim.grid import REGISTERS
@@ -97,8 +99,12 @@ class RegisterPool:
         bound = directives.get("reqntid") or directives.get("maxntid")
         if not (bound or directives.get("maxnreg")):
             raise Fault("illegal", "setmaxnreg needs a register limit: .maxnreg, .maxntid or .reqntid")
-        x, y, z, *_ = *(bound or cta.gpu.grid.block), 1, 1
-        threads = max(1, -(-x * y * z // 128) * 128 * max((1, *directives.get("minnctapersm", ()))))
+        threads = max(
+            1,
+            -(-prod(bound or cta.gpu.grid.block) // 128)
+            * 128
+            * max((1, *directives.get("minnctapersm", ()))),
+        )
         self.start = -(-min((255, REGISTERS // threads // 8 * 8, *directives.get("maxnreg", ()))) // 8) * 8
         self.held = [self.start] * warps
         self.free = 0

@@ -83,7 +83,7 @@ def _arrive(d: Decoding) -> Step:
         for lane, mask in lane_groups(s, r, pointer.slot):
             barrier = barrier_at(*barrier_place(s, r, pointer, lane))
             barrier.pending += 0 if counted else mask.bit_count()
-            queue.arrive_later([barrier], *queue.issue(site, CP_ASYNC_WRITE), (), mask.bit_count())
+            queue.arrive_later([barrier], queue.issue(site, CP_ASYNC_WRITE)[0], (), mask.bit_count())
 
     return step
 

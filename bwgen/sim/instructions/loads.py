@@ -60,7 +60,7 @@ class Elements:
         else:
             kind = "i" if signed and self.name[0] == "s" else "u"
             words = data.view(f"{kind}{self.bits // 8}").astype(DTYPES[width], copy=False)
-        return words[0].tolist() if len(words) == 1 else list(words.T.copy())  # type: ignore[no-any-return]
+        return words[0].tolist() if len(words) == 1 else list(words.T.copy())
 
     def to_bytes(self, values: list[Value]) -> tuple[Array, Array | None]:
         """Registers as bytes [32, size], and their undefined bits if they have any."""
@@ -145,7 +145,7 @@ def polled(s: Strand, pc: int, region: Region, offsets: Array, data: Array) -> i
 
     def explain() -> str:
         value = int.from_bytes(data[lanes_of(s.lanes)[0] % len(data)].tobytes(), "little")
-        return f"spins on {region.describe(int(offsets[0]))}, which holds {value}; no running warp will change it"
+        return f"spins on {region.describe(int(offsets[0]))}, which stays at {value}"
 
     seen = region, offsets.tobytes(), data.tobytes()
     return SWITCH if s.poll(pc, seen, explain, region.space, region.sleepers) else None

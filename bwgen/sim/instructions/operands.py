@@ -92,7 +92,7 @@ def read_tile(
 
 
 def read_bytes(warp: Warp, cta: Cta, word: int, tile: Tile, access: Access) -> list[Array]:
-    """The source of tcgen05.cp, and its undefined bits, which are a fault only if an MMA comes to use them."""
+    """The source of tcgen05.cp, and its undefined bits, which are a fault only if an MMA uses them."""
     chunks = _touch(warp, cta, SMEM_DESCRIPTOR, word, tile, access, None).chunks
     assert cta.shared.undefined is not None
     return [layouts.read_operand(memory, chunks, 8, 8) for memory in (cta.shared.data, cta.shared.undefined)]

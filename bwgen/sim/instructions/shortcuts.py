@@ -1,7 +1,7 @@
 """Integer instructions on Python ints, for the values that a whole warp shares.
 
 Most of a GEMM's instructions are loop counters and descriptors, and this is twenty times faster than arrays.
-Each function here gives exactly what `bwgen.sim.alu` does, and may raise `ArithmeticError` to leave a case to it.
+Each function gives exactly what `bwgen.sim.alu` does, or raises `ArithmeticError` to leave a case to it.
 """
 
 from __future__ import annotations

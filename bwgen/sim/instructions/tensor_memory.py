@@ -121,7 +121,7 @@ def _alloc(d: Decoding) -> Step:
                     lambda: f"asks for {count} columns while its CTA holds {held}", memory.sleepers, 0
                 )
             if pairs and not warp.clock.time(ORDER, warp.cluster.serial, cta.peer.started):
-                message = f"a pair's tcgen05.alloc needs a cluster barrier first: {cta.peer.name} need not have started"
+                message = "no cluster barrier comes before a pair's tcgen05.alloc"
                 warp.gpu.report.note("pair-alloc", message, (site, warp.name))
             first = pairings.match("alloc", cta, first, count, access) if pairs else first
             memory.allocations[first], memory.smallest = (count, site, warp.name), count
@@ -218,8 +218,8 @@ def _own_quarter(s: Strand, r: list[Value], pointer: Pointer, cells: Pattern) ->
     if lane // 32 not in (0, quarter) or lane % 32 + cells.lanes > 32:
         raise Fault(
             "illegal",
-            f"{s.warp.name} addresses lanes {lane}..{lane + cells.lanes - 1} of tensor memory, and can reach only "
-            f"lanes {32 * quarter}..{32 * quarter + 31}",
+            f"{s.warp.name} addresses lanes {lane}..{lane + cells.lanes - 1} of tensor memory, "
+            f"and can reach only lanes {32 * quarter}..{32 * quarter + 31}",
         )
     return 32 * quarter + lane % 32 << 16 | column
 

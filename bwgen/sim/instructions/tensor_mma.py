@@ -115,7 +115,7 @@ def _shape(form: Form, word: int) -> Shape:
         raise Fault("unsupported", "the layout of sparsity metadata with 64 rows in a CTA is not known")
     a = Tile("A", m // form.group, k, f["a_type"].bits, slot_bits, bool(f["a_mn_major"]))
     b = Tile("B", n // form.group, k << form.sparse, f["b_type"].bits, slot_bits, bool(f["b_mn_major"]))
-    options = {name: f[name] for name in ("a_type", "b_type", "scale_type") if name in f}
+    options: dict[str, Any] = {name: f[name] for name in ("a_type", "b_type", "scale_type") if name in f}
     options |= {name: bool(f.get(name)) for name in ("negate_a", "negate_b", "saturate")}
     return Shape(m, n, a, b, f, options | {"unit": "tcgen05", "d_type": f.get("d_type", F32)})
 
@@ -320,7 +320,7 @@ def _commit(d: Decoding) -> Step:
             )
             queue = s.warp.unit(Queues)[lane]
             queue.arrive_later(
-                [barrier_at(cta, offset) for cta in ctas], *queue.issue(site, COMMIT), (FENCED,), 1
+                [barrier_at(cta, offset) for cta in ctas], queue.issue(site, COMMIT)[0], (FENCED,), 1
             )
 
     return step

@@ -104,7 +104,7 @@ def watching(step: Step, d: Decoding) -> Step:
                     return BLOCK
                 break
             if not (writes.isdisjoint(form.slots) and (reads & form.slots) <= form.inputs):
-                message = "a register is touched while a wgmma uses it; wgmma.commit_group and wait_group must come first"
+                message = "a register is touched under a wgmma, before wgmma.commit_group and wait_group"
                 raise Fault("race", message).at(form.site, s.warp.name)
         flights.touched.update(names)
         return step(s, r)
@@ -329,7 +329,9 @@ def _finish(s: Strand, r: list[Value], last: int, site: Site) -> int | None:
         product = flights.pending.popleft()
         form, issued = product.form, product.issued
         if flights.latest[form.sums] is product and product.result is not None:
-            for slot, value in zip(form.sums, _to_registers(product.result, form, warp.index % 4), strict=True):
+            for slot, value in zip(
+                form.sums, _to_registers(product.result, form, warp.index % 4), strict=True
+            ):
                 r[slot] = value
             del flights.latest[form.sums]
     if issued:
