@@ -1,0 +1,1 @@
+"""The steps of a kernel, written against the builder: load, transform, multiply, promote, epilogue."""

@@ -1,0 +1,112 @@
+"""Fills stages by TMA. Scales and sparse metadata are streams like A and B."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bwgen.ir import ops
+from bwgen.ir.values import Condition, Int, Reg, Type, at
+from bwgen.kernel.context import Kernel
+from bwgen.kernel.ring import Ring
+from bwgen.kernel.shared import panels
+from bwgen.kernel.tiles import Tile
+from bwgen.kernel.work import each_tile
+from bwgen.plan.memory import Box
+from bwgen.plan.operands import Stream
+from bwgen.plan.roles import Step
+from bwgen.plan.shared import Blocks
+
+_Copy = tuple[Int, tuple[Int, ...]]  # an offset within the stream's place in a stage, and coordinates
+
+
+def first_row(k: Kernel, tile: Tile, stream: Stream) -> Int:
+    return tile.origin[stream.side] + k.b.scaled(k.peers.parity, stream.peer_row) + stream.first_row
+
+
+def stage_address(k: Kernel, slot: Int) -> Reg:
+    return k.region("operands") + slot * k.plan.operands.stage_bytes
+
+
+def is_due(k: Kernel, tile: Tile, stream: Stream, step: Int) -> Condition:
+    """Whether this step's stage brings something of the stream. A range of K may start between two that do."""
+    on_beat = k.b.equals(step % stream.cadence, 0)
+    return True if on_beat is True else k.b.any(on_beat, k.b.equals(step, tile.share.first))
+
+
+def load(k: Kernel) -> None:
+    b, stages = k.b, Ring.producer(k, "operands", Step.LOAD)
+    loaders = [
+        _Loader(k, s, s.transport, stages) for s in k.plan.operands.streams if isinstance(s.transport, Box)
+    ]
+    with each_tile(k, Step.LOAD) as tile, b.elected():
+        outers = [loader.outer(tile) for loader in loaders]
+        with tile.steps() as step:
+            due = [is_due(k, tile, loader.stream, step) for loader in loaders]
+            size = sum(
+                b.select(now, loader.stream.bytes, 0) for now, loader in zip(due, loaders, strict=True)
+            )
+            with stages.next(expect=size) as slot:
+                for loader, outer, now in zip(loaders, outers, due, strict=True):
+                    with b.when(now, loader.stream.name):
+                        loader.fetch(tile, outer, step, slot)
+    with b.elected():
+        stages.drain()
+
+
+def relay(k: Kernel) -> None:
+    stages = Ring.relay(k, k.plan.pipeline("operands"))
+    with each_tile(k, Step.RELAY) as tile, tile.steps(), stages.next():
+        pass
+
+
+class _Loader:
+    def __init__(self, k: Kernel, stream: Stream, box: Box, stages: Ring) -> None:
+        self.k, self.b, self.stream, self.box, self.stages = k, k.b, stream, box, stages
+        self.mask = (
+            k.peers.operand(f"{stream.name}_sharers", k.peers.sharers(stream.side)) if box.multicast else None
+        )
+        self.policy = None
+        if stream.evict_first:
+            self.policy = k.b.compute("createpolicy.fractional.L2::evict_first.b64", Type.I64, 1.0)
+
+    def outer(self, tile: Tile) -> tuple[Int, ...]:
+        """The coordinates that stay the same along K: the row, then the outer axes."""
+        k, b, row = self.k, self.b, first_row(self.k, tile, self.stream)
+        blocks = isinstance(self.stream.layout, Blocks)
+        coordinates = (row // 128 if blocks else row, *map(tile.at().index, self.box.outer))
+        if not self.box.map.base.metadata:
+            return coordinates
+        # Past its edge TMA reads zeros, and code 0 is illegal. Any other metadata will do there, as A is zero.
+        sizes = (k.integer(f"{self.stream.name}_size", size) for size in self.box.map.sizes[2:])
+        return tuple(b.most(b.least(c, size - 1), 0) for c, size in zip(coordinates, sizes, strict=True))
+
+    def fetch(self, tile: Tile, outer: tuple[Int, ...], step: Int, slot: Int) -> None:
+        k, box, stages = self.k, self.box, self.stages
+        place, barrier = stage_address(k, slot) + self.stream.offset, at(stages.filling(slot))
+        cta_group = 2 if stages.fills_leader(stages.ends[0]) else 1
+        copies = self._blocks if isinstance(self.stream.layout, Blocks) else self._slices
+        for offset, coordinates in copies(outer, step):
+            tensor_map = k.tensor_map(box.map)
+            k.b.emit(
+                ops.LoadBox(
+                    at(place + offset), tensor_map, coordinates, barrier, self.mask, cta_group, self.policy
+                )
+            )
+
+    def _blocks(self, outer: tuple[Int, ...], step: Int) -> Iterator[_Copy]:
+        blocks = self.stream.blocks
+        for number in range(blocks.row_blocks):
+            group = step // blocks.cadence * blocks.groups
+            yield number * blocks.groups * blocks.block_bytes, (0, group, outer[0] + number, *outer[1:])
+
+    def _slices(self, outer: tuple[Int, ...], step: Int) -> Iterator[_Copy]:
+        """The CTAs that need a tile each load some slices of it for all."""
+        k, b, box, tile, side = self.k, self.b, self.box, self.stream.tile, self.stream.side
+        sharers = k.peers.of_shape(lambda shape: shape.sharers(side))
+        even = isinstance(sharers, int) and box.slices % sharers == 0
+        for number in range(-(-box.slices // (k.plan.fallback or k.plan.cluster).sharers(side))):
+            piece = k.peers.turn(side) + b.scaled(number, sharers)
+            with b.when(even or piece < box.slices, f"{self.stream.name}_slice"):
+                line = piece * (tile.lines // box.slices)
+                for offset, along, across in panels(tile, box, outer[0], step * k.geometry.k, line):
+                    yield offset, (along, across, *outer[1:])

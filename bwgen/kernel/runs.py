@@ -1,0 +1,75 @@
+"""`group(m, ends)`: cuts each run of rows into units of its own, so that no cluster spans two runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bwgen.ir import ops
+from bwgen.ir.values import Int, Reg, Type
+from bwgen.kernel.context import Kernel
+from bwgen.kernel.expressions import element_address
+from bwgen.spec.problem import Run
+
+
+@dataclass(frozen=True)
+class _Lanes:
+    """Lane l has run `first + l`."""
+
+    first: Int
+    start: Reg
+    end: Reg
+    units: Reg
+    units_so_far: Reg  # in it and all earlier runs
+
+
+class Runs:
+    """The rows after the last end count as one more run. A warp looks at 32 runs at once."""
+
+    def __init__(self, k: Kernel, run: Run, unit_rows: int) -> None:
+        self.k, self.b, self.ends, self.unit_rows = k, k.b, run.ends, unit_rows
+        self.count, self.rows = k.extent(run.ends.shape[0]), k.size(run.axis)
+
+    def _end(self, run: Reg) -> Reg:
+        """Clamped, so that no value in `ends` leads outside a tensor."""
+        b = self.b
+        address, _ = element_address(self.k, self.ends, [run])
+        (stored,) = b.load("global", address, guard=b.within(run, self.count))
+        return b.select(
+            run >= self.count, b.held(self.rows), b.binary("min", b.binary("max", stored, 0), self.rows)
+        )
+
+    @contextmanager
+    def _scan(self, total: Reg) -> Iterator[_Lanes]:
+        b, lane = self.b, self.k.lane
+        with b.count("first_run", 0, self.count + 1, 32) as first:
+            start, end = self._end(lane + first - 1), self._end(lane + first)
+            running = units = (b.binary("max", end - start, 0) + (self.unit_rows - 1)) // self.unit_rows
+            for distance in (1, 2, 4, 8, 16):
+                running += b.select(lane >= distance, b.shuffle("up", running, distance), 0)
+            lanes = _Lanes(first, start, end, units, running + total)
+            yield lanes
+            b.assign(total, b.shuffle("idx", lanes.units_so_far, 31))
+
+    def units(self) -> Reg:
+        total = self.b.variable("units_so_far", 0)
+        with self._scan(total):
+            pass
+        return self.b.held(total)
+
+    def find(self, unit: Int) -> tuple[Reg, Reg, Reg]:
+        """A unit's run, its first row, and the run's end."""
+        b = self.b
+        run, row, end = (b.variable(name, 0) for name in ("found_run", "found_row", "found_end"))
+        with b.block("find_run") as found, self._scan(b.variable("units_so_far", 0)) as lanes:
+            passed = b.register(Type.I32)
+            b.emit(ops.Ballot((passed,), lanes.units_so_far <= unit))
+            holder = b.compute("popc.b32", Type.I32, passed)
+            with b.when(holder < 32, "run_found"):
+                first_row = lanes.start + (unit - lanes.units_so_far + lanes.units) * self.unit_rows
+                b.assign(run, holder + lanes.first)
+                b.assign(row, b.shuffle("idx", first_row, holder))
+                b.assign(end, b.shuffle("idx", lanes.end, holder))
+                b.leave(found, True)
+        return b.named("run", b.held(run)), b.held(row), b.named("run_end", b.held(end))
