@@ -16,7 +16,8 @@ from bwgen.ir.ops import Op
 from bwgen.ir.prune import walk
 from bwgen.ir.values import Address, Reg
 
-_TEMPORARIES = {"pred": "p", "b16": "h", "b32": "r", "b64": "rd", "b128": "q"}
+# Not %r, %rd and %p, which the CUDA shell declares.
+_TEMPORARIES = {"pred": "c", "b16": "h", "b32": "t", "b64": "d", "b128": "q"}
 _INDENT = "  "
 
 
