@@ -77,7 +77,7 @@ def _progress_bar(name: str, ctas: int) -> Iterator[Callable[[int], None]]:
             bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
             show = bar, bar.add_task(f"Simulating {name}", total=ctas)
         if show:
-            show[0].update(show[1], completed=ctas - left, refresh=left == 0)
+            show[0].update(show[1], completed=ctas - left)
 
     with ExitStack() as stack:
         yield advance

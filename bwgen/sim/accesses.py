@@ -50,8 +50,7 @@ def find(warp: Warp, space: str, address: int) -> tuple[Region, int]:
             "bounds", f"{address & WORD:#x} is not in the shared memory of this CTA, of rank {warp.cta.rank}"
         )
     target = warp.cluster.cta(rank)
-    if target.exit and not target.running:
-        raise Fault("race", f"{warp.name} addresses {target.name}, which has exited").at(*target.exit)
+    target.require_running(warp.name)
     return target.shared, offset
 
 

@@ -154,9 +154,12 @@ class Cta(Holder):
             raise Fault(
                 "race", f"{access.doer} addresses {self.name}, which need not have started yet"
             ).adding("; a cluster barrier must come first")
-        if self.exit and not self.running:
-            raise Fault("race", f"{access.doer} addresses {self.name}, which has exited").at(*self.exit)
+        self.require_running(access.who)
         self.visits[access.column] = access
+
+    def require_running(self, who: str) -> None:
+        if self.exit and not self.running:
+            raise Fault("race", f"{who} addresses {self.name}, which has exited").at(*self.exit)
 
 
 class Warp(Holder):
@@ -212,6 +215,7 @@ class Waiting:
     """Why a strand sleeps. One that polls could run, and is left asleep only while others can."""
 
     explain: Callable[[], str]
+    pc: int | None = None  # where it polls, if that is not where it sleeps
     rank: int = 1  # the lower, the likelier to be the cause of a deadlock
     polls: str = ""  # the space that it polls
     stuck: bool = True  # its registers were the same at the last two polls
@@ -253,7 +257,7 @@ class Strand:
         return found.pop()
 
     def block(self, explain: Callable[[], str], sleepers: list[Warp] | None = None, rank: int = 1) -> int:
-        self.waiting = Waiting(explain, rank)
+        self.waiting = Waiting(explain, rank=rank)
         if sleepers is not None and self.warp not in sleepers:
             sleepers.append(self.warp)
         return BLOCK
@@ -280,8 +284,16 @@ class Strand:
         if last is None or last[0] != seen:
             return False
         self.block(explain, sleepers)
-        self.waiting = Waiting(explain, 0, space, all(map(same, values, last[1])))
+        self.waiting = Waiting(explain, pc, 0, space, all(map(same, values, last[1])))
         return True
+
+    def sleep_if_circling(self) -> None:
+        """Fall asleep if nothing has changed, in registers or elsewhere, since the last time here."""
+        gpu, key = self.warp.gpu, ~self.pc
+        values = [self.registers[slot] for slot in gpu.program.live(self.pc)]
+        last, self.polls[key] = self.polls.get(key), (gpu.progress, values)
+        if last and last[0] == gpu.progress and all(map(same, values, last[1])):
+            self.waiting = Waiting(lambda: "goes round a loop in which nothing changes", polls="global")
 
     def branch(self, pc: int) -> None:
         """The active lanes leave for another instruction."""

@@ -166,6 +166,7 @@ def barrier_place(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> tup
 
 
 def barrier_at(cta: Cta, offset: int) -> Barrier:
+    cta.require_running("a signal")
     if offset not in cta.barriers:
         place = f"{cta.name_of(offset, barrier=True)} of {cta.name}"
         raise Fault(

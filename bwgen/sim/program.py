@@ -51,6 +51,7 @@ class Program:
         self.module, self.entry = module, entry
         self.layout = Layout.of(entry.parameters, module.variables + entry.variables)
         self.file = RegisterFile()
+        _check_cta_groups(entry)
         self.sites = [instruction.site for instruction in entry.instructions]
         self.sites.append(Site(self.sites[-1].line if self.sites else 1, "}"))
         self.decodings = [Decoding(one, i, module, self.file) for i, one in enumerate(entry.instructions)]
@@ -65,7 +66,7 @@ class Program:
         """A statement that cannot be decoded is a fault only if it runs: compilers leave dead calls about."""
         opcode = decoding.instruction.opcode
         decoding.following = self.entry.instructions[decoding.index + 1 : decoding.index + 3]
-        length = next((n for n in (4, 3, 2, 1) if opcode[:n] in FAMILIES), 0)
+        length = next((n for n in (5, 4, 3, 2, 1) if opcode[:n] in FAMILIES), 0)
         decoding.qualifiers = list(opcode[max(length, 1) :])
         try:
             step = FAMILIES.get(opcode[:length], arithmetic.decode)(decoding)
@@ -103,6 +104,14 @@ class Program:
                 changed |= before != live[index]
                 live[index] = before
         return live
+
+
+def _check_cta_groups(entry: Entry) -> None:
+    tensor_core = [each for each in entry.instructions if each.opcode[0] == "tcgen05"]
+    sites = {word: each.site for each in tensor_core for word in each.opcode if word.startswith("cta_group")}
+    if len(sites) > 1:
+        first, second, *_ = sites.values()
+        raise Fault("illegal", "all tcgen05 instructions of a kernel have one cta_group").at(first).at(second)
 
 
 def _failing(fault: Fault) -> Step:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import count
 from math import prod
 
 import numpy as np
@@ -17,6 +18,7 @@ from bwgen.sim.syntax import Variable
 from bwgen.sim.values import ALL_LANES, LANE, Value, blend, lanes_of, ones
 
 MAX_IDLE_JUMPS = 1_000_000  # of all warps, with no store, arrival or completion anywhere
+SUSPECT_JUMPS = 1000  # after so many, a warp may be spinning by means that do not look like polls
 MAX_POLLS = 2000  # of loops that count, once nothing else can run
 STUCK_POLLS = 8  # of loops whose registers repeat; more than one, since a loop may poll several places
 MAX_REPORTED = 10
@@ -34,10 +36,14 @@ class Scheduler:
         gpu, random = self.gpu, self.gpu.random.random
         runnable, in_flight = gpu.runnable, gpu.in_flight
         self._fill()
-        while self.clusters:
+        for turn in count():
+            if not self.clusters:
+                return
+            if turn % 64 == 0:
+                self.advance(gpu.grid.remaining + sum(len(cluster.ctas) for cluster in self.clusters))
             if gpu.progress != self.progress:
                 self.progress, self.idle_jumps, self.idle_polls = gpu.progress, 0, 0
-            if in_flight and (not runnable or random() < self.haste or self.idle_jumps > 1000):
+            if in_flight and (not runnable or random() < self.haste or self.idle_jumps > SUSPECT_JUMPS):
                 index = int(random() * len(in_flight))
                 task = in_flight[index].popleft()
                 if not in_flight[index]:
@@ -83,6 +89,8 @@ class Scheduler:
         self.idle_jumps += jumps
         while jumps > 0 and (strand := self._next_strand(warp)):
             jumps = self._run_strand(strand, jumps)
+            if not jumps and self.idle_jumps > SUSPECT_JUMPS:
+                strand.sleep_if_circling()
         self.idle_jumps -= jumps
         warp.queued = any(strand.waiting is None for strand in warp.strands)
         if warp.queued:
@@ -153,25 +161,24 @@ class Scheduler:
             cluster.retire()
             self.clusters.remove(cluster)
             self._fill()
-            self.advance(self.gpu.grid.remaining + sum(len(cluster.ctas) for cluster in self.clusters))
 
     def _retire_cta(self, cta: Cta) -> None:
         assert cta.exit
         for visit in cta.visits.values():
             if not visit.known(cta.departed):
-                message = f"{cta.name} exits without having waited for {visit.doer}, which addresses it"
+                message = f"{cta.name} exits without waiting for {visit.doer}, which addresses it"
                 raise Fault("race", message).at(visit.site, visit.who).at(*cta.exit)
         cta.retire()
         if cta.barriers:
             barrier = next(iter(cta.barriers.values()))
             message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(cta.barriers)} in all"
             self.gpu.report.note("mbarrier-inval", message, cta.exit)
-        cta.units.clear()  # a cluster is a reference cycle, and its memories should not wait for the collector
+        cta.units.clear()  # a cluster is a reference cycle, so its memories would wait for the collector
         cta.shared.shadow = cta.shared.undefined = None
         cta.shared.data = cta.shared.data[:0].copy()
 
     def _stall(self) -> None:
-        """Every strand sleeps and nothing is in flight: only more clusters, or a loop that gives up, can help."""
+        """All sleep, and nothing is in flight: only more clusters, or a loop that gives up, can help."""
         grid = self.gpu.grid
         strands = [s for cluster in self.clusters for warp in cluster.running for s in warp.strands]
         polling = [(s, s.waiting) for s in strands if s.waiting and s.waiting.polls]
@@ -190,7 +197,7 @@ class Scheduler:
         groups: dict[tuple[int, int, int, str], list[Strand]] = {}
         for s in strands:
             assert s.waiting
-            place = s.pc - bool(s.waiting.polls)  # a poll has run by the time that it sleeps
+            place = s.pc if s.waiting.pc is None else s.waiting.pc
             groups.setdefault((s.waiting.rank, place, s.warp.cta.index, s.waiting.explain()), []).append(s)
         by_place: dict[int, list[tuple[int, int, int, str]]] = {}
         for key in sorted(groups):

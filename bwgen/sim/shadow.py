@@ -17,6 +17,8 @@ from bwgen.sim.values import Array
 
 Check = Callable[[Access, Callable[[], int]], None]  # given an earlier access, and a way to ask where it was
 
+SPARE_HISTORIES = 20_000  # that may pile up before those no longer held are dropped
+
 _SPLIT = -1
 _BYTES = np.arange(16)
 
@@ -46,7 +48,7 @@ class Shadow:
         self.bytes: Array | None = None
         self.histories = {0: History(None)}
         self.count = 0
-        self.crowded = self.room = 20_000 + cells // 64
+        self.crowded = self.room = SPARE_HISTORIES + cells // 64
 
     def touch(self, cells: Array, access: Access, check: Check, record: bool = True) -> None:
         """An access to whole cells."""

@@ -25,7 +25,14 @@ class Round:
     voters: int = 0
     over: bool = False
 
-    def end(self) -> None:
+    def has(self, warps: list[Warp]) -> bool:
+        return len(self.arrived) >= len(warps) and all(warp in self.arrived for warp in warps)
+
+    def end(self, ctas: list[Cta]) -> None:
+        """It could not end before the warps that never arrived had exited."""
+        for cta in ctas:
+            if cta.exit:
+                self.clock.join(cta.departed, relaxed=True)
         self.over = True
         wake_all(self.sleepers)
 
@@ -107,13 +114,10 @@ class NamedBarriers:
 
     def release_ready(self) -> None:
         for number, current in list(self.rounds.items()):
-            count = len(current.arrived)
-            if 32 * count == current.threads or (
-                current.threads in (None, 32 * self.cta.gpu.grid.warps)
-                and count >= len(self.cta.running)
-                and all(warp in current.arrived for warp in self.cta.running)
-            ):
-                self.rounds.pop(number).end()
+            if 32 * len(current.arrived) == current.threads:
+                self.rounds.pop(number).end([])
+            elif current.threads in (None, 32 * self.cta.gpu.grid.warps) and current.has(self.cta.running):
+                self.rounds.pop(number).end([self.cta])
 
 
 @family("bar", "barrier")
@@ -179,8 +183,8 @@ class ClusterBarrier:
         return current
 
     def release_if_ready(self) -> None:
-        if self.current.arrived and all(warp in self.current.arrived for warp in self.cluster.running):
-            self.current.end()
+        if self.current.arrived and self.current.has(self.cluster.running):
+            self.current.end(self.cluster.ctas)
             self.current = Round(self.cluster.new_clock())
 
     def leave(self, warp: Warp) -> Round:

@@ -125,6 +125,8 @@ def start_load(s: Strand, r: list[Value], lane: int, load: Load, signal: Signal)
 
 
 def _deliver(load: Load, shared: Region) -> None:
+    for cta in filter(None, (shared.cta, load.source.region.cta)):
+        cta.require_running("a copy in flight")
     assert shared.undefined is not None
     data, source = load.fetch(), load.source.region.undefined
     if load.update:

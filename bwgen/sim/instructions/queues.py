@@ -74,6 +74,7 @@ def land(warp: Warp, barrier: Barrier, accesses: list[Access], size: int, move: 
     barrier.cta.visit(accesses[0], clock)
 
     def complete() -> None:
+        barrier.cta.require_running(accesses[0].doer)
         for access in accesses:
             access.time = barrier.phase + 1
         barrier.signal(accesses[0], clock, 0, size, relaxed=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
-from bwgen.sim import layouts
+from bwgen.sim import alu, layouts
 from bwgen.sim.accesses import check_against, locate
 from bwgen.sim.clocks import FENCED, ORDER
 from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, elements, family
@@ -246,6 +248,27 @@ def _load(d: Decoding) -> Step:
         for target, value in zip(targets, values, strict=True):
             r[target] = value
         warp.trace("tmem", site, lambda: f"column {at & 0xFFFF}")
+        return None
+
+    return step
+
+
+@family("tcgen05.ld.red")
+def _load_and_reduce(d: Decoding) -> Step:
+    d.require_target("sm_103")
+    destination, result, *rest = d.take(3, 4)
+    action, name = d.pick("min", "max"), d.pick("f32", "u32", "s32")
+    operation = alu.lookup(action, ["NaN"] * d.has("NaN") + [name], 2, 1)
+    if operation is None:
+        raise Fault("illegal", "only .f32 takes .NaN")
+    keep, d.operands = WORD >> d.has("abs"), (destination, *rest)
+    load, targets, target = _load(d), d.targets(destination), d.target(result)
+
+    def step(s: Strand, r: list[Value]) -> int | None:
+        if load(s, r) == BLOCK:
+            return BLOCK
+        values = [s.defined(r[slot], "a reduction") & keep for slot in targets]
+        r[target] = reduce(lambda a, b: operation.run(a, b)[0], values)
         return None
 
     return step

@@ -204,7 +204,10 @@ def _mma(d: Decoding) -> Step:
     enable = d.source(rest[0], "pred")
 
     def issue(s: Strand, r: list[Value], lane: int) -> None:
-        warp, shape = s.warp, _shape(form, s.at(r[descriptor], lane, "the instruction descriptor"))
+        warp, word = s.warp, s.at(r[descriptor], lane, "the instruction descriptor")
+        if word >> 31 and form.kind.startswith("mxf4") and d.module.target == "sm_103a":
+            raise Fault("unsupported", "fp4 with K = 96 is not simulated")
+        shape = _shape(form, word)
         read, operand, result = warp.unit(Queues)[lane].issue(site, TENSOR_READ, MMA_OPERAND, MMA_RESULT)
         address, ctas = _tmem_address(s, r, d_pointer, lane), _ctas(warp, form.group)
         result.accumulator = address, shape.m, shape.n, shape.b.k

@@ -1,0 +1,55 @@
+"""The simulator's time and memory on a bf16 GEMM, with every check on. It needs no GPU.
+
+    python benchmarks/simulator.py
+
+Each case runs in a fresh process, so its time includes parsing the PTX and compiling the arithmetic, and its
+memory is the whole process's peak. The result is compared with NumPy's afterwards.
+"""
+
+import multiprocessing
+import resource
+import sys
+import time
+
+import numpy as np
+
+import bwgen
+from bwgen.cli.options import samples
+
+BASE = {"M": 1024, "N": 1024, "K": 1024}
+CASES = {"1024³": BASE, "10 x the rows": BASE | {"M": 10240}, "10 x the depth": BASE | {"K": 10240}}
+MOST_SECONDS, MOST_BYTES, MOST_GROWTH = 5, 1e9, 11
+
+
+def measure(arch, dims):
+    """Seconds, and peak bytes."""
+    kernel = bwgen.build(samples()["gemm"], arch=arch, device="sim", dims=dims)
+    a, b = kernel.example_inputs().values()
+    start = time.perf_counter()
+    result = kernel(a, b)
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    expected = a.astype(np.float32) @ b.astype(np.float32).T
+    np.testing.assert_allclose(result.astype(np.float32), expected, rtol=2**-7, atol=1e-4 * expected.std())
+    return seconds, peak
+
+
+def main():
+    print("| Target | Size | Seconds | Times the first | Peak MB |\n|---|---|---|---|---|")
+    met = True
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for arch in ("sm_100a", "sm_90a"):
+            results = {name: pool.apply(measure, (arch, dims)) for name, dims in CASES.items()}
+            first, first_peak = results["1024³"]
+            met &= first <= MOST_SECONDS and first_peak <= MOST_BYTES
+            for name, (seconds, peak) in results.items():
+                print(f"| {arch} | {name} | {seconds:.1f} | {seconds / first:.1f} | {peak / 1e6:.0f} |")
+                met &= seconds <= MOST_GROWTH * first
+    if not met:
+        sys.exit(
+            f"missed: {MOST_SECONDS} s and {MOST_BYTES / 1e9:g} GB, or ten times the work in linear time"
+        )
+
+
+if __name__ == "__main__":
+    main()

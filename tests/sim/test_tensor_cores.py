@@ -1,0 +1,170 @@
+"""The hand-overs round tcgen05 and wgmma. Descriptors are literals worked out from the PTX ISA."""
+
+import numpy as np
+import pytest
+
+from bwgen import sim
+from tests.sim.kernels import SEEDS, edited, fault, kernel, wait, without
+
+PARAMS = ".param .u64 a, .param .u64 b, .param .u64 data, .param .u32 steps"
+
+# Thread t writes row t of A, [128, 16], and row t % 8 of B, [8, 16], unswizzled: the halves of K lie apart.
+FILL = """
+    mad.wide.u32 %d1, %t, 32, %a; mad.lo.u32 %r1, %t, 16, %s;
+    ld.global.v4.b32 {%r4, %r5, %r6, %r7}, [%d1]; st.shared.v4.b32 [%r1], {%r4, %r5, %r6, %r7};
+    ld.global.v4.b32 {%r4, %r5, %r6, %r7}, [%d1 + 16];
+    st.shared.v4.b32 [%r1 + 2048], {%r4, %r5, %r6, %r7}; // second half
+    setp.lt.u32 %p1, %t, 8; mad.wide.u32 %d1, %t, 32, %b;
+    @%p1 ld.global.v2.b64 {%d4, %d5}, [%d1]; @%p1 st.shared.v2.b64 [%r1 + 4096], {%d4, %d5};
+    @%p1 ld.global.v2.b64 {%d4, %d5}, [%d1 + 16]; @%p1 st.shared.v2.b64 [%r1 + 4224], {%d4, %d5};
+    fence.proxy.async.shared::cta; // proxy
+    bar.sync 0; // filled
+"""
+STEP = "add.u32 %r3, %r3, 1; ld.param.u32 %r2, [steps]; setp.lt.u32 %p3, %r3, %r2; @%p3 bra AGAIN;"
+
+BLACKWELL = kernel(
+    f"""
+    setp.eq.u32 %p0, %t, 0; setp.eq.u32 %p2, %w, 0; @%p0 mbarrier.init.shared.b64 [%s + 4352], 1;
+    @%p2 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%s + 4360], 32;
+    @%p2 tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;
+    mov.u32 %r3, 0;
+AGAIN:
+    {FILL}
+    ld.shared.u32 %r8, [%s + 4360];
+    tcgen05.fence::after_thread_sync; // after barrier
+    @%p0 tcgen05.mma.cta_group::1.kind::f16 [%r8], 0x400800800040, 0x400800080140, 0x8020010, 0;
+    @%p0 tcgen05.mma.cta_group::1.kind::f16 [%r8], 0x400800800040, 0x400800080140, 0x8020010, 1, 1;
+    @%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%s + 4352]; // commit
+    and.b32 %r9, %r3, 1;
+    {wait("%s + 4352", "%r9")} // product
+    tcgen05.fence::after_thread_sync; // after wait
+    mad.lo.u32 %r9, %w, 32 << 16, %r8;
+    tcgen05.ld.sync.aligned.32x32b.x8.b32 {{%r10, %r11, %r12, %r13, %r14, %r15, %r16, %r17}}, [%r9];
+    tcgen05.wait::ld.sync.aligned; // loaded
+    tcgen05.fence::before_thread_sync; // before
+    {STEP}
+    mad.wide.u32 %d0, %t, 32, %data;
+    st.global.v8.b32 [%d0], {{%r10, %r11, %r12, %r13, %r14, %r15, %r16, %r17}};
+    bar.sync 0; // done
+    @%p0 mbarrier.inval.shared.b64 [%s + 4352];
+    @%p2 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r8, 32; // dealloc
+    """,
+    PARAMS,
+)
+
+WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r10, %r11, %r12, %r13}, 0x800800040, 0x800080140"
+HOPPER = kernel(
+    f"""
+    mov.u32 %r3, 0;
+AGAIN:
+    {FILL}
+    wgmma.fence.sync.aligned; // fence
+    {WGMMA}, 0, 1, 1, 0, 0;
+    /* between */
+    {WGMMA}, 1, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned; // commit
+    wgmma.wait_group.sync.aligned 0; // wait
+    {STEP}
+    bfe.u32 %r4, %t, 2, 3; mad.lo.u32 %r4, %w, 16, %r4; and.b32 %r5, %t, 3; mad.lo.u32 %r4, %r4, 4, %r5;
+    mad.wide.u32 %d0, %r4, 8, %data;
+    st.global.v2.b32 [%d0], {{%r10, %r11}}; st.global.v2.b32 [%d0 + 256], {{%r12, %r13}};
+    """,
+    PARAMS,
+    "sm_90a",
+)
+
+A, B = (np.random.default_rng(rows).integers(-4, 5, (rows, 16)).astype(np.float16) for rows in (128, 8))
+PRODUCT = A.astype(np.float32) @ B.T
+
+
+def gemm(ptx, steps=2, seed=0):
+    d = np.zeros((128, 8), np.float32)
+    arguments = [A.copy(), B.copy(), d, np.uint32(steps)]
+    return d, sim.launch(ptx, arguments, block=128, shared_bytes=4368, seed=seed).notes
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_tcgen05_multiplies_scales_the_old_sum_and_leaves_no_note(seed):
+    d, notes = gemm(BLACKWELL, seed=seed)
+    assert (d == 1.5 * PRODUCT).all()
+    assert notes == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_chained_wgmmas_accumulate_and_leave_no_note(seed):
+    d, notes = gemm(HOPPER, seed=seed)
+    assert (d[:64] == 2 * PRODUCT[:64]).all()
+    assert notes == []
+
+
+def test_a_lane_mask_keeps_those_rows_from_being_written():
+    d, _ = gemm(edited(BLACKWELL, "0x8020010, 1, 1", "0x8020010, {0, 0xFFFF, 0, 0}, 1"))
+    assert (d == PRODUCT * np.where(np.arange(128) // 16 == 2, 1, 2)[:, None]).all()
+
+
+def test_a_b300_reduces_the_columns_that_it_loads():
+    ptx = edited(edited(BLACKWELL, "sm_100a", "sm_103a"), "}, [%r9];", "}, %r18, [%r9]; mov.b32 %r10, %r18;")
+    d, _ = gemm(edited(ptx, "ld.sync.aligned.32x32b.x8.b32", "ld.red.sync.aligned.32x32b.x8.max.abs.f32"))
+    assert (d[:, 0] == 1.5 * abs(PRODUCT).max(axis=1)).all()
+
+
+@pytest.mark.parametrize("tag", ["after barrier", "after wait", "before"])
+def test_a_missing_tcgen05_fence_is_a_note(tag):
+    assert {note.code for note in gemm(without(BLACKWELL, tag))[1]} == {"tcgen05-fence"}
+
+
+BROKEN = {
+    "no proxy fence": (without(BLACKWELL, "proxy"), "race", "fence.proxy.async"),
+    "no commit": (without(BLACKWELL, "commit"), "deadlock", "lacks 1 of its 1 arrivals"),
+    "another thread's commit": (
+        edited(BLACKWELL, "@%p0 tcgen05.commit", "setp.eq.u32 %p4, %t, 1; @%p4 tcgen05.commit"),
+        "race",
+        "by the same thread",
+    ),
+    "no wait::ld": (without(BLACKWELL, "loaded"), "race", "tcgen05.wait::ld"),
+    "no dealloc": (without(BLACKWELL, "dealloc"), "leak", "32 columns"),
+    "half of A": (without(BLACKWELL, "second half"), "uninitialized", "the operand A reads smem+0x800"),
+    "stale sums": (edited(BLACKWELL, "0x8020010, 0;", "0x8020010, 1;"), "uninitialized", "accumulator"),
+    "another warp's lanes": (edited(BLACKWELL, "%w, 32 << 16", "1, 32 << 16"), "illegal", "can reach only"),
+    "past the allocation": (edited(BLACKWELL, "}, [%r9]", "}, [%r9 + 28]"), "bounds", "allocated"),
+    "M of 96": (edited(BLACKWELL, "0x8020010", "0x6020010"), "illegal", "M is 96"),
+    "reserved bit": (edited(BLACKWELL, "0x8020010", "0x8020050"), "illegal", "reserved"),
+    "no such swizzle": (edited(BLACKWELL, "0x400800800040", "0x6000400800800040"), "illegal", "swizzle"),
+    "descriptor out of range": (
+        edited(BLACKWELL, "0x400800800040", "0x480000800040"),
+        "bounds",
+        "descriptor of A",
+    ),
+    "a pair alone": (edited(BLACKWELL, "cta_group::1", "cta_group::2"), "illegal", "needs pairs"),
+    "two cta_groups": (edited(BLACKWELL, "mma.cta_group::1", "mma.cta_group::2"), "illegal", "one cta_group"),
+    "odd allocation": (edited(BLACKWELL, "4360], 32", "4360], 48"), "illegal", "not 48"),
+    "tcgen05 on Hopper": (edited(BLACKWELL, "sm_100a", "sm_90a"), "illegal", "does not exist on sm_90a"),
+    "wgmma on Blackwell": (edited(HOPPER, "sm_90a", "sm_100a"), "illegal", "does not exist on sm_100a"),
+    "no wgmma.fence": (without(HOPPER, "fence"), "race", "wgmma.fence"),
+    "no wgmma commit": (without(HOPPER, "commit"), "race", "wgmma"),
+    "no wgmma wait": (without(HOPPER, "wait"), "race", "wgmma"),
+    "no proxy fence for wgmma": (without(HOPPER, "proxy"), "race", "fence.proxy.async"),
+    "read under a wgmma": (edited(HOPPER, "/* between */", "mov.b32 %r20, %r11;"), "race", "under a wgmma"),
+    "write under a wgmma": (edited(HOPPER, "/* between */", "mov.b32 %r11, 0;"), "race", "under a wgmma"),
+    "write after the fence": (edited(HOPPER, "// fence", "add.f32 %r10, %r4, %r4;"), "race", "wgmma.fence"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_hand_over_or_descriptor_is_reported(name):
+    ptx, kind, words = BROKEN[name]
+    found = fault(gemm, ptx)
+    assert found.kind == kind
+    assert words in found.message
+
+
+@pytest.mark.parametrize(
+    "ptx",
+    [without(BLACKWELL, "product"), without(BLACKWELL, "done"), without(HOPPER, "filled")],
+    ids=["product", "done", "filled"],
+)
+def test_a_missing_wait_is_found_whichever_side_runs_first(ptx):
+    for seed in range(8):
+        with pytest.raises(sim.Fault) as caught:
+            gemm(ptx, seed=seed)
+        assert caught.value.kind in ("race", "bounds", "uninitialized")
