@@ -1,0 +1,1 @@
+"""Why a kernel is as it is."""

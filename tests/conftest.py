@@ -1,0 +1,20 @@
+import pytest
+
+from bwgen import DeviceError
+from bwgen.runtime.driver import find_gpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            find_gpu()
+        except DeviceError as error:
+            pytest.skip(error.message)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The user's cubins and tuned schedules neither affect the tests nor are affected."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BWGEN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
