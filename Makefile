@@ -21,7 +21,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # Rewrite tests/golden from today's compiler. Read the diff before you commit it.
 golden: .venv/has-dev
