@@ -1,0 +1,50 @@
+"""A compiler from ten lines of mathematics to Blackwell and Hopper matrix kernels."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from bwgen.errors import ArgumentError, DeviceError, Error, ScheduleError, SpecError
+
+if TYPE_CHECKING:
+    from bwgen import formats, sim
+    from bwgen.compiler import Compiled, compile
+    from bwgen.runtime.kernel import Kernel, build
+
+__all__ = [
+    "ArgumentError",
+    "Compiled",
+    "DeviceError",
+    "Error",
+    "Kernel",
+    "ScheduleError",
+    "SpecError",
+    "build",
+    "compile",
+    "formats",
+    "sim",
+]
+
+# Imported on first use, so that writing PTX does not pay for NumPy, nor anything for torch.
+_HOMES = {
+    "Compiled": "compiler",
+    "compile": "compiler",
+    "Kernel": "runtime.kernel",
+    "build": "runtime.kernel",
+}
+_MODULES = ("formats", "sim", "torch")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name in _HOMES:
+            return getattr(import_module(f"bwgen.{_HOMES[name]}"), name)
+        if name in _MODULES:
+            return import_module(f"bwgen.{name}")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("bwgen")
+        raise AttributeError(f"module 'bwgen' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

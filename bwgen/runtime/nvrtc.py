@@ -46,7 +46,9 @@ def assemble(source: str, target: Target) -> Assembled:
         log,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", log))),
-        notes=tuple(line for line in log.splitlines() if re.search(r"warning|Performance Loss|\(C\d+\)", line)),
+        notes=tuple(
+            line for line in log.splitlines() if re.search(r"warning|Performance Loss|\(C\d+\)", line)
+        ),
     )
 
 

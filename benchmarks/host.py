@@ -1,0 +1,63 @@
+"""The host's time for one small call with torch tensors, beside `F.linear`. It needs a GPU.
+
+    python benchmarks/host.py
+
+Each side makes a burst of calls that fits the driver's queue, so the GPU's own time is not counted. The sides
+alternate, and a ratio is the median over the rounds of `F.linear`'s time over bwgen's.
+"""
+
+import itertools
+import statistics
+import time
+
+import torch
+import torch.nn.functional as F
+
+import bwgen
+from bwgen.cli.options import samples
+
+SIZE, BURST, ROUNDS, INPUT_SETS = 128, 200, 50, 16
+TARGETS = {"kernel(a, b)": 1.0, "kernel(a, b), new addresses": 1.0, "bound launch": 3.0}
+
+
+def microseconds(call):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(BURST):
+        call()
+    return (time.perf_counter() - start) / BURST * 1e6
+
+
+def measure():
+    """For each way of calling, its median time in microseconds and its ratio."""
+    kernel = bwgen.build(samples()["gemm"], device="gpu")
+    pairs = [tuple(torch.randn(2, SIZE, SIZE, device="cuda").bfloat16()) for _ in range(INPUT_SETS)]
+    (a, b), rotation = pairs[0], itertools.cycle(pairs)
+    launch = kernel.bind(a, b)
+    for result in kernel(a, b), launch():
+        torch.testing.assert_close(result, F.linear(a, b))
+    sides = {
+        "F.linear": lambda: F.linear(a, b),
+        "kernel(a, b)": lambda: kernel(a, b),
+        "kernel(a, b), new addresses": lambda: kernel(*next(rotation)),
+        "bound launch": launch,
+    }
+    rounds = [{name: microseconds(call) for name, call in sides.items()} for _ in range(ROUNDS)]
+    return {
+        name: (
+            statistics.median(times[name] for times in rounds),
+            statistics.median(times["F.linear"] / times[name] for times in rounds),
+        )
+        for name in sides
+    }
+
+
+def main():
+    print(f"host time of one bf16 {SIZE}³ call on {torch.cuda.get_device_name()}")
+    for name, (spent, ratio) in measure().items():
+        target = f" (target {TARGETS[name]})" if name in TARGETS else ""
+        print(f"  {name:30}{spent:6.1f} µs  {ratio:5.2f}{target}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The `bwgen` command. Each subcommand is a module, which imports what is slow only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import bwgen
+from bwgen.cli import compile, run
+from bwgen.cli.options import BAD_INPUT, WRONG
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command("compile")(compile.command)
+app.command("run")(run.command)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"bwgen {bwgen.__version__}")  # type: ignore[attr-defined]
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _bwgen(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Compile ten lines of mathematics to a Blackwell or Hopper matrix kernel.
+
+    Exit status: 0 done; 1 a wrong result or a fault in the kernel; 2 bad input.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="bwgen")
+    except bwgen.Error as error:
+        from bwgen.sim.faults import Fault
+
+        print(error, file=sys.stderr)
+        sys.exit(WRONG if isinstance(error, Fault) or error.code == "kernel-fault" else BAD_INPUT)
+    except MemoryError:
+        print(bwgen.Error("these sizes need more memory than there is", code="memory"), file=sys.stderr)
+        sys.exit(BAD_INPUT)

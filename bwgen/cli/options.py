@@ -1,0 +1,77 @@
+"""What the subcommands share: their options, their exit statuses and their files."""
+
+from __future__ import annotations
+
+import os
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bwgen.errors import ArgumentError, Error, SpecError
+
+if TYPE_CHECKING:
+    from bwgen.spec import Spec
+
+WRONG, BAD_INPUT = 1, 2
+
+SpecName = Annotated[
+    str, typer.Argument(metavar="SPEC", help="A .bwk file, or the name of a sample, such as gemm.")
+]
+Arch = Annotated[str | None, typer.Option("--arch", metavar="ARCH", help="sm_100a, sm_103a or sm_90a.")]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="Replace an example size, as in M=4096."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a schedule key, as in tile=128x256x64."),
+]
+
+
+def samples() -> dict[str, Path]:
+    files = (Path(str(file)) for file in resources.files("bwgen.samples").iterdir())
+    return {file.stem: file for file in sorted(files) if file.suffix == ".bwk"}
+
+
+def read_spec(name: str) -> Spec:
+    """The file of that name, or else the sample."""
+    from bwgen.diagnostics import suggest
+    from bwgen.spec import load
+
+    if (os.path.exists(name) and not os.path.isdir(name)) or not name.isidentifier():
+        return load(Path(name))
+    if name not in (known := samples()):
+        raise SpecError(f"there is no file or sample `{name}`", code="unreadable", fix=suggest(name, known))
+    return load(known[name])
+
+
+def read_dims(dims: list[str] | None) -> dict[str, int]:
+    sizes = {}
+    for text in (part for option in dims or () for part in option.split(",")):
+        name, _, size = text.partition("=")
+        try:
+            sizes[name.strip()] = int(size)
+        except ValueError:
+            message = f"`--dim {text}` is not a name and a whole number"
+            raise ArgumentError(message, code="bad-size", fix="write it as in `--dim M=4096`") from None
+    return sizes
+
+
+def read_schedule(settings: list[str] | None) -> dict[str, object]:
+    from bwgen.spec import parse_setting
+
+    return {setting.key: setting.value for setting in map(parse_setting, settings or ())}
+
+
+def write(path: Path, content: str | bytes, spec: Spec | None = None) -> None:
+    """Write a whole file or leave it as it was. It may not be the file that `spec` came from."""
+    from bwgen.runtime.files import write_whole
+
+    try:
+        if spec and path.is_file() and os.path.isfile(spec.source.name) and path.samefile(spec.source.name):
+            raise Error(f"`{path}` is the spec itself", code="unwritable", fix="choose another file")
+        write_whole(path, content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        raise Error(f"cannot write `{path}`: {error.strerror}", code="unwritable") from None

@@ -1,0 +1,139 @@
+"""The two fast ways to launch on a GPU: a call like an earlier one, and a bound launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from numbers import Real
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from bwgen.formats import Compressed
+from bwgen.plan.launch import Address
+from bwgen.runtime.arguments import Arguments, overlap
+from bwgen.runtime.driver import Gpu
+from bwgen.runtime.libraries import Probe
+from bwgen.runtime.prepared import Prepared, Slot
+from bwgen.runtime.views import View
+from bwgen.runtime.workspace import workspaces
+
+if TYPE_CHECKING:
+    from bwgen.compiler import Compiled
+
+_MOST_PLACES = 64  # the streams and captures that a bound launch remembers
+
+
+def prepare(
+    gpu: Gpu, compiled: Compiled, arguments: Arguments, views: Mapping[Address, View]
+) -> tuple[Prepared, list[Any]]:
+    """A launch, and its values for these arguments."""
+    prepared = Prepared(gpu, compiled, arguments.dims, views, [*views, *arguments.numbers])
+    return prepared, [*(view.address for view in views.values()), *arguments.numbers.values()]
+
+
+def probes_for(arguments: Arguments, given: Mapping[str, Any]) -> dict[type, Probe] | None:
+    """How to read each type of argument in a later call, or None if such a call must be checked in full."""
+    library = arguments.first.library
+    probe = library.probe
+    if probe is None or not all(isinstance(given[name], Real) for name in arguments.numbers):
+        return None
+    if any(stored.library is not library for stored in arguments.arrays.values()):
+        return None
+    probes: dict[type, Probe] = {type(given[name]): _probe_number for name in arguments.numbers}
+    return probes | {type(stored.value): probe for stored in arguments.arrays.values()}
+
+
+def _probe_number(value: Any, key: list[object], values: list[Any]) -> None:
+    key.append(None)
+    values.append(value)
+
+
+class Probes(dict[type, Probe]):
+    """By the type of an argument."""
+
+    def __init__(self) -> None:
+        super().__init__({Compressed: self._compressed})
+
+    def _compressed(self, value: Compressed, key: list[object], values: list[Any]) -> None:
+        key.append((Compressed, tuple(value.shape)))
+        self[type(value.values)](value.values, key, values)
+        self[type(value.metadata)](value.metadata, key, values)
+
+
+class Repeat:
+    """All that is left of a call whose shapes, strides, types and alignments have been seen before."""
+
+    def __init__(self, gpu: Gpu, compiled: Compiled, arguments: Arguments, given: Sequence[str]) -> None:
+        library, views = arguments.first.library, arguments.views
+        names = [*given, *arguments.allocators]
+        slots: list[Slot] = []
+        for name in names:
+            arrays = [address for address in views if address.tensor == name]
+            slots += arrays or [name]
+        self._prepared = Prepared(gpu, compiled, arguments.dims, views, slots)
+        self._stream = library.stream(arguments.first.value, gpu.ordinal)
+        self._allocators, self._address = tuple(arguments.allocators.values()), library.address
+        self._guards = [
+            (slots.index(written), slots.index(other), *_guard(arguments, written, other))
+            for written, other in arguments.rivals()
+        ]
+        outputs = [tensor.name for tensor in compiled.spec.tensors if tensor.role != "in"]
+        self._in_place = [names.index(name) for name in outputs if name in given]
+        self._changed = library.changed
+        self._results = itemgetter(*map(names.index, outputs))
+
+    def __call__(self, objects: list[Any], values: list[Any]) -> Any:
+        for written, other, nearest, farthest, examine in self._guards:
+            if nearest < (distance := values[other] - values[written]) < farthest:
+                examine(distance)
+        for allocate in self._allocators:
+            objects.append(output := allocate())
+            values.append(self._address(output))
+        self._prepared.launch(values, self._stream())
+        for index in self._in_place:
+            self._changed(objects[index])
+        return self._results(objects)
+
+
+def _guard(arguments: Arguments, written: Address, other: Address) -> tuple[int, int, Callable[[int], None]]:
+    """The distances between which two arrays may overlap, and what refuses them if they do."""
+    tensor = arguments.arrays[written].tensor
+    a, b = (replace(arguments.arrays[address].view, owner=None) for address in (written, other))
+
+    @lru_cache(maxsize=256)
+    def examine(distance: int) -> None:
+        if a.overlaps(replace(b, address=a.address + distance)):
+            raise overlap(tensor, other.tensor)
+
+    return a.reach[0] - b.reach[1], a.reach[1] - b.reach[0], examine
+
+
+def bound(gpu: Gpu, compiled: Compiled, arguments: Arguments, results: Any) -> Callable[[], Any]:
+    """A launch with its parameters written out for each stream, so that it needs neither lock nor check."""
+    new = partial(prepare, gpu, compiled, arguments, arguments.views)  # holds on to the arrays
+    current = arguments.first.library.stream(arguments.first.value, gpu.ordinal)
+    unused = [new()]
+    place_of = workspaces(gpu).place if any(unused[0][0].workspace_bytes) else None
+    known: dict[Hashable, Prepared] = {}
+    if unused[0][0].is_empty:
+        return lambda: results
+
+    def first(stream: int, place: Hashable) -> None:
+        prepared, values = unused.pop() if unused else new()
+        prepared.launch(values, stream)
+        if len(known) >= _MOST_PLACES:
+            known.clear()
+        known[place] = prepared
+
+    def launch() -> Any:
+        stream = current()
+        place = (stream, place_of(stream)) if stream and place_of else stream
+        prepared = known.get(place)
+        if prepared is None:
+            first(stream, place)
+        elif prepared.again():  # the driver refuses if another GPU is current
+            prepared.repeat_or_raise()
+        return results
+
+    return launch

@@ -1,0 +1,55 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import bwgen
+from bwgen.cli.options import samples
+from bwgen.runtime.driver import find_gpu
+from tests.runtime.samples import SCALED
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def nvcc(folder, compiled, *arguments):
+    """Runs the command that the file's own first comment gives."""
+    (folder / "kernel.cu").write_text(compiled.cuda)
+    command = next(line for line in compiled.cuda.splitlines() if "nvcc " in line).split()[1:4]
+    done = subprocess.run([*command, "kernel.cu", *arguments], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def program(folder, compiled):
+    source = Path(__file__).with_name("main.c").read_text()
+    (folder / "main.c").write_text(source.replace("KERNEL_", f"{compiled.launch.entry}_"))
+    nvcc(folder, compiled, "main.c", "-o", "main")
+    return folder / "main"
+
+
+def test_an_export_links_with_a_c_program_by_nvcc_alone(tmp_path):
+    assert program(tmp_path, bwgen.compile(SCALED)).exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", samples())
+def test_every_sample_exports_a_file_that_builds_without_a_warning(tmp_path, name):
+    nvcc(tmp_path, bwgen.compile(samples()[name]), "-c")
+
+
+@pytest.mark.exhaustive
+def test_names_that_c_uses_are_safe_in_an_export(tmp_path):
+    text = """kernel main {
+      dim EOF = 64, NULL = 64, linux = 64
+      in int: f16[EOF, linux]; in args: f16[NULL, linux]; in errno: f32; out stream: f32[EOF, NULL]
+      stream[m, n] = errno * sum(k, int[m, k] * args[n, k])
+    }"""
+    nvcc(tmp_path, bwgen.compile(text), "-c")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", [None, {"split_k": 2, "cluster": (2, 1)}])
+def test_an_export_runs_from_c_and_checks_what_its_plan_assumed(tmp_path, schedule):
+    compiled = bwgen.compile(SCALED, find_gpu().target.name, schedule, {"M": 200, "N": 136, "K": 1000})
+    done = subprocess.run([program(tmp_path, compiled)], capture_output=True, text=True, timeout=60)
+    assert done.stdout.startswith("right; a misaligned b gives: this kernel requires")
