@@ -145,7 +145,12 @@ def _checker(
             )
         else:
             message = f"{access.doer} races with {earlier.doer}, on {region.describe(where())}"
-            raise Fault("race", f"{message}\n  {verdict.reason}").at(earlier.site, earlier.who)
+            fault = Fault("race", f"{message}\n  {verdict.reason}")
+            if effect.writes and not earlier.effect.writes and not earlier.known(clock):
+                fault.adding(
+                    f"\n  or, if it was meant to see the {effect.noun}, it lacks {effect.awaited_by}"
+                )
+            raise fault.at(earlier.site, earlier.who)
 
     return check
 
@@ -193,7 +198,7 @@ def require_written(region: Region, cells: Array, use: str, lengths: Array | Non
     if np.count_nonzero(undefined):
         index, byte = np.argwhere(undefined)[0]
         place = region.describe(16 * int(cells[index]) + int(byte))
-        fault = Fault("uninitialized", f"{use} reads {place}, which holds uninitialised data")
+        fault = Fault("uninitialized", f"uninitialised data reaches {use}, from {place}")
         for write in region.shadow.last_writes(cells[index : index + 1])[:1] if region.shadow else ():
             fault.adding("\n  the last write to those 16 bytes comes first below").at(write.site, write.who)
         raise fault

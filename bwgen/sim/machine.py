@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Triple = tuple[int, int, int]
 Task = Callable[[], None]
+Rank = int | Callable[[], int]
 
 GRID_COLUMN = 0  # reaches time 1 at griddepcontrol.wait
 
@@ -216,7 +217,7 @@ class Waiting:
 
     explain: Callable[[], str]
     pc: int | None = None  # where it polls, if that is not where it sleeps
-    rank: int = 1  # the lower, the likelier to be the cause of a deadlock
+    rank: Rank = 1  # the lower, the likelier to be the cause of a deadlock
     polls: str = ""  # the space that it polls
     stuck: bool = True  # its registers were the same at the last two polls
 
@@ -256,7 +257,7 @@ class Strand:
             raise Fault("illegal", f"{use} differs between the lanes of the warp")
         return found.pop()
 
-    def block(self, explain: Callable[[], str], sleepers: list[Warp] | None = None, rank: int = 1) -> int:
+    def block(self, explain: Callable[[], str], sleepers: list[Warp] | None = None, rank: Rank = 1) -> int:
         self.waiting = Waiting(explain, rank=rank)
         if sleepers is not None and self.warp not in sleepers:
             sleepers.append(self.warp)

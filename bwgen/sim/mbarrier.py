@@ -65,6 +65,11 @@ class Barrier:
         """Some arrivals, or bytes that land. `clock` is what the signal comes after."""
         if self.cta.barriers.get(self.offset) is not self:
             raise Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval")
+        if arrivals and not self.pending:
+            message = (
+                f"{access.doer} is meant for a later phase of {self.title}: phase {self.phase} has all its"
+            )
+            raise Fault("race", f"{message} arrivals and still waits for bytes{self._history(self.signals)}")
         if arrivals > self.pending:
             message = (
                 f"{arrivals} arrivals reach {self.title}, and phase {self.phase} lacks only {self.pending}"
@@ -145,8 +150,11 @@ class Barrier:
     def _history(signals: list[tuple[Access, int, int]], title: str = "so far") -> str:
         totals: Counter[tuple[str, str, int]] = Counter()
         for access, arrivals, size in signals:
-            totals["arrival(s)" if arrivals else "bytes", access.who, access.site.line] += arrivals or size
-        found = [f"{count} {unit} from {who} at line {line}" for (unit, who, line), count in totals.items()]
+            totals["arrival" if arrivals else "byte", access.who, access.site.line] += arrivals or size
+        found = [
+            f"{count} {unit}{'s' * (count != 1)} from {who} at line {line}"
+            for (unit, who, line), count in totals.items()
+        ]
         return f"\n      {title}: {'; '.join(found[:8])}{'; ...' * (len(found) > 8)}" if found else ""
 
 

@@ -29,10 +29,21 @@ class Scheduler:
         self.gpu, self.program, self.advance = gpu, gpu.program, advance
         self.addresses = self.program.layout.offsets | addresses
         self.clusters: list[Cluster] = []
+        self.suspicion: Fault | None = None
         self.haste = gpu.random.choice((0.0, 0.0, 0.05, 0.4))  # how often work completes before it must
         self.progress = self.idle_jumps = self.idle_polls = 0
 
     def run(self) -> None:
+        """A read that comes too early finds uninitialised data, and the race is the better diagnosis.
+
+        So a warp that finds such data is stopped, and the others go on in case one of them then writes it.
+        """
+        try:
+            self._loop()
+        except Fault as fault:
+            raise fault if fault.kind == "race" or self.suspicion is None else self.suspicion from None
+
+    def _loop(self) -> None:
         gpu, random = self.gpu, self.gpu.random.random
         runnable, in_flight = gpu.runnable, gpu.in_flight
         self._fill()
@@ -56,7 +67,7 @@ class Scheduler:
                 self._stall()
 
     def _fill(self) -> None:
-        while self.gpu.grid.remaining and len(self.clusters) < self.gpu.grid.resident:
+        while self.gpu.grid.remaining and len(self.clusters) < self.gpu.grid.resident and not self.suspicion:
             self._start()
 
     def _start(self) -> None:
@@ -137,7 +148,11 @@ class Scheduler:
                 if others and pc in others:
                     break
         except Fault as fault:
-            raise fault.at(self.program.sites[pc], _who(strand)) from None
+            fault.at(self.program.sites[pc], _who(strand))
+            if fault.kind != "uninitialized":
+                raise
+            self.suspicion, warp.strands = self.suspicion or fault, []
+            return jumps
         strand.pc = pc + (outcome is not None and outcome < BLOCK)
         if not strand.lanes:
             warp.strands.remove(strand)
@@ -179,6 +194,8 @@ class Scheduler:
 
     def _stall(self) -> None:
         """All sleep, and nothing is in flight: only more clusters, or a loop that gives up, can help."""
+        if self.suspicion:
+            raise self.suspicion
         grid = self.gpu.grid
         strands = [s for cluster in self.clusters for warp in cluster.running for s in warp.strands]
         polling = [(s, s.waiting) for s in strands if s.waiting and s.waiting.polls]
@@ -198,7 +215,8 @@ class Scheduler:
         for s in strands:
             assert s.waiting
             place = s.pc if s.waiting.pc is None else s.waiting.pc
-            groups.setdefault((s.waiting.rank, place, s.warp.cta.index, s.waiting.explain()), []).append(s)
+            rank = s.waiting.rank() if callable(s.waiting.rank) else s.waiting.rank
+            groups.setdefault((rank, place, s.warp.cta.index, s.waiting.explain()), []).append(s)
         by_place: dict[int, list[tuple[int, int, int, str]]] = {}
         for key in sorted(groups):
             by_place.setdefault(key[1], []).append(key)

@@ -105,7 +105,7 @@ class TensorMemory:
                 lane * COLUMNS + column + int(cells.index[(undefined & bits) != 0][0]), COLUMNS
             )
             place = f"lane {lane}, column {column} of {self.region.name}"
-            raise Fault("uninitialized", f"{use} reads {place}, which holds uninitialised data")
+            raise Fault("uninitialized", f"uninitialised data reaches {use}, from {place}")
         return words
 
     def write(self, address: int, cells: Pattern, words: Array, undefined: Array | int | None) -> None:

@@ -62,8 +62,8 @@ def test_what_real_kernels_leave_out_is_a_note(tag, code):
     ("ptx", "kinds"),
     [
         (without(RING, "initialised"), {"race"}),
-        (without(RING, "full"), {"race", "uninitialized"}),
-        (without(RING, "empty"), {"race", "illegal"}),
+        (without(RING, "full"), {"race"}),
+        (without(RING, "empty"), {"race"}),
         (edited(RING, "xor.b32 %r6, %r6, 1;"), {"deadlock"}),
         (edited(RING, "0x110], 32", "0x110], 16"), {"illegal"}),
         (edited(RING, "0x100], 128;", "0x100], 0;"), {"race", "deadlock"}),

@@ -123,7 +123,7 @@ BROKEN = {
     ),
     "no wait::ld": (without(BLACKWELL, "loaded"), "race", "tcgen05.wait::ld"),
     "no dealloc": (without(BLACKWELL, "dealloc"), "leak", "32 columns"),
-    "half of A": (without(BLACKWELL, "second half"), "uninitialized", "the operand A reads smem+0x800"),
+    "half of A": (without(BLACKWELL, "second half"), "uninitialized", "smem+0x800"),
     "stale sums": (edited(BLACKWELL, "0x8020010, 0;", "0x8020010, 1;"), "uninitialized", "accumulator"),
     "another warp's lanes": (edited(BLACKWELL, "%w, 32 << 16", "1, 32 << 16"), "illegal", "can reach only"),
     "past the allocation": (edited(BLACKWELL, "}, [%r9]", "}, [%r9 + 28]"), "bounds", "allocated"),
@@ -167,4 +167,4 @@ def test_a_missing_wait_is_found_whichever_side_runs_first(ptx):
     for seed in range(8):
         with pytest.raises(sim.Fault) as caught:
             gemm(ptx, seed=seed)
-        assert caught.value.kind in ("race", "bounds", "uninitialized")
+        assert caught.value.kind == "race"

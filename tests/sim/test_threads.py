@@ -15,10 +15,8 @@ LANE = np.arange(32)
 
 
 def test_the_shortcuts_for_uniform_values_agree_with_the_arithmetic_on_arrays():
-    names = (
-        ["add", "sub", "and", "or", "xor", "not", "neg", "shl", "shr", "min", "max", "div", "rem"]
+    names = ["add", "sub", "and", "or", "xor", "not", "neg", "shl", "shr", "min", "max", "div", "rem"]
     names += ["mul.lo", "mul.hi", "mul.wide", "mad.lo", "mad.wide"]
-    )
     names += [f"setp.{how}" for how in ["eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs"]]
     types = [f"{kind}{bits}" for kind in "bsu" for bits in (16, 32, 64)]
     generator, compared = random.Random(0), 0

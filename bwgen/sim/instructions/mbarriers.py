@@ -13,7 +13,7 @@ from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.fences import observe_relaxed, release_clock, scope_of
 from bwgen.sim.machine import Cta, Strand
 from bwgen.sim.mbarrier import Barrier, barrier_at, barrier_place
-from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, SIGNAL
+from bwgen.sim.ordering import ARRIVAL, BARRIER_INIT, BARRIER_INVAL, WAIT
 from bwgen.sim.syntax import SINK, Name, Not
 from bwgen.sim.values import ALL_LANES, Value, blend, lanes_of
 
@@ -84,7 +84,7 @@ def _signal(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> None:
         warp, states = s.warp, 0
-        access, clock = warp.access(SIGNAL, site), release_clock(warp, scope) if relaxed else warp.clock
+        access, clock = warp.access(ARRIVAL, site), release_clock(warp, scope) if relaxed else warp.clock
         for lane, mask in lane_groups(s, r, pointer.slot, slot):
             barrier, threads = barrier_at(*barrier_place(s, r, pointer, lane)), mask.bit_count()
             barrier.admit(access, warp)
@@ -126,7 +126,7 @@ def _wait(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> int | None:
         warp, passed, closed = s.warp, 0, None
-        access = warp.access(SIGNAL, site)
+        access = warp.access(WAIT, site)
         for lane, mask in lane_groups(s, r, pointer.slot, slot):
             barrier = barrier_at(*_own(s, r, pointer, lane, "a wait"))
             barrier.admit(access, warp)
@@ -145,7 +145,9 @@ def _wait(d: Decoding) -> Step:
         barrier, parity = closed
         if loops:
             warp.trace("block", site, barrier.named, barrier.phase)
-            return s.block(lambda: barrier.explain(warp, parity), barrier.sleepers, rank=not barrier.signals)
+            return s.block(
+                lambda: barrier.explain(warp, parity), barrier.sleepers, lambda: not barrier.signals
+            )
         seen = barrier, barrier.phase
         return (
             SWITCH

@@ -259,7 +259,11 @@ def _accumulate(
     memory.touch(reader.warp, address, cells, access)
     used = 0xFFFF if shape.options["d_type"] is F16 else WORD
     if not any(disabled):
-        c = memory.require(address, cells, "the MMA, which adds to its accumulator,", used) if adds else None
+        c = (
+            memory.require(address, cells, "the accumulator of an MMA that adds to it", used)
+            if adds
+            else None
+        )
         sums = multiply_accumulate(a, b, c, **shape.options, **options)
         memory.write(address, cells, sums, None if adds else WORD ^ used)
         return
@@ -267,7 +271,7 @@ def _accumulate(
     kept = np.unpackbits(np.array(disabled, np.uint32).view(np.uint8), bitorder="little").astype(bool)[lanes]
     old, undefined = memory.read(address, cells)
     if adds:
-        memory.require(address, cells, "the MMA, which adds to its accumulator,", ~kept * used)
+        memory.require(address, cells, "the accumulator of an MMA that adds to it", ~kept * used)
     sums = multiply_accumulate(a, b, old if adds else None, **shape.options, **options)
     memory.write(address, cells, np.where(kept, old, sums), np.where(kept, undefined, WORD ^ used))
 
