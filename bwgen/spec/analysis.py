@@ -45,6 +45,7 @@ from bwgen.spec.terms import (
 )
 
 _UNSHARED = "unshared-operand"
+_OF_THE_FRAME = ("bad-output", "bad-group")  # these may say only that another frame was the right one
 
 
 def analyse(mathematics: Mathematics) -> Problem:
@@ -57,7 +58,7 @@ def analyse(mathematics: Mathematics) -> Problem:
             errors.append(error)
         else:
             return problem
-    raise min(errors, key=lambda error: (error.code == _UNSHARED, error.code == "bad-output"))
+    raise min(errors, key=lambda error: (error.code == _UNSHARED, error.code in _OF_THE_FRAME))
 
 
 class _Analysis:

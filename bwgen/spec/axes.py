@@ -13,7 +13,7 @@ from bwgen.spec.check import Mathematics
 from bwgen.spec.factors import Factors, factors_of, not_an_output
 from bwgen.spec.problem import BATCH_AXES, Axis, Coordinate, Expr, Operand, Read, Size
 from bwgen.spec.refusal import refusal
-from bwgen.spec.terms import Equation, Group, Index, Reduce, indices_in, scaled
+from bwgen.spec.terms import Equation, Index, Reduce, indices_in, scaled
 
 ONE = Size(None)
 
@@ -101,30 +101,31 @@ def find_anchor(mathematics: Mathematics) -> Anchor:
 
 
 def frames(anchor: Anchor) -> list[Frame]:
-    """The frame for each choice of A, the better first."""
+    """A frame for each choice of A and of each operand's rows, the best first.
+
+    The innermost index makes the best rows, but runs or a reduction may need another.
+    """
     x, y = anchor.factors.operands
     last = list(anchor.equation.indices)[-1:]
-    choices = [_frame(anchor, x, y), _frame(anchor, y, x)]
-    return sorted(choices, key=lambda f: (not f.a.read.tensor.sparse, [f.axes[i] for i in last] == [Axis.M]))
+    choices = []
+    for of_x, of_y in itertools.product(_row_indices(x.read, y.read), _row_indices(y.read, x.read)):
+        both = [_frame(anchor, x, of_x, of_y), _frame(anchor, y, of_y, of_x)]
+        choices += sorted(both, key=lambda frame: [frame.axes[index] for index in last] == [Axis.M])
+    return sorted(choices, key=lambda frame: not frame.a.read.tensor.sparse)
 
 
-def _frame(anchor: Anchor, a: Operand, b: Operand) -> Frame:
+def _frame(anchor: Anchor, a: Operand, m: Index | None, n: Index | None) -> Frame:
     indices = anchor.indices
     axes, sizes = {anchor.total.index: Axis.K}, {Axis.M: ONE, Axis.N: ONE, Axis.K: anchor.total.size}
-    for axis, own, other in ((Axis.M, a, b), (Axis.N, b, a)):
-        if row := _row_index(anchor, own.read, other.read):
-            axes[row], sizes[axis] = axis, indices[row]
-    batch = [index for index in indices if index not in axes]
+    batch = [index for index in indices if index not in (m, n)]
     limits.BATCH_INDICES.check(len(batch), anchor.total.span)
-    for index, axis in zip(batch, BATCH_AXES, strict=False):
-        axes[index], sizes[axis] = axis, indices[index]
+    for index, axis in zip((m, n, *batch), (Axis.M, Axis.N, *BATCH_AXES), strict=False):
+        if index:
+            axes[index], sizes[axis] = axis, indices[index]
     return Frame(anchor, a, axes, sizes)
 
 
-def _row_index(anchor: Anchor, own: Read, other: Read) -> Index | None:
-    """Of the indices that only this operand has, the innermost, unless runs or a reduction need another."""
-    alone = (indices_in(own) - indices_in(other)) & anchor.indices.keys()
-    ordered = [index for subscript in own.indices for index in sorted(indices_in(subscript) & alone)]
-    grouped = {node.index for node in anchor.equation.value.walk() if isinstance(node, Group)}
-    needed = [index for index in ordered if index in grouped or index not in anchor.equation.indices]
-    return (needed or ordered)[-1] if ordered else None
+def _row_indices(own: Read, other: Read) -> list[Index | None]:
+    """The indices that only this operand has, the innermost first. A vector has none."""
+    ordered = [index for subscript in own.indices for index in sorted(indices_in(subscript))]
+    return [index for index in dict.fromkeys(reversed(ordered)) if index not in indices_in(other)] or [None]

@@ -21,6 +21,8 @@ FORMS = {
     "reduced vector": "in v: bf16[K]; out y: f32[]; y[] = max(m, sum(k, a[m, k] * v[k]))",
     "gram matrix": "out g: f32[M, M]; g[i, j] = sum(k, a[i, k] * a[j, k]) + i",
     "rows in two axes": "in x: bf16[3, M, K]; out y: f32[3, M, N]; y[s, m, n] = sum(k, x[s, m, k] * b[n, k])",
+    "reduced outer rows": "in x: bf16[3, M, K]; out y: f32[3, M, N]; out r: f32[M, N];"
+    "let h[s, m, n] = sum(k, x[s, m, k] * b[n, k]); y[s, m, n] = h[s, m, n]; r[m, n] = sum(s, h[s, m, n])",
     "gathered k": "in p: i32[K]; out d: f32[M, N]; d[m, n] = sum(k, a[m, p[k] - 2] * b[n, k])",
     "shifted rows": "out d: f32[M, N]; d[m, n] = sum(k, a[m + 1, k] * b[n - 2, k])",
     "shared rows": "in w: bf16[N / 2, K]; out d: f32[M, N];"
