@@ -12,8 +12,8 @@ from bwgen.isa.formats import Format
 from bwgen.spec import Spec
 from bwgen.spec.bounds import Bounds, Interval
 from bwgen.spec.numbers import Values, rounded, saturated, unit_in_last_place
-from bwgen.spec.problem import Tensor
-from bwgen.spec.reference import Scope, elements, scopes
+from bwgen.spec.reference import Scope, Selection, elements, scopes
+from bwgen.spec.terms import Equation
 
 
 @dataclass(frozen=True)
@@ -62,19 +62,21 @@ def judge(
     outputs: Mapping[str, Any],
     *,
     sum_bits: int = 24,
+    at: Selection | None = None,
 ) -> Verdict:
     """`inputs` holds each `inout` as it was before the call. `sum_bits` is the accumulator's precision.
 
     An element passes within one unit in the last place of its type of what the bounds allow.
+    Of an output named in `at`, only the grid of those positions is evaluated and judged.
     """
     tf32 = spec.mathematics.options.get("precision", ("",))[0] == "tf32"
     verdicts, bounds = [], dict[Scope, Bounds]()
     with np.errstate(all="ignore"):
-        for equation, scope in scopes(spec, dims, inputs):
+        for equation, scope in scopes(spec, dims, inputs, at):
             tensor = equation.tensor
             interval = bounds.setdefault(scope, Bounds(scope, sum_bits, tf32)).of(equation.value)
-            got = elements(tensor, dims, outputs[tensor.name]).astype(np.float64)
-            verdicts.append(_judged(tensor, got, scope.result(equation), _as_stored(interval, tensor.format)))
+            got = elements(tensor, dims, outputs[tensor.name])
+            verdicts.append(_judged(equation, scope, got, _as_stored(interval, tensor.format)))
     worst = max((v.worst for v in verdicts if v.worst), key=lambda element: element.share, default=None)
     return Verdict(sum(v.elements for v in verdicts), sum(v.wrong for v in verdicts), worst)
 
@@ -88,7 +90,9 @@ def _as_stored(interval: Interval, format: Format) -> Interval:
     return Interval(np.minimum(low, nearest.low), np.maximum(high, nearest.high))
 
 
-def _judged(tensor: Tensor, got: Values, expected: Values, interval: Interval) -> Verdict:
+def _judged(equation: Equation, scope: Scope, output: Values, interval: Interval) -> Verdict:
+    grid = tuple(scope.grid.values())
+    got, expected = np.asarray(output[grid], np.float64), scope.result(equation)
     if not got.size:
         return Verdict(0, 0, None)
     low, high = interval
@@ -99,5 +103,6 @@ def _judged(tensor: Tensor, got: Values, expected: Values, interval: Interval) -
     share = np.where(right, np.fmin(np.nan_to_num(share), 1), np.where(share > 1, share, np.inf))
     index = np.unravel_index(np.argmax(share), got.shape)
     figures = (float(values[index]) for values in (got, expected, allowed, share))
-    worst = Element(tensor.name, tuple(map(int, index)), *figures)
+    place = tuple(int(positions.flat[at]) for positions, at in zip(grid, index, strict=True))
+    worst = Element(equation.tensor.name, place, *figures)
     return Verdict(got.size, got.size - int(np.count_nonzero(right)), worst)

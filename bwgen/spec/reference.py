@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from bwgen.spec.numbers import Values, applied, rounded, saturated, wrapped
 from bwgen.spec.problem import Apply, Cast, Expr, Kind, Number, Operand, Read, Tensor
 from bwgen.spec.terms import Equation, Group, Index, Position, Reduce, extent
 
+Selection = Mapping[str, Sequence[Any]]  # for an output, the positions along each of its axes
+
 _TYPES: dict[Kind, type] = {"f32": np.float64, "i32": np.int64, "bool": np.bool_}
 
 
@@ -28,14 +30,15 @@ def reference(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) ->
 
 
 def scopes(
-    spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]
+    spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any], at: Selection | None = None
 ) -> Iterator[tuple[Equation, Scope]]:
     arrays = {t.name: elements(t, dims, inputs[t.name]) for t in spec.tensors if t.role != "out"}
     shared: dict[object, Scope] = {}
     for equation in spec.mathematics.equations:
-        grid = np.ix_(*(np.arange(extent(size, dims)) for size in equation.indices.values()))
+        every = [np.arange(extent(size, dims)) for size in equation.indices.values()]
+        grid = np.ix_(*(np.asarray(axis, np.int64) for axis in (at or {}).get(equation.tensor.name, every)))
         scope = Scope(arrays, dims, dict(zip(equation.indices, grid, strict=True)))
-        yield equation, shared.setdefault(tuple(equation.indices.items()), scope)
+        yield equation, shared.setdefault((*equation.indices, *(axis.tobytes() for axis in grid)), scope)
 
 
 def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:

@@ -137,3 +137,15 @@ def test_nan_in_the_padding_of_blocked_scales_does_not_reach_the_reference():
     real = formats.block_scales(np.ones((31, 30), np.uint8)) == 1
     poisoned = inputs | {"sa": np.where(real, inputs["sa"].view(np.uint8), np.uint8(0x7F))}
     assert judge(spec, dims, poisoned, stored(spec, dims, inputs)).passed
+
+
+@pytest.mark.parametrize("name", ["moe", "residual_norm", "swiglu_interleaved"])
+def test_a_selection_judges_its_grid_alone_and_names_an_element_in_the_whole_output(name):
+    spec = sample(name)
+    inputs = example_inputs(spec, spec.dims)
+    outputs, at = stored(spec, spec.dims, inputs), {"y": [[250, 3, 100], [7, 200]], "ss": [[5]]}
+    outputs["y"][4, 7] = np.nan
+    assert judge(spec, spec.dims, inputs, outputs, at=at).passed
+    outputs["y"][100, 200] += 10
+    verdict = judge(spec, spec.dims, inputs, outputs, at=at)
+    assert (verdict.elements, verdict.wrong, verdict.worst.index) == (5 + len(outputs), 1, (100, 200))
