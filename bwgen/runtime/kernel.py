@@ -18,6 +18,7 @@ from bwgen.runtime.arguments import Arguments, complete, inspect, named
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
 from bwgen.runtime.repeats import Probes, Repeat, bound, probes_for
+from bwgen.runtime.sizes import check_room
 from bwgen.spec import Spec, load
 from bwgen.spec.examples import example_inputs
 from bwgen.spec.judge import Verdict, judge
@@ -118,7 +119,9 @@ class Kernel:
 
     def example_inputs(self, /, seed: int = 0, **dims: int) -> dict[str, Any]:
         """Valid random inputs, as NumPy arrays. A dim that is not given has its example size."""
-        return example_inputs(self.spec, self.spec.with_dims(self.dims | dims), seed)
+        sizes = self.spec.with_dims(self.dims | dims)
+        check_room(self.spec.tensors, sizes)
+        return example_inputs(self.spec, sizes, seed)
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """What a call returns, evaluated by NumPy in float64. It changes none of its arguments."""

@@ -53,7 +53,7 @@ class Probes(dict[type, Probe]):
     """By the type of an argument."""
 
     def __init__(self) -> None:
-        super().__init__({Compressed: self._compressed})
+        super().__init__({Compressed: self._compressed, float: _probe_number, int: _probe_number})
 
     def _compressed(self, value: Compressed, key: list[object], values: list[Any]) -> None:
         key.append((Compressed, tuple(value.shape)))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from bwgen.errors import ArgumentError, Label
+from bwgen.isa.formats import F32
 from bwgen.spec.limits import LARGEST_I32
 from bwgen.spec.problem import Tensor
 from bwgen.spec.terms import extent, spelled
@@ -40,6 +43,18 @@ def refusal(tensor: Tensor, code: str, message: str, *, cause: str = "", fix: st
 
 def shape_of(tensor: Tensor, dims: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(extent(size, dims) for size in tensor.shape)
+
+
+def check_room(tensors: Sequence[Tensor], dims: Mapping[str, int]) -> None:
+    """Refuse examples that the system would end the process for. Each is drawn as f32."""
+    needed = sum(F32.bytes_of(prod(shape_of(tensor, dims))) for tensor in tensors)
+    if hasattr(os, "sysconf") and needed > (
+        memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    ):
+        message = (
+            f"examples of these sizes need {needed / 2**30:,.0f} GiB of memory, and there are {memory >> 30}"
+        )
+        raise ArgumentError(message, code="memory", fix="choose smaller dims")
 
 
 def solve(arguments: Sequence[Shaped], examples: Mapping[str, int]) -> dict[str, int]:

@@ -115,7 +115,7 @@ class View:
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    return tuple(accumulate((max(count, 1) for count in reversed(shape)), mul, initial=itemsize))[-2::-1]
+    return tuple(accumulate(reversed(shape), mul, initial=itemsize))[-2::-1]
 
 
 def aligned_bytes(size: int, offset: int = 0) -> Array:

@@ -61,7 +61,7 @@ def test_packed_blocked_and_sparse_operands_trace_to_the_real_shapes():
     a[:, ::2] = 0
     sparse, nvfp4 = (bwgen.torch.operator(samples()[name], "sm_100a", "sim") for name in ("sparse", "nvfp4"))
     codes = [torch.randint(256, (rows, 32), dtype=torch.uint8) for rows in (24, 40)]
-    scales = formats.block_scales(torch.ones(128, 4).to(torch.float8_e4m3fn))
+    scales = formats.block_scales(torch.ones(128, 4).to(torch.float8_e4m3fn)).view(torch.uint8)
 
     compiled = torch.compile(lambda a, b: sparse(a, b), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(formats.compress(a), b), a @ b.T)
