@@ -1,0 +1,52 @@
+"""What each figure should reach. A ratio is the peer's time over bwgen's."""
+
+from statistics import geometric_mean
+
+GPU_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host")
+OTHER_SUITES = ("compile", "simulator", "instructions")
+
+MEANS = {"dense": 1.03, "decode": 1.08}
+_RATIOS = {  # by suite or by case, then by peer
+    "dense": {"cuBLAS": 0.97},
+    "layouts": {"cuBLAS": 0.98},
+    "decode": {"cuBLAS": 1.0},
+    "gelu": {"cuBLASLt": 1.05},
+    "swiglu": {"eager": 1.2, "torch.compile": 1.0},
+    "fp8": {"_scaled_mm": 1.0},
+    "bf16x9": {"cuBLAS": 1.25},
+    "bf16x6": {"cuBLAS": 1.8},
+    "experts": {"_grouped_mm": 1.2},
+    "host": {"F.linear": 1.0},
+    "bound launch": {"F.linear": 3.0},
+}
+# The most that bwgen's error may be, as a multiple of the first peer's.
+_ERRORS = {"fp8": 1.02, "f32": 1.0}
+
+
+def ratios(row):
+    return _RATIOS.get(row["case"]) or _RATIOS.get(row["suite"], {})
+
+
+def compares_errors(row):
+    return row["suite"] in _ERRORS and bool(row.get("peer_errors"))
+
+
+def is_met(row):
+    if "failure" in row:
+        return False
+    if "value" in row:
+        return row["most"] is None or row["value"] <= row["most"]
+    if compares_errors(row) and row["error"] > _ERRORS[row["suite"]] * next(
+        iter(row["peer_errors"].values())
+    ):
+        return False
+    return all(row["ratios"].get(peer, 0) >= least for peer, least in ratios(row).items())
+
+
+def means(rows):
+    """The geometric mean of each suite that has a target for it, and in which nothing failed."""
+    found = {
+        suite: [row.get("ratios", {}).get("cuBLAS") for row in rows if row["suite"] == suite]
+        for suite in MEANS
+    }
+    return {suite: geometric_mean(values) for suite, values in found.items() if values and all(values)}

@@ -1,0 +1,1 @@
+"""Timing, tuning and testing kernels on the GPU at hand."""

@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from benchmarks import cases, gpu, lines, targets  # noqa: E402
+
+
+def small(name):
+    case = cases.CASES[name]
+    peers = {peer: call for peer, call in case.peers.items() if peer != "torch.compile"}
+    sizes = {"M": 80, "N": 48, "K": 64, "E": 3}
+    return replace(case, dims={dim: sizes[dim] for dim in case.dims}, peers=peers)
+
+
+@pytest.mark.parametrize("name", {(case.spec): name for name, case in cases.CASES.items()}.values())
+def test_a_case_and_its_peers_compute_the_same_thing(card, name):
+    (row,) = gpu.measure(card, small(name))
+    assert "failure" not in row, row["detail"]
+    assert row["peer_failures"] == {}
+    assert max(row["error"], *row["peer_errors"].values()) < 0.02
+    assert set(row["ratios"]) >= set(targets.ratios(row)) - {"torch.compile"}
+    assert name.split()[1] in lines.line(row)
+
+
+def test_a_wrong_result_is_not_timed(card):
+    case = replace(small("dense 1024x1024x1024"), exact=lambda a, b: a[:, 1:] @ b[:, 1:].T)
+    (row,) = gpu.measure(card, case)
+    assert "wrong result" in row["failure"]
+    assert not card.captured and not targets.is_met(row)
+
+
+def test_a_refused_schedule_and_a_missing_peer_leave_the_others_to_be_timed(card):
+    case = small("dense 1024x1024x1024")
+    case = replace(case, peers={**case.peers, "absent": lambda a, b: torch.no_such_function})
+    refused, timed = gpu.measure(card, case, [{"stages": 60}, {"stages": 2}])
+    assert "shared memory" in refused["failure"]
+    assert timed["schedule"]["stages"] == 2
+    assert (list(timed["ratios"]), list(timed["peer_failures"])) == (["cuBLAS"], ["absent"])
