@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import bwgen
-from bwgen.cli import compile, run
+from bwgen.cli import compile, explain, run
 from bwgen.cli.options import BAD_INPUT, WRONG
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command("compile")(compile.command)
 app.command("run")(run.command)
+app.command("explain")(explain.command)
 
 
 def _version(wanted: bool) -> None:

@@ -1,0 +1,34 @@
+"""`bwgen explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bwgen.cli.options import Arch, Dims, Settings, SpecName, read_dims, read_schedule, read_spec, write
+
+
+def command(
+    spec: SpecName,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a page with diagrams and a simulated run instead."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the order of events in that run.")] = 0,
+    arch: Arch = "sm_100a",
+    dim: Dims = None,
+    settings: Settings = None,
+) -> None:
+    """Show a kernel's roles, pipelines, budgets and descriptors."""
+    from bwgen.explain import explain
+
+    loaded = read_spec(spec)
+    explanation = explain(loaded, arch or "", read_schedule(settings), read_dims(dim))
+    if html:
+        from bwgen.explain.page import page
+
+        write(html, page(explanation, seed), loaded)
+    else:
+        from bwgen.explain.terminal import show
+
+        show(explanation)

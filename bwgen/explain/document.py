@@ -1,0 +1,88 @@
+"""An explanation as data, which the terminal and the page both show. Backquotes in its text mark code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from bwgen.compiler import Compiled
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column of ints is set to the right."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str | int]]
+    title: str = ""
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [all(isinstance(cell, int) for cell in column) for column in zip(*self.rows, strict=True)]
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    start: int
+    size: int
+    slots: int = 1
+
+
+@dataclass(frozen=True)
+class Map:
+    """A memory, drawn to scale."""
+
+    title: str
+    unit: str
+    capacity: int
+    parts: Sequence[Part]
+
+    @property
+    def caption(self) -> str:
+        used = max(part.start + part.size for part in self.parts)
+        share = f" of {self.capacity:,}" if used < self.capacity else ""
+        return f"{self.title}: {used:,}{share} {self.unit}"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[str | Table | Map]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    compiled: Compiled
+    dims: Mapping[str, int]
+    sections: Sequence[Section]
+
+    @property
+    def title(self) -> str:
+        return f"{self.compiled.spec.name} for {self.compiled.target}"
+
+    @property
+    def subtitle(self) -> str:
+        gpu = self.compiled.target.gpu
+        return f"{gpu}, planned for {sizes(self.dims)}" if self.dims else gpu
+
+    def __getitem__(self, title: str) -> Section:
+        return {section.title: section for section in self.sections}[title]
+
+
+def sizes(dims: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in dims.items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(words: Iterable[object]) -> str:
+    return ", ".join(dict.fromkeys(map(str, words)))
+
+
+def spans(cell: str | int) -> list[tuple[str, bool]]:
+    """The pieces of a text, and whether each is code."""
+    text = f"{cell:,}" if isinstance(cell, int) else cell
+    return [(piece, index % 2 == 1) for index, piece in enumerate(text.split("`"))]
