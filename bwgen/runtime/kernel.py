@@ -176,7 +176,7 @@ class Kernel:
             del arguments  # with its outputs, since a repeat makes its own
             self._probes.update(probes)
             objects = list(given.values())
-            key: list[object] = [*given][len(args) :]
+            key: list[object] = [name for name in kwargs if name in given]
             values: list[Any] = []
             for value in objects:
                 self._probes[type(value)](value, key, values)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import attrgetter, methodcaller
-from typing import Any, ClassVar
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
@@ -28,8 +28,8 @@ _LOW_BITS = ALIGNMENT - 1
 class Library:
     """Any array that speaks DLPack or the CUDA array interface."""
 
-    probe: ClassVar[Probe | None] = None  # with one, a repeated call skips the checks that it has passed
-    address: ClassVar[Callable[[Any], int]]
+    probe: Probe | None = None  # with one, a repeated call skips the checks that it has passed
+    address: Callable[[Any], int]
     immutable = False  # if so, nothing is written in place, and results are complete when they are returned
 
     def view(self, value: Any) -> View:
@@ -66,13 +66,14 @@ class NumPy(Library):
         return View.of(np.asarray(value))
 
 
-class Torch(Library):
-    address = methodcaller("data_ptr")
+def _probe_torch(value: Any, key: list[object], addresses: list[Any]) -> None:
+    addresses.append(address := value.data_ptr())
+    key.append((value.shape, value.stride(), value.dtype, value.device, address & _LOW_BITS, not address))
 
-    @staticmethod
-    def probe(value: Any, key: list[object], addresses: list[Any]) -> None:
-        addresses.append(address := value.data_ptr())
-        key.append((value.shape, value.stride(), value.dtype, value.device, address & _LOW_BITS, not address))
+
+class Torch(Library):
+    def __init__(self) -> None:
+        self.probe, self.address = _probe_torch, methodcaller("data_ptr")
 
     def view(self, value: Any) -> View:
         if not (value.is_cpu or value.is_cuda):
@@ -91,19 +92,21 @@ class Torch(Library):
 
     def allocator(self, like: Any, gpu: int | None, shape: tuple[int, ...], dtype: str) -> Allocator:
         torch = sys.modules["torch"]
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=like.device)
+        sizes = shape or [shape]  # loose sizes parse faster than a tuple
+        return partial(torch.empty, *sizes, dtype=getattr(torch, dtype), device=like.device)
 
     def changed(self, value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-class CuPy(Library):
-    address = attrgetter("data.ptr")
+def _probe_cupy(value: Any, key: list[object], addresses: list[Any]) -> None:
+    addresses.append(address := value.data.ptr)
+    key.append((value.shape, value.strides, value.dtype, value.data.device_id, address & _LOW_BITS))
 
-    @staticmethod
-    def probe(value: Any, key: list[object], addresses: list[Any]) -> None:
-        addresses.append(address := value.data.ptr)
-        key.append((value.shape, value.strides, value.dtype, value.data.device_id, address & _LOW_BITS))
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self.probe, self.address = _probe_cupy, attrgetter("data.ptr")
 
     def view(self, value: Any) -> View:
         data = value.data

@@ -67,7 +67,9 @@ def config_of(launch: Launch, grid: tuple[int, int]) -> Config:
 
 
 def _config(launch: Launch, grid: tuple[int, int], attributes: dict[int, tuple[int, ...]]) -> Config:
-    array = (_Attribute * len(attributes))(*((name, 0, value) for name, value in attributes.items()))
+    array = (_Attribute * len(attributes))(
+        *(_Attribute(name, 0, value) for name, value in attributes.items())
+    )
     return Config((*grid, 1), (launch.threads, 1, 1), launch.shared_bytes, None, array, len(array))
 
 
