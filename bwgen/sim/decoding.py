@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # A step runs one instruction on a strand's registers. It returns None to go on, the index of an instruction
 # to jump to, or one of the two codes below.
 Step = Callable[["Strand", list[Value]], int | None]
-BLOCK = -1  # the strand sleeps, and runs this instruction again when its warp is woken
+BLOCK = -1  # the strand sleeps, and runs this instruction again when it is woken
 SWITCH = -2  # it is done, and the warp's strands have changed
 
 _VECTORS = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
@@ -67,15 +67,15 @@ class RegisterFile:
 class Decoding:
     """A family takes the qualifiers that it understands; one left over makes the statement unsupported."""
 
-    def __init__(self, instruction: Instruction, index: int, module: Module, file: RegisterFile) -> None:
-        self.instruction = instruction
+    def __init__(self, body: list[Instruction], index: int, module: Module, file: RegisterFile) -> None:
+        self.body = body
+        self.instruction = instruction = body[index]
         self.index = index
         self.module = module
         self.file = file
         self.site = instruction.site
         self.operands = instruction.operands
         self.mnemonic, *self.qualifiers = instruction.opcode
-        self.following: list[Instruction] = []  # the next two
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.jumps: list[int] = []

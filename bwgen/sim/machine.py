@@ -190,13 +190,6 @@ class Warp(Holder):
             column, time = self.column, self.time
         return Access(effect, site, self.name, self.cluster.serial, column, time)
 
-    def wake(self) -> None:
-        for strand in self.strands:
-            strand.waiting = None
-        if self.strands and not self.queued:
-            self.queued = True
-            self.gpu.runnable.append(self)
-
     def trace(self, kind: Any, site: Site, name: Callable[[], str] = str, phase: int | None = None) -> None:
         gpu = self.gpu
         if gpu.tracing:
@@ -205,9 +198,9 @@ class Warp(Holder):
             gpu.report.events.setdefault((self.cta.index, self.index), []).append(event)
 
 
-def wake_all(sleepers: list[Warp]) -> None:
-    for warp in sleepers:
-        warp.wake()
+def wake_all(sleepers: list[Strand]) -> None:
+    for strand in sleepers:
+        strand.wake()
     sleepers.clear()
 
 
@@ -257,11 +250,17 @@ class Strand:
             raise Fault("illegal", f"{use} differs between the lanes of the warp")
         return found.pop()
 
-    def block(self, explain: Callable[[], str], sleepers: list[Warp] | None = None, rank: Rank = 1) -> int:
+    def block(self, explain: Callable[[], str], sleepers: list[Strand] | None = None, rank: Rank = 1) -> int:
         self.waiting = Waiting(explain, rank=rank)
-        if sleepers is not None and self.warp not in sleepers:
-            sleepers.append(self.warp)
+        if sleepers is not None and self not in sleepers:
+            sleepers.append(self)
         return BLOCK
+
+    def wake(self) -> None:
+        self.waiting = None
+        if not self.warp.queued:
+            self.warp.queued = True
+            self.warp.gpu.runnable.append(self.warp)
 
     def lacks(self, members: int = -1) -> bool:
         """Whether a collective instruction must wait for more lanes. If so, the strand is put to sleep."""
@@ -277,7 +276,7 @@ class Strand:
         return bool(missing)
 
     def poll(
-        self, pc: int, seen: Hashable, explain: Callable[[], str], space: str, sleepers: list[Warp]
+        self, pc: int, seen: Hashable, explain: Callable[[], str], space: str, sleepers: list[Strand]
     ) -> bool:
         """Fall asleep if this instruction saw the same the last time that it ran. Says whether it did."""
         values = [self.registers[slot] for slot in self.warp.gpu.program.live(pc)]

@@ -25,7 +25,7 @@ class Barrier:
         self.bytes_expected = self.bytes_landed = 0
         self.gathered = cta.cluster.new_clock()
         self.completed: Clock | None = None  # what a wait for the last phase learns
-        self.sleepers: list[Warp] = []
+        self.sleepers: list[Strand] = []
         self.watchers: dict[Warp, Access] = {}  # the waits that passed since the last phase completed
         self.seen: dict[Warp, int] = {}  # how many phases each warp has seen complete
         self.signals: list[tuple[Access, int, int]] = []  # this phase's: arrivals, bytes
@@ -125,7 +125,7 @@ class Barrier:
                 raise Fault("race", message).at(use.site, use.who)
         if self.sleepers:
             raise Fault(
-                "race", f"{access.doer} reaches {self.title} while {self.sleepers[0].name} waits on it"
+                "race", f"{access.doer} reaches {self.title} while {self.sleepers[0].warp.name} waits on it"
             )
         del self.cta.barriers[self.offset]
 

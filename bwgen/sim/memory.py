@@ -16,7 +16,7 @@ from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import Array
 
 if TYPE_CHECKING:
-    from bwgen.sim.machine import Cta, Warp
+    from bwgen.sim.machine import Cta, Strand
 
 WINDOW_BITS = 44  # each memory has a window of its own, so that a stray address cannot land in another
 WINDOWS = {"shared": 1 << WINDOW_BITS, "local": 2 << WINDOW_BITS, "param": 3 << WINDOW_BITS}
@@ -44,7 +44,7 @@ class Region:
     namer: Callable[[int], str] | None = None
     start: int = 0  # the offset at which the kernel's pointer points
     released: dict[int, dict[object, Knowledge]] = field(default_factory=dict)  # by offset, then by scope
-    sleepers: list[Warp] = field(default_factory=list)  # warps that poll it
+    sleepers: list[Strand] = field(default_factory=list)  # that poll it
 
     @staticmethod
     def unwritten(space: str, name: str, low: int, high: int) -> Region:

@@ -54,7 +54,9 @@ class Program:
         _check_cta_groups(entry)
         self.sites = [instruction.site for instruction in entry.instructions]
         self.sites.append(Site(self.sites[-1].line if self.sites else 1, "}"))
-        self.decodings = [Decoding(one, i, module, self.file) for i, one in enumerate(entry.instructions)]
+        self.decodings = [
+            Decoding(entry.instructions, i, module, self.file) for i in range(len(entry.instructions))
+        ]
         bare = [self._decode(decoding) for decoding in self.decodings]
         watched = {slot for decoding in self.decodings for slot in decoding.in_flight}
         self.steps = [_wrap(step, d, watched) for step, d in zip(bare, self.decodings, strict=True)]
@@ -65,7 +67,6 @@ class Program:
     def _decode(self, decoding: Decoding) -> Step:
         """A statement that cannot be decoded is a fault only if it runs: compilers leave dead calls about."""
         opcode = decoding.instruction.opcode
-        decoding.following = self.entry.instructions[decoding.index + 1 : decoding.index + 3]
         length = next((n for n in (5, 4, 3, 2, 1) if opcode[:n] in FAMILIES), 0)
         decoding.qualifiers = list(opcode[max(length, 1) :])
         try:

@@ -79,7 +79,7 @@ class Scheduler:
                 warp = Warp(cta, index, (1 << min(32, prod(grid.block) - 32 * index)) - 1)
                 warp.strands = [Strand(warp, warp.lanes, 0, self._registers(warp))]
                 cta.running.append(warp)
-                warp.wake()
+                warp.strands[0].wake()
         self.clusters.append(cluster)
         self.gpu.progress += 1
 
@@ -208,7 +208,7 @@ class Scheduler:
         if not polling or self.idle_polls > limit:
             raise self._deadlock(strands)
         for strand, _ in polling:
-            strand.warp.wake()
+            strand.wake()
 
     def _deadlock(self, strands: list[Strand]) -> Fault:
         groups: dict[tuple[int, int, int, str], list[Strand]] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from bwgen.sim.accesses import touch_cells
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.layouts import Cells
-from bwgen.sim.machine import Cta, Warp
+from bwgen.sim.machine import Cta, Strand, Warp
 from bwgen.sim.memory import Region
 from bwgen.sim.ordering import Access
 from bwgen.sim.shadow import Shadow
@@ -61,7 +61,8 @@ class TensorMemory:
         self.allocated = 0  # a bit for each column
         self.smallest = COLUMNS
         self.relinquished: tuple[Site, str] | None = None
-        self.sleepers: list[Warp] = []
+        self.sleepers: list[Strand] = []
+        self.chain: tuple[Access, int] | None = None  # the last MMA and its columns, until more touches them
 
     def retire(self) -> None:
         for first, (count, site, who) in self.allocations.items():
@@ -75,7 +76,10 @@ class TensorMemory:
             raise Fault(
                 "bounds", f"the {access.effect.noun} spans {cells.lanes} lanes, and starts at lane {lane}"
             )
-        if ~self.allocated >> column & (1 << cells.columns) - 1:
+        columns = (1 << cells.columns) - 1 << column
+        if self.chain and self.chain[1] & columns:
+            self.chain = None
+        if columns & ~self.allocated:
             held = ", ".join(
                 f"{first}..{first + count - 1}" for first, (count, *_) in self.allocations.items()
             )
@@ -85,6 +89,17 @@ class TensorMemory:
                 f"{self.region.name}, which has {held or 'none'} allocated",
             )
         touch_cells(warp, self.region, cells.bands + (lane // _BAND * COLUMNS + column), access)
+
+    def continues(self, mma: Access) -> bool:
+        """Whether an MMA only adds to the last one. If so it takes that one's place, and needs no check."""
+        last = self.chain[0] if self.chain else None
+        if last is None or last.column != mma.column or last.accumulator != mma.accumulator:
+            return False
+        last.time, last.site = mma.time, mma.site
+        return True
+
+    def words(self, address: int, cells: Pattern) -> Array:
+        return self._at(self.data, address >> 16, address & 0xFFFF, cells)
 
     def _at(self, memory: Array, lane: int, column: int, cells: Pattern) -> Array:
         if cells.dense:

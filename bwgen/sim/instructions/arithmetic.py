@@ -149,7 +149,13 @@ def _shortened(function: Function, on_arrays: bool, sources: list[int], target: 
         r[target] = function(*values)
         return None
 
-    return binary if len(sources) == 2 else other
+    def unary(s: Strand, r: list[Value]) -> int | None:
+        if type(r[x]) not in taken:
+            return slow(s, r)
+        r[target] = function(r[x])
+        return None
+
+    return {1: unary, 2: binary}.get(len(sources), other)
 
 
 def spoilt(value: Value, cause: Poisoned, width: int) -> Value:

@@ -20,7 +20,7 @@ class Round:
     clock: Clock
     threads: int | None = None  # None for every warp that has not exited
     arrived: dict[Warp, Site] = field(default_factory=dict)
-    sleepers: list[Warp] = field(default_factory=list)
+    sleepers: list[Strand] = field(default_factory=list)
     votes: int = 0
     voters: int = 0
     over: bool = False

@@ -110,7 +110,7 @@ class RegisterPool:
         self.free = 0
         self.requests: dict[tuple[int, int], int] = {}  # by warpgroup and turn
         self.turns = [0] * warps
-        self.sleepers: list[Warp] = []
+        self.sleepers: list[Strand] = []
 
 
 @family("setmaxnreg")

@@ -14,7 +14,7 @@ from bwgen.sim.instructions.fences import observe_relaxed, release_clock, scope_
 from bwgen.sim.machine import Cta, Strand
 from bwgen.sim.mbarrier import Barrier, barrier_at, barrier_place
 from bwgen.sim.ordering import ARRIVAL, BARRIER_INIT, BARRIER_INVAL, WAIT
-from bwgen.sim.syntax import SINK, Name, Not
+from bwgen.sim.syntax import SINK, Name, Not, Operand
 from bwgen.sim.values import ALL_LANES, Value, blend, lanes_of
 
 
@@ -105,15 +105,22 @@ def _signal(d: Decoding) -> Step:
 
 def _only_repeats(d: Decoding) -> bool:
     """Whether a wait that fails is run again straight away, so that the strand may as well sleep."""
-    jumps = [
-        i for i in d.following if i.opcode[0] == "bra" and i.operands and isinstance(i.operands[0], Name)
-    ]
-    if not jumps or jumps[0] is not d.following[0]:
-        return False
-    back = [i.scope.label(i.operands[0].text) == d.index for i in jumps if isinstance(i.operands[0], Name)]
-    if jumps[0].guard == Not(d.operands[0]):
-        return back[0]
-    return jumps[0].guard is d.operands[0] and len(jumps) == 2 and jumps[1].guard is None and back[1]
+    known: dict[Operand | None, bool] = {None: True, d.operands[0]: False, Not(d.operands[0]): True}
+    index: int | None = d.index + 1
+    for _ in range(8):
+        if index is None or index == d.index or index == len(d.body) or d.body[index].guard not in known:
+            break
+        each, index = d.body[index], index + 1
+        if not known[each.guard] or each.opcode[0] == "nanosleep":
+            continue
+        match each.opcode[0], each.operands:
+            case "bra", [Name(label)]:
+                index = each.scope.label(label)
+            case "not", [result, operand] if operand in known and result is not d.instruction.guard:
+                known |= {result: not known[operand], Not(result): known[operand]}
+            case _:
+                return False
+    return index == d.index
 
 
 @family("mbarrier.try_wait", "mbarrier.test_wait")

@@ -71,7 +71,7 @@ def _repack(d: Decoding) -> Step:
             whole = whole | resized(value, bits) << index * narrow
         return [resized(whole >> index * wide & ones(wide), wide) for index in range(len(targets))]
 
-    def step(s: Strand, r: list[Value]) -> None:
+    def general(s: Strand, r: list[Value]) -> None:
         values = [r[slot] for slot in sources]
         if Poisoned in map(type, values):
             halves = (move(list(half)) for half in zip(*map(parts, values), strict=True))
@@ -81,7 +81,14 @@ def _repack(d: Decoding) -> Step:
         for target, result in zip(targets, results, strict=True):
             r[target] = result
 
-    return step
+    def join_halves(s: Strand, r: list[Value]) -> None:  # as for every descriptor
+        low, high = r[sources[0]], r[sources[1]]
+        if type(low) is int and type(high) is int:
+            r[targets[0]] = low | high << narrow
+        else:
+            general(s, r)
+
+    return join_halves if len(sources) == 2 else general
 
 
 @family("selp")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,7 @@ from bwgen.sim.ordering import Access
 from bwgen.sim.values import Array
 
 
-@dataclass(frozen=True, slots=True)
-class Tile:
+class Tile(NamedTuple):
     """One CTA's share of an operand of one instruction."""
 
     name: str

@@ -47,7 +47,7 @@ class Pairings:
     def __init__(self, cluster: Cluster) -> None:
         self.waits = cluster.gpu.random.random() < 0.5  # whether the first to come waits for the other
         self.open: dict[tuple[str, int], list[tuple[int, int, Access]]] = {}  # by action and rank
-        self.sleepers: list[Warp] = []
+        self.sleepers: list[Strand] = []
 
     def match(self, action: str, cta: Cta, first: int, count: int, access: Access) -> int:
         """The first column that the pair agrees on."""
@@ -159,6 +159,7 @@ def _dealloc(d: Decoding) -> Step:
             if pairs:
                 pairings.match("dealloc", cta, first, count, access)
             del memory.allocations[first]
+            memory.chain = None
             memory.allocated ^= (1 << count) - 1 << first
             wake_all(memory.sleepers)
         return pairings.finish(s, "dealloc")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,8 +45,7 @@ class Queues(dict[int, Queue]):
         return self.setdefault(lane, Queue(self.warp))
 
 
-@dataclass(frozen=True, slots=True)
-class Form:
+class Form(NamedTuple):
     """What the text of one MMA says."""
 
     kind: str
@@ -210,7 +209,7 @@ def _mma(d: Decoding) -> Step:
         shape = _shape(form, word)
         read, operand, result = warp.unit(Queues)[lane].issue(site, TENSOR_READ, MMA_OPERAND, MMA_RESULT)
         address, ctas = _tmem_address(s, r, d_pointer, lane), _ctas(warp, form.group)
-        result.accumulator = address, shape.m, shape.n, shape.b.k
+        result.accumulator = address, shape.m, shape.n, shape.b.k, shape.options["d_type"].bits
         accumulates = s.defined(r[enable], "enable-input-d") >> lane & 1
         b_word = s.at(r[b_slot], lane, "B's descriptor")
         halves = [read_tile(warp, cta, SMEM_DESCRIPTOR, b_word, shape.b, read) for cta in ctas]
@@ -256,6 +255,9 @@ def _accumulate(
 ) -> None:
     shape, memory = reader.shape, reader.memory
     cells = pattern(layouts.accumulator_cells, reader.form.group, shape.m, shape.n)
+    if adds and not any(disabled) and memory.continues(access):
+        sums = multiply_accumulate(a, b, memory.words(address, cells), **shape.options, **options)
+        return memory.write(address, cells, sums, None)
     memory.touch(reader.warp, address, cells, access)
     used = 0xFFFF if shape.options["d_type"] is F16 else WORD
     if not any(disabled):
@@ -266,6 +268,7 @@ def _accumulate(
         )
         sums = multiply_accumulate(a, b, c, **shape.options, **options)
         memory.write(address, cells, sums, None if adds else WORD ^ used)
+        memory.chain = access, (1 << cells.columns) - 1 << (address & 0xFFFF)
         return
     lanes = layouts.accumulator_cells(reader.form.group, shape.m, shape.n).lane + (address >> 16)
     kept = np.unpackbits(np.array(disabled, np.uint32).view(np.uint8), bitorder="little").astype(bool)[lanes]

@@ -63,7 +63,7 @@ class Warpgroup:
     def __init__(self, warp: Warp) -> None:
         self.column = warp.cluster.column(self)
         self.gathering: dict[int, Product] = {}
-        self.sleepers: list[Warp] = []
+        self.sleepers: list[Strand] = []
 
 
 class Warpgroups(dict[int, Warpgroup]):
