@@ -67,29 +67,27 @@ class _Wgmma:
     def _chained(self, tile: Tile, team: Int) -> RegisterSums:
         """One stage's MMAs stay in flight while the next are issued, so each stage is released one step late."""
         b, supply, (issues,) = self.b, self.supply, runs(self.k)
-        sums = [[self._accumulator() for _ in self.feeds] for _ in self.bands]
+        # Starting from zeros, not from what they held, frees each register as soon as the epilogue has read it.
+        sums = [[self._accumulator(0) for _ in self.feeds] for _ in self.bands]
         lags = self.a.place is not Place.REGISTERS and all(
             r.pipeline.depth > 1 for r in supply.rings.values()
         )
         held: dict[str, Int] = {name: b.variable(f"{name}_held", 0) for name in supply.rings}
         with tile.steps() as step:
-            slots, continues = (
-                supply.acquire(),
-                b.named("continues", b.negation(b.equals(step, tile.share.first))),
-            )
+            slots = supply.acquire()
             a = [self._a(tile, step, slots, band, issues) for band in self.bands]
             b.emit(ops.WgmmaFence())
             for issue in issues:
                 for band in self.bands:
-                    if self.k.plan.operands.b_is_one_tile:
+                    if self.k.plan.operands.joined:
                         joined = [register for registers in sums[band] for register in registers]
-                        self._issue(slots, issue, a[band], self.feeds[0], joined, continues)
+                        self._issue(slots, issue, a[band], self.feeds[0], joined, True)
                         continue
                     for feed, registers in zip(self.feeds, sums[band], strict=True):
-                        self._issue(slots, issue, a[band], feed, registers, continues)
+                        self._issue(slots, issue, a[band], feed, registers, True)
             b.emit(ops.WgmmaCommit())
             b.emit(ops.WgmmaWait(int(lags)))
-            with b.when(continues if lags else True, "release"):
+            with b.when(not lags or step > tile.share.first, "release"):
                 supply.release(held if lags else slots)
             for name, variable in held.items():
                 assert isinstance(variable, Reg)
@@ -125,10 +123,10 @@ class _Wgmma:
         self._hand_over(team)
         return totals
 
-    def _accumulator(self) -> list[Reg]:
+    def _accumulator(self, initial: int | None = None) -> list[Reg]:
         count = self.seat.fragment.part_sums // (2 if self.method.sums is F16 else 1)
         type = Type.I32 if self.method.sums in (I32, F16) else Type.F32
-        return [self.b.variable("sum", type=type) for _ in range(count)]
+        return [self.b.variable("sum", initial, type) for _ in range(count)]
 
     def _values(self, registers: list[Reg], keep: bool = False) -> list[Reg]:
         if self.method.sums is not F16:

@@ -9,13 +9,15 @@ from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.ring import Ring
 from bwgen.kernel.shared import panels
-from bwgen.kernel.tiles import Tile
+from bwgen.kernel.tiles import Grid, Tile
 from bwgen.kernel.work import each_tile
 from bwgen.plan.memory import Box
 from bwgen.plan.operands import Stream
 from bwgen.plan.roles import Step
 from bwgen.plan.shared import Blocks
+from bwgen.spec.problem import Axis
 
+_EVICTIONS = ("evict_first", "evict_normal")
 _Copy = tuple[Int, tuple[Int, ...]]  # an offset within the stream's place in a stage, and coordinates
 
 
@@ -65,9 +67,14 @@ class _Loader:
         self.mask = (
             k.peers.operand(f"{stream.name}_sharers", k.peers.sharers(stream.side)) if box.multicast else None
         )
-        self.policy = None
-        if stream.evict_first:
-            self.policy = k.b.compute("createpolicy.fractional.L2::evict_first.b64", Type.I64, 1.0)
+        self.policy = self._policy() if stream.streaming else None
+
+    def _policy(self) -> Reg:
+        """An operand that only one unit reads would push out of L2 the one that they all do."""
+        b, other = self.b, Axis.N if self.stream.side is Axis.M else Axis.M
+        readers = self.k.integer(f"units_{other.value}", Grid(self.k).units_along[other])
+        once, often = (b.compute(f"createpolicy.fractional.L2::{p}.b64", Type.I64, 1.0) for p in _EVICTIONS)
+        return b.named(f"{self.stream.name}_policy", b.select(b.equals(readers, 1), once, often))
 
     def outer(self, tile: Tile) -> tuple[Int, ...]:
         """The coordinates that stay the same along K: the row, then the outer axes."""
@@ -102,10 +109,16 @@ class _Loader:
     def _slices(self, outer: tuple[Int, ...], step: Int) -> Iterator[_Copy]:
         """The CTAs that need a tile each load some slices of it for all."""
         k, b, box, tile, side = self.k, self.b, self.box, self.stream.tile, self.stream.side
-        sharers = k.peers.of_shape(lambda shape: shape.sharers(side))
+        sharers, fewest, turn = (
+            k.peers.of_shape(lambda shape: shape.sharers(side)),
+            (k.plan.fallback or k.plan.cluster).sharers(side),
+            k.peers.turn(side),
+        )
+        if not box.multicast:
+            sharers, fewest, turn = 1, 1, 0
         even = isinstance(sharers, int) and box.slices % sharers == 0
-        for number in range(-(-box.slices // (k.plan.fallback or k.plan.cluster).sharers(side))):
-            piece = k.peers.turn(side) + b.scaled(number, sharers)
+        for number in range(-(-box.slices // fewest)):
+            piece = turn + b.scaled(number, sharers)
             with b.when(even or piece < box.slices, f"{self.stream.name}_slice"):
                 line = piece * (tile.lines // box.slices)
                 for offset, along, across in panels(tile, box, outer[0], step * k.geometry.k, line):

@@ -34,6 +34,7 @@ class Peers:
     def sharers(self, side: Axis) -> Int:
         """The mask of those CTAs."""
         first = self.x if side is Axis.M else self.rank - self.x + self.parity
+        first = first if side in self.cluster.multicast else self.rank
         return self.of_shape(lambda shape: shape.mask(side)) << first
 
     def neighbours(self) -> Int:

@@ -103,8 +103,6 @@ def _set_up(k: Kernel) -> None:
             b.emit(ops.Allocate(at(k.region("tmem_address")), plan.tmem_columns, k.geometry.cta_group))
     if plan.tmem or plan.cluster.size == 1:
         b.emit(ops.SyncThreads(0, plan.roles.threads))
-    b.emit(ops.GridDependency("wait"))
-    b.emit(ops.GridDependency("launch_dependents"))
 
 
 def _set_registers(k: Kernel, count: int) -> None:

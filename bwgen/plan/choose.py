@@ -18,7 +18,7 @@ from bwgen.spec import Spec
 from bwgen.spec.problem import Problem, Setting
 
 # Keys that name M and N. A user who sets one means the spec's M and N, unless they set `swap` too.
-_ORIENTED = ("tile", "cluster", "fallback_cluster", "a_source", "evict_first")
+_ORIENTED = ("tile", "cluster", "fallback_cluster", "a_source")
 # A candidate that got as far as one of these says more about the user's keys than one of the wrong shape.
 _BUDGETS = ("register-overflow", "tmem-overflow", "smem-overflow")
 _FIXES = 2

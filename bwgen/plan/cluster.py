@@ -19,6 +19,7 @@ class Cluster:
     x: int
     y: int
     cta_group: int
+    multicast: frozenset[Axis] = frozenset({Axis.M, Axis.N})  # the sides whose operand is loaded once for all
 
     @property
     def size(self) -> int:
@@ -30,8 +31,8 @@ class Cluster:
         return self.x // self.cta_group
 
     def sharers(self, side: Axis) -> int:
-        """How many CTAs need the same rows of the operand on that side."""
-        return self.y if side is Axis.M else self.pairs
+        """How many CTAs load the same rows of the operand on that side together."""
+        return 1 if side not in self.multicast else self.y if side is Axis.M else self.pairs
 
     def mask(self, side: Axis) -> int:
         pitch = self.x if side is Axis.M else self.cta_group
@@ -39,8 +40,11 @@ class Cluster:
 
     @property
     def neighbours(self) -> int:
-        """The CTAs that load into one CTA, itself included."""
-        return self.pairs + self.y - 1
+        """The CTAs that load into one CTA, itself included.
+
+        Only these hear when it frees a stage. It does not wait for any other, and could lap that one's barrier.
+        """
+        return self.sharers(Axis.M) + self.sharers(Axis.N) - 1
 
     def __str__(self) -> str:
         return f"{self.x} x {self.y}"

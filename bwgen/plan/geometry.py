@@ -63,6 +63,7 @@ class Geometry:
     run_steps: int  # of those, between promotions; 0 for none
     fragment: Fragment
     teams: int  # sets of warps that finish tiles in turn
+    widest: int  # the greatest N of one instruction
 
     @property
     def rows(self) -> int:
@@ -84,7 +85,7 @@ class Geometry:
         return self.instruction_n // (2 if self.folded else 1)
 
 
-def plan_geometry(target: Target, method: Method, products: int, schedule: Schedule) -> Geometry:
+def plan_geometry(target: Target, method: Method, products: int, schedule: Schedule, widest: int) -> Geometry:
     assert schedule.tile and schedule.cta_group
     m, n, k = schedule.tile
     multiple = max(method.k, 4 * method.hardware_scale[1] if method.hardware_scale else 0)
@@ -98,10 +99,10 @@ def plan_geometry(target: Target, method: Method, products: int, schedule: Sched
     run_steps = _run_steps(target, method, steps, schedule.promote_every)
     if target.unit == "wgmma":
         teams = schedule.accumulators or 1
-        fragment = _warpgroups(method, m, n, products, teams, run_steps)
+        fragment = _warpgroups(method, m, n, products, teams, run_steps, widest)
     else:
         teams, fragment = 1, _quarters(method, m, n, products, schedule, run_steps)
-    return Geometry(m, n, k, schedule.cta_group, steps, run_steps, fragment, teams)
+    return Geometry(m, n, k, schedule.cta_group, steps, run_steps, fragment, teams, widest)
 
 
 def _run_steps(target: Target, method: Method, steps: int, wanted: int | None) -> int:
@@ -129,13 +130,13 @@ def _run_steps(target: Target, method: Method, steps: int, wanted: int | None) -
 def _check_n(n: int, parts: int, legal: tuple[int, ...], **keys: str) -> None:
     if n % parts or n // parts not in legal:
         step = legal[-1] - legal[-2]
-        cause = (
-            f"here an instruction's N is a multiple of {step} up to {MAX_N}, and a tile is one or two wide"
-        )
+        cause = f"here an instruction's N is a multiple of {step} up to {legal[-1]}, and a tile is one or two wide"
         raise Refusal("tile-shape", f"a tile cannot be {n} wide", cause, tile="", **keys)
 
 
-def _warpgroups(method: Method, m: int, n: int, products: int, teams: int, run_steps: int) -> Fragment:
+def _warpgroups(
+    method: Method, m: int, n: int, products: int, teams: int, run_steps: int, widest: int
+) -> Fragment:
     if teams > 2:
         message = "sm_90a has at most 2 accumulators"
         raise Refusal("accumulators", message, "each is the registers of one warpgroup", accumulators="")
@@ -150,8 +151,8 @@ def _warpgroups(method: Method, m: int, n: int, products: int, teams: int, run_s
     bands = m // 64 // groups
     # Promotion needs registers for the sums of one instruction too, so narrower ones leave room.
     crowded = run_steps and (bands * products + 1) * n // 2 > _MOST_SUMS - 16 and n % 16 == 0
-    parts = 2 if n > MAX_N or crowded else 1
-    _check_n(n, parts, legal_n(method.kind))
+    parts = 2 if n > widest or crowded else 1
+    _check_n(n, parts, tuple(legal for legal in legal_n(method.kind) if legal <= widest))
     return Fragment(4 * groups, 1, 1, bands, parts, n // parts)
 
 

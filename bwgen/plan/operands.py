@@ -7,7 +7,7 @@ from enum import Enum
 
 from bwgen.errors import ArgumentError
 from bwgen.isa.formats import TF32, Format
-from bwgen.isa.mma import K_BYTES, MAX_N, METADATA_DEPTH
+from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
 from bwgen.plan.cluster import Cluster
 from bwgen.plan.geometry import Geometry
@@ -42,7 +42,7 @@ class Stream:
     layout: SharedTile | Blocks
     offset: int  # within a stage
     transport: Box | Copies | Elements
-    evict_first: bool = False
+    streaming: bool = False  # L2 is told to drop it first, in calls that read it only once
     packed_bits: int = 8  # from one element to the next; the tensor cores take padding after each sixteen
 
     @property
@@ -117,6 +117,7 @@ class Feed:
 class Operands:
     a: Feed
     b: tuple[Feed, ...]  # by product, then by part
+    joined: bool  # the B feeds lie end to end, and one wgmma reads them all
     stage_bytes: int
     piece_bytes: int  # of one slot of transformed operands
     piece_columns: int
@@ -131,22 +132,14 @@ class Operands:
         return (*(f.stream for f in self.feeds), *(f.companion.stream for f in self.feeds if f.companion))
 
     @property
-    def transformed(self) -> tuple[Feed, ...]:
-        return tuple(feed for feed in self.feeds if feed.transformed)
+    def multicast_sides(self) -> frozenset[Axis]:
+        return frozenset(
+            s.side for s in self.streams if isinstance(s.transport, Box) and s.transport.multicast
+        )
 
     @property
-    def b_is_one_tile(self) -> bool:
-        """Whether the B feeds lie end to end, so that one wgmma can read them all."""
-        first = self.b[0]
-        tile = first.tile
-        return (
-            len(self.b) * tile.rows <= MAX_N
-            and (tile.transposed or tile.panels == 1)
-            and all(
-                (f.tile, f.offsets) == (tile, (first.offsets[0] + n * tile.bytes,))
-                for n, f in enumerate(self.b)
-            )
-        )
+    def transformed(self) -> tuple[Feed, ...]:
+        return tuple(feed for feed in self.feeds if feed.transformed)
 
 
 class OperandPlanner:
@@ -176,7 +169,18 @@ class OperandPlanner:
         a, *b = (
             replace(f, companion=self._companion(f.stream, o)) for f, o in zip(feeds, operands, strict=True)
         )
-        return Operands(a, tuple(b), self.stage.pitch, self.pieces.pitch, self.stored.end, self.copied.end)
+        sizes = self.stage.pitch, self.pieces.pitch, self.stored.end, self.copied.end
+        return Operands(a, tuple(b), self._joins(b), *sizes)
+
+    def _joins(self, feeds: list[Feed]) -> bool:
+        tile, start = feeds[0].tile, feeds[0].offsets[0]
+        return (
+            self.target.unit == "wgmma"
+            and not self.geometry.run_steps
+            and len(feeds) * tile.rows <= self.geometry.widest
+            and (tile.transposed or tile.panels == 1)
+            and all((f.tile, f.offsets) == (tile, (start + n * tile.bytes,)) for n, f in enumerate(feeds))
+        )
 
     def _place(self, side: Side, axis: Axis, transposed: bool) -> Place:
         source = self.schedule.a_source if axis is Axis.M else "smem"
@@ -233,8 +237,8 @@ class OperandPlanner:
         spread = side.conversion is not Conversion.KEEP and loaded.bits != bits
         transport = Elements() if spread else self._transport(read, loaded, axis, side.format)
         packed_bits = bits if side.conversion is Conversion.KEEP else loaded.bits
-        evict_first = self.schedule.evict_first == name[0]
-        stream = Stream(name, read, axis, first, rows, loaded, offset, transport, evict_first, packed_bits)
+        streaming = self.schedule.l2_hint != "none"
+        stream = Stream(name, read, axis, first, rows, loaded, offset, transport, streaming, packed_bits)
         columns = self.geometry.steps * K_BYTES // 4
         offsets = tuple(
             self.pieces.take(name, fed.bytes, fed.alignment)
@@ -254,15 +258,15 @@ class OperandPlanner:
         memory, sharers = self.memory, self.cluster.sharers(side)
         # Rounding on the way in would also round what a reduction along K reads.
         rounds = format is TF32 and not any(r.over is Axis.K for r in memory.problem.reductions)
-        # A slice starts where the swizzle does, and where TMA can write.
+        # A slice starts where the swizzle does, and each CTA that shares the tile must have one to load.
         whole = tile.alignment // tile.width
-        slices = max(
-            count for count in range(1, sharers + 1) if tile.lines % (whole * count) == 0 or count == 1
-        )
+        slices = next((n for n in range(sharers, tile.lines) if tile.lines % (whole * n) == 0), 1)
+        multicast = 1 < sharers <= slices
+        slices = slices if multicast else 1
         while tile.lines // slices > 256:
             slices *= 2
         if box := memory.box(read, tile, (side, Axis.K), tile.lines // slices, rounds=rounds):
-            return replace(box, slices=slices, multicast=sharers > 1)
+            return replace(box, slices=slices, multicast=multicast)
         if read.tensor.sparse:
             raise ArgumentError(
                 f"the values of `{read.tensor.name}` are not in contiguous rows aligned to 16 bytes",

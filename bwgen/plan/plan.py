@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bwgen.isa.formats import F16
+from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
 from bwgen.plan.call import Call
 from bwgen.plan.cluster import Cluster, plan_clusters
@@ -79,21 +80,27 @@ class Plan:
         return 11 if self.method.sums is F16 else 14 if self.method.kind.name == "f8" else 24
 
 
-def make_plan(problem: Problem, method: Method, target: Target, call: Call, schedule: Schedule) -> Plan:
+def make_plan(
+    problem: Problem, method: Method, target: Target, call: Call, schedule: Schedule, widest: int = MAX_N
+) -> Plan:
     """The schedule has its tile, CTA group, cluster and scheduler. Raises Refusal."""
     in_tmem = target.unit == "tcgen05"
     if schedule.a_source is None:
         near = "tmem" if in_tmem else "registers"
         schedule = schedule.updated({"a_source": "smem" if method.a.conversion is Conversion.KEEP else near})
     cluster, fallback = plan_clusters(target, schedule)
-    geometry = plan_geometry(target, method, len(problem.b), schedule)
+    geometry = plan_geometry(target, method, len(problem.b), schedule, widest)
     work = plan_work(target, schedule, cluster, fallback)
     l2_promotion = _L2_PROMOTION if schedule.l2_promotion is None else schedule.l2_promotion
     memory = Memory(problem, call, l2_promotion)
     operands = OperandPlanner(target, method, geometry, cluster, memory, schedule).plan()
+    cluster = replace(cluster, multicast=operands.multicast_sides)
+    fallback = fallback and replace(fallback, multicast=operands.multicast_sides)
     wiring = Wiring(geometry, operands, work, any(r.over is Axis.K for r in problem.reductions), in_tmem)
     warps = geometry.fragment.warps * geometry.teams
     roles = plan_roles(wiring.steps, wiring.finisher, warps, _held_registers(wiring, len(problem.b)))
+    if not in_tmem and roles.widest_wgmma < widest:
+        return make_plan(problem, method, target, call, schedule, roles.widest_wgmma)
 
     fixed = [wiring.pieces(_PIECES_DEPTH)] if operands.transformed else []
     accumulators, tmem = (

@@ -66,6 +66,11 @@ class Roles:
     def threads(self) -> int:
         return 32 * (self.all[-1].first_warp + self.all[-1].warps)
 
+    @property
+    def widest_wgmma(self) -> int:
+        """ptxas wants one instruction's registers to fit in those of the launch, whatever `setmaxnreg` adds."""
+        return 2 * (self.launch_registers - _LEAST_SPARE)
+
     def __contains__(self, step: Step) -> bool:
         return any(role.step is step for role in self.all)
 

@@ -31,7 +31,7 @@ class Schedule:
     swap: int | None = None
     slice: int | None = None
     l2_promotion: int | None = None
-    evict_first: str | None = None
+    l2_hint: str | None = None
 
     def keys(self) -> dict[str, Any]:
         return {key: value for key in KEYS if (value := getattr(self, key)) is not None}
@@ -79,7 +79,7 @@ KEYS = {
     "swap": Key(0, (0, 1)),
     "slice": Key(32, (8, 16, 32, 64)),
     "l2_promotion": Key(128, (0, 64, 128, 256)),
-    "evict_first": Key("none", ("none", "a", "b")),
+    "l2_hint": Key("none", ("none", "streaming")),
 }
 
 

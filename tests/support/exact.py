@@ -1,0 +1,68 @@
+"""Runs a kernel on small integers, between guard zones, and demands the reference's very values."""
+
+import numpy as np
+
+import bwgen
+from bwgen.spec.examples import example_inputs
+from bwgen.spec.numbers import rounded
+from bwgen.spec.reference import reference
+
+_GUARD = 0xFF  # NaN in every float format that has one
+_MARGIN = 256  # bytes
+
+
+class Guarded:
+    """An array as a view into a larger buffer: transposed, with padded rows, or off its alignment."""
+
+    def __init__(self, array, order=None, padding=0, shift=0):
+        order = list(order if order is not None else range(array.ndim))
+        shape = [array.shape[axis] for axis in order]
+        padded = [*shape[:-1], shape[-1] + padding] if shape else []
+        size = int(np.prod(padded)) * array.itemsize
+        self.buffer = np.full(size + 3 * _MARGIN, _GUARD, np.uint8)
+        start = _MARGIN - self.buffer.ctypes.data % _MARGIN + shift * array.itemsize + _MARGIN // 2
+        whole = self.buffer[start : start + size].view(array.dtype).reshape(padded)
+        self.view = whole[..., : shape[-1]].transpose(np.argsort(order)) if shape else whole
+        self.view[...] = array
+
+    def guards_are_whole(self):
+        kept = self.view.copy()
+        self.view[...] = np.full(self.view.itemsize, _GUARD, np.uint8).view(self.view.dtype)[0]
+        whole = (self.buffer == _GUARD).all()
+        self.view[...] = kept
+        return whole
+
+
+def dense(name, array):
+    return Guarded(array)
+
+
+def assert_exact(
+    spec, arch, schedule=None, dims=None, *, device="sim", place=dense, inputs=None, seed=0, sms=8
+):
+    """`place` lays each array out in memory, and `inputs` replaces some. Returns the kernel's plan."""
+    kernel = bwgen.build(spec, arch, device, schedule, dims, seed=seed, sms=sms)
+    given = example_inputs(kernel.spec, kernel.dims, seed, integers=True) | (inputs or {})
+    expected = reference(kernel.spec, kernel.dims, given)
+    placed = {}
+    for tensor in kernel.spec.tensors:
+        if tensor.role == "out":
+            shape, dtype = expected[tensor.name].shape, np.dtype(tensor.format.dtype_name)
+            placed[tensor.name] = place(tensor.name, np.full(shape, -1, f"i{dtype.itemsize}").view(dtype))
+        elif not (tensor.by_value or tensor.sparse or tensor.blocked or tensor.format.bits < 8):
+            placed[tensor.name] = place(tensor.name, given[tensor.name])
+    arguments = given | {name: guarded.view for name, guarded in placed.items()}
+    plan = kernel.compiled_for(**arguments).plan
+    kernel(**arguments)
+
+    for tensor in kernel.spec.tensors:
+        if tensor.role != "in":
+            result = placed[tensor.name].view.astype(np.float64)
+            wanted = rounded(expected[tensor.name], tensor.format)
+            np.testing.assert_array_equal(
+                result, wanted, err_msg=f"{tensor.name} under {plan.schedule.keys()}"
+            )
+            assert placed[tensor.name].guards_are_whole(), f"{tensor.name} under {plan.schedule.keys()}"
+    if device == "sim" and kernel.last_report:
+        assert not kernel.last_report.notes
+    return plan
