@@ -11,11 +11,12 @@ from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import GRID_COLUMN, Strand, Warp
 from bwgen.sim.memory import RANK_SHIFT, WIDEST, WINDOW_BITS, WINDOWS, Region
-from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, TMEM_FREE, Access, Path, judge
+from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, TMEM_FREE, Access, Path, Verdict, judge
 from bwgen.sim.shadow import Check
 from bwgen.sim.values import ALL_LANES, LANE, WORD, Array, Value, flags_of, mask_of
 
 _SPACE_OF_WINDOW = {1: "cluster", 2: "local", 3: "param"}
+_NO_WARP_BARRIER = Verdict("no bar.warp.sync orders these for all the lanes concerned", "warp-sync")
 _STEPS = {size: np.arange(size) for size in (1, 2, 4, 8, 16, 32)}
 
 
@@ -25,7 +26,7 @@ class LocalMemory:
     def __init__(self, warp: Warp) -> None:
         self.size = warp.gpu.program.layout.sizes["local"]
         self.pitch = -(-self.size // WIDEST) * WIDEST
-        self.region = Region.unwritten("local", "local memory", 0, 32 * self.pitch)
+        self.region = Region.unwritten("local", "local memory", 0, 32 * self.pitch, warp.gpu.spares)
         self.region.high = self.size
 
 
@@ -127,11 +128,14 @@ def _checker(
                 f"the {effect.noun} touches {region.describe(where())}, an mbarrier with no mbarrier.inval"
             )
             raise Fault("illegal", message).at(earlier.site, earlier.who)
-        if earlier.who is own and earlier.effect.path is Path.THREAD:
-            return
-        verdict = judge(earlier, access, clock, warp.fenced, region.space)
+        in_program_order = earlier.who is own and earlier.effect.path is Path.THREAD
+        verdict = None if in_program_order else judge(earlier, access, clock, warp.fenced, region.space)
         if verdict is None:
-            return
+            if not (
+                (earlier.lanes or access.lanes) and warp.lane_order.lacks_barrier(earlier, access, clock)
+            ):
+                return
+            verdict = _NO_WARP_BARRIER
         places = (earlier.site, earlier.who), (access.site, access.who)
         if verdict.note:
             gpu.report.note(verdict.note, verdict.reason, *places)
@@ -174,6 +178,8 @@ def touch(
     check = _checker(warp, region, access, warp.clock, unchanged)
     if region.shadow is None or not len(offsets):
         return
+    if access.lanes and region is warp.cta.shared:
+        access.footprint = offsets, size
     if size < 16:
         region.shadow.touch_bytes((offsets[:, None] + _STEPS[size]).ravel(), access, check)
     elif size == 16:

@@ -19,7 +19,8 @@ SHARED_PROXY = 3  # and then came a proxy fence for shared memory
 GLOBAL_PROXY = 4  # or one for global memory
 MAP_RELEASED = 5  # or a tensor-map proxy fence that releases
 MAP_ACQUIRED = 6  # and after that one that acquires
-ROWS = 7
+EVERY_LANE = 7  # it is visible, and each lane that made the access took part in the release
+ROWS = 8
 
 NEVER = 1 << 30  # the time of work that is still in flight
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from bwgen.sim.clocks import Clock
 from bwgen.sim.decoding import BLOCK
 from bwgen.sim.faults import Event, Fault, Report, Site
-from bwgen.sim.memory import RANK_SHIFT, SHARED_START, GlobalMemory, Region
+from bwgen.sim.lane_order import LaneOrder
+from bwgen.sim.memory import RANK_SHIFT, SHARED_START, GlobalMemory, Region, Spares
 from bwgen.sim.ordering import Access, Effect
 from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import Poisoned, Value, flags_of, lanes_of, same
@@ -40,6 +41,7 @@ class Gpu:
     random: Random
     tracing: bool
     report: Report = field(default_factory=Report)
+    spares: Spares = field(default_factory=Spares)
     runnable: list[Warp] = field(default_factory=list)
     in_flight: list[deque[Task]] = field(default_factory=list)  # each queue completes in order
     progress: int = 0  # counts what could end another warp's polling
@@ -112,7 +114,9 @@ class Cta(Holder):
         self.name = f"CTA {self.id[:axes] if axes > 1 else self.id[0]}"
         self.base = rank << RANK_SHIFT
         end = layout.dynamic_start + grid.shared_bytes if grid.shared_bytes else layout.sizes["shared"]
-        self.shared = Region.unwritten("shared", f"the shared memory of {self.name}", SHARED_START, end)
+        self.shared = Region.unwritten(
+            "shared", f"the shared memory of {self.name}", SHARED_START, end, self.gpu.spares
+        )
         self.shared.shadow = Shadow(len(self.shared.data) // 16)
         self.shared.cta, self.shared.namer = self, self.name_of
         self.barriers: dict[int, Barrier] = {}
@@ -177,6 +181,7 @@ class Warp(Holder):
         self.fenced: Clock | None = None  # the clock at the last tcgen05.fence::after_thread_sync
         self.time = 0
         self.tick()
+        self.lane_order = LaneOrder(self)
         self.strands: list[Strand] = []
         self.queued = False
 
@@ -227,6 +232,11 @@ class Strand:
         self.meeting: Hashable = None  # a barrier at which it waits for the warp's other strands
         self.ticket: Any = None  # proof that it has arrived at the barrier that it waits on
         self.polls: dict[int, tuple[Hashable, list[Value]]] = {}
+
+    def access(self, effect: Effect, site: Site) -> Access:
+        """A load or a store by the active lanes."""
+        access = self.warp.access(effect, site)
+        return access if effect.strong else self.warp.lane_order.accessed(access, self.active)
 
     def defined(self, value: Value, use: str) -> Value:
         if type(value) is not Poisoned:

@@ -108,10 +108,10 @@ class Barrier:
         self.watchers, self.signals, self.last_signals = {}, [], self.signals
         wake_all(self.sleepers)
 
-    def observe(self, warp: Warp, wait: Access, relaxed: bool, loops: bool) -> None:
+    def observe(self, warp: Warp, lanes: int, wait: Access, relaxed: bool, loops: bool) -> None:
         """A wait has passed. One that does not loop only peeks, and loses nothing by coming late."""
-        if self.completed:
-            warp.clock.join(self.completed, relaxed)
+        if completed := self.completed:
+            warp.lane_order.acquire(lanes, lambda clock: clock.join(completed, relaxed))
         self.seen[warp] = self.phase
         if loops:
             self.watchers[warp] = wait

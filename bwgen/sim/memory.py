@@ -27,6 +27,24 @@ JUNK = 0xFF  # what unwritten memory holds: a NaN in most formats
 WIDEST = 32  # bytes in the widest access
 
 
+class Spares:
+    """The memories of CTAs that have exited. Fresh pages cost more than a small CTA's whole run."""
+
+    def __init__(self) -> None:
+        self.by_size: dict[int, list[Array]] = {}
+
+    def take(self, size: int) -> Array:
+        """Bytes with every bit set, which serves as junk and as wholly undefined."""
+        array = self.by_size[size].pop() if self.by_size.get(size) else np.empty(size, np.uint8)
+        array.fill(JUNK)
+        return array
+
+    def give(self, *arrays: Array | None) -> None:
+        for array in arrays:
+            if array is not None:
+                self.by_size.setdefault(array.nbytes, []).append(array.view(np.uint8).ravel())
+
+
 @dataclass(eq=False, slots=True)
 class Region:
     """Bytes, of which `data[low:high]` may be used. Aliases share all but their names and limits."""
@@ -47,9 +65,8 @@ class Region:
     sleepers: list[Strand] = field(default_factory=list)  # that poll it
 
     @staticmethod
-    def unwritten(space: str, name: str, low: int, high: int) -> Region:
-        size = -(-high // WIDEST) * WIDEST
-        data, undefined = np.full(size, JUNK, np.uint8), np.full(size, 0xFF, np.uint8)
+    def unwritten(space: str, name: str, low: int, high: int, spares: Spares) -> Region:
+        data, undefined = (spares.take(-(-high // WIDEST) * WIDEST) for _ in range(2))
         return Region(space, name, data, low, high, undefined=undefined)
 
     def describe(self, offset: int) -> str:

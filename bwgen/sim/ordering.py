@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from bwgen.sim.clocks import FENCED, GLOBAL_PROXY, NEVER, ORDER, SHARED_PROXY, VISIBLE, Clock
 from bwgen.sim.faults import Site
+from bwgen.sim.values import Array
 
 
 class Path(Enum):
@@ -89,6 +90,8 @@ class Access:
     time: int
     accumulator: object = None  # an MMA's address and shape
     issue: Access | None = None  # a tcgen05.ld's place in its own warp's time
+    lanes: int = 0  # that made a plain load or store
+    footprint: tuple[Array, int] | None = None  # its offsets in the CTA's shared memory, and their size
 
     def known(self, clock: Clock, row: int = ORDER) -> bool:
         return clock.time(row, self.cluster, self.column) >= self.time

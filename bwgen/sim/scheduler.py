@@ -189,6 +189,7 @@ class Scheduler:
             message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(cta.barriers)} in all"
             self.gpu.report.note("mbarrier-inval", message, cta.exit)
         cta.units.clear()  # a cluster is a reference cycle, so its memories would wait for the collector
+        self.gpu.spares.give(cta.shared.data, cta.shared.undefined)
         cta.shared.shadow = cta.shared.undefined = None
         cta.shared.data = cta.shared.data[:0].copy()
 

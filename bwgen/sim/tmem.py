@@ -52,8 +52,9 @@ def _describe(offset: int) -> str:
 class TensorMemory:
     def __init__(self, cta: Cta) -> None:
         self.cta = cta
-        self.data = np.full((LANES, COLUMNS), WORD, np.uint32)
-        self.undefined = np.full((LANES, COLUMNS), WORD, np.uint32)
+        self.data, self.undefined = (
+            cta.gpu.spares.take(4 * LANES * COLUMNS).view(np.uint32).reshape(LANES, COLUMNS) for _ in range(2)
+        )
         shadow = Shadow(LANES // _BAND * COLUMNS)
         name = f"the tensor memory of {cta.name}"
         self.region = Region("tensor", name, self.data, 0, 0, shadow=shadow, cta=cta, namer=_describe)
@@ -68,6 +69,7 @@ class TensorMemory:
         for first, (count, site, who) in self.allocations.items():
             message = f"{self.cta.name} exits without tcgen05.dealloc for {count} columns from column {first}"
             raise Fault("leak", message).at(site, who)
+        self.cta.gpu.spares.give(self.data, self.undefined)
 
     def touch(self, warp: Warp, address: int, cells: Pattern, access: Access) -> None:
         """Check and record an access."""

@@ -53,6 +53,33 @@ def test_a_correct_ring_has_no_fault_and_no_note_in_any_order():
     assert [ring(RING, seed=seed).notes for seed in range(12)] == [[]] * 12
 
 
+def test_one_lane_that_arrives_for_its_warp_needs_a_warp_barrier_first():
+    ptx = edited(edited(RING, "0x110], 32", "0x110], 1"), "// fence", "\nbar.warp.sync -1; // together")
+    ptx = edited(ptx, "mbarrier.arrive.shared", "@%p0 mbarrier.arrive.shared")
+    assert ring(ptx).notes == []
+    assert [note.code for note in ring(without(ptx, "together")).notes] == ["warp-sync"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "st.shared.u32 [%r1], %t; bar.warp.sync -1; xor.b32 %r1, %r1, 4; ld.shared.u32 %r0, [%r1];",
+        "st.shared.u32 [%r1], %t; fence.proxy.async; bar.warp.sync -1; {store} {drain}",
+        "st.shared.u32 [%r1], %t; fence.proxy.async; bar.sync 0; {store} {drain} bar.warp.sync -1;"
+        "st.shared.u32 [%r1], 0; ld.shared.u32 %r0, [%r1];",
+    ],
+    ids=["exchange", "one lane stores", "one lane waits"],
+)
+def test_lanes_that_rely_on_each_other_without_a_warp_barrier_get_a_note(body):
+    body = "elect.sync _|%p0, -1; mad.lo.u32 %r1, %t, 4, %s;" + body.format(
+        store="@%p0 cp.async.bulk.global.shared::cta.bulk_group [%data], [%s], 128;",
+        drain="cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;",
+    )
+    for text, codes in [(body, []), (edited(body, "bar.warp.sync -1;"), ["warp-sync"])]:
+        report = sim.launch(kernel(text), [np.zeros(32, np.uint32)], block=32, shared_bytes=128)
+        assert [note.code for note in report.notes] == codes
+
+
 @pytest.mark.parametrize(("tag", "code"), [("fence", "proxy-fence"), ("inval", "mbarrier-inval")])
 def test_what_real_kernels_leave_out_is_a_note(tag, code):
     assert [note.code for note in ring(without(RING, tag)).notes] == [code]
@@ -102,11 +129,14 @@ def test_a_deadlock_says_who_waits_on_what_and_how_much_is_missing(ptx, words):
     assert line_of(ptx, "// full") in found.lines
 
 
-def test_a_waiter_that_nothing_waits_for_can_be_lapped_even_if_it_was_not():
+@pytest.mark.parametrize(
+    "repeat", ["@!p bra L;", "not.pred p, p; @p bra L;", "@p bra M; nanosleep.u32 9; bra L; M:"]
+)
+def test_a_waiter_that_nothing_waits_for_can_be_lapped_even_if_it_was_not(repeat):
     body = f"""
         setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [%s], 1; bar.sync 0;
         @%p0 mbarrier.arrive.shared.b64 _, [%s];
-        {wait("%s", 0)}
+        {edited(wait("%s", 0), "@!p bra L;", repeat)}
         bar.sync 0; // seen
         @%p0 mbarrier.arrive.shared.b64 _, [%s];"""
     run(body, block=64)

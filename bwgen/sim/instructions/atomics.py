@@ -86,11 +86,11 @@ def _atomic(d: Decoding) -> Step:
         for region, offsets, mask in locate_lanes(s, r, pointer, moved.size, "atomic update", s.active):
             lanes, progress = flags_of(mask), warp.gpu.progress
             if returns:
-                subscribe(warp, region, offsets.tolist(), scope, order in ("acquire", "acq_rel"))
+                subscribe(s, region, offsets.tolist(), scope, order in ("acquire", "acq_rel"))
             touch(warp, region, offsets, moved.size, warp.access(ATOMIC_STORE, site))
             old[lanes] = apply(region, offsets, updates[region.space == "global"], [x[lanes] for x in data])
             changed |= bool((region.data.reshape(-1, moved.size)[offsets // moved.size] != old[lanes]).any())
-            publish(warp, region, offsets.tolist(), scope, order in ("release", "acq_rel"), True, changed)
+            publish(s, region, offsets.tolist(), scope, order in ("release", "acq_rel"), True, changed)
             warp.gpu.progress = progress + changed
         alone = s.active & s.active - 1 == 0
         values = moved.to_registers(old[flags_of(s.active)] if alone else old, moved.bits)

@@ -76,6 +76,7 @@ def _warp_barrier(d: Decoding) -> Step:
             if not _converge(s, ("warp", members), members, object):
                 return BLOCK
         s.ticket = s.meeting = None
+        s.warp.lane_order.synchronise()
         return None
 
     return step
@@ -106,6 +107,7 @@ class NamedBarriers:
         current.arrived[warp] = site
         current.votes += votes.bit_count()
         current.voters += warp.lanes.bit_count()
+        warp.lane_order.synchronise()
         current.clock.join(warp.clock)
         warp.tick()
         warp.trace("arrive", site, lambda: f"barrier {number}")
@@ -176,6 +178,7 @@ class ClusterBarrier:
             raise Fault("illegal", message).at(self.joined[warp].arrived[warp], warp.name)
         current = self.joined[warp] = self.current
         current.arrived[warp] = site
+        warp.lane_order.synchronise()
         current.clock.join(release_clock(warp, "cluster") if relaxed else warp.clock)
         warp.tick()
         warp.trace("arrive", site, lambda: "cluster barrier")

@@ -28,14 +28,17 @@ _BYTES = np.arange(16)
 
 
 class Pieces:
-    """The far end of a copy. Of each piece, the first `lengths` bytes are there; None means all 16."""
+    """The far end of a copy. Of each piece, the first `lengths` bytes are there.
+
+    None means all 16, and that the first piece is the lowest and the last the highest.
+    """
 
     def __init__(self, region: Region, offsets: Array, lengths: Array | None, what: str) -> None:
         self.region, self.count, self.lengths = region, len(offsets), lengths
         self.bytes = None
         if lengths is None:
             self.cells = offsets >> 4
-            region.check_bounds(int(offsets.min()), int(offsets.max()) + 16, what)
+            region.check_bounds(offsets.item(0), offsets.item(-1) + 16, what)
             return
         inside = lengths > 0
         if inside.any():
@@ -140,6 +143,7 @@ def _deliver(load: Load, shared: Region) -> None:
 
 def issuers(s: Strand, r: list[Value], slots: list[int], once: bool) -> Sequence[int]:
     """The lanes that issue a copy. CUTLASS has a whole warp issue one store, and `once` is as good."""
+    s.warp.lane_order.release(s.active)
     return [lane for lane, _ in lane_groups(s, r, *slots)] if once else lanes_of(s.active)
 
 
@@ -182,7 +186,7 @@ def _groups(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> None:
         for lane, queues in s.warp.unit(BulkGroups).threads.items():
             for queue in queues[: 2 - only_reads] if s.active >> lane & 1 else ():
-                queue.wait(allowed) if waits else queue.commit()
+                queue.wait(allowed, 1 << lane) if waits else queue.commit()
 
     return step
 

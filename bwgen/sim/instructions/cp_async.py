@@ -68,7 +68,7 @@ def _groups(d: Decoding) -> Step:
         if action != "wait_group":
             s.warp.unit(Copies).commit()
         if action != "commit_group":
-            s.warp.unit(Copies).wait(max(allowed, 0))
+            s.warp.unit(Copies).wait(max(allowed, 0), s.active)
 
     return step
 
@@ -80,6 +80,7 @@ def _arrive(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> None:
         queue = s.warp.unit(Copies)
+        s.warp.lane_order.release(s.active)
         for lane, mask in lane_groups(s, r, pointer.slot):
             barrier = barrier_at(*barrier_place(s, r, pointer, lane))
             barrier.pending += 0 if counted else mask.bit_count()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from bwgen.sim.clocks import (
     FENCED,
     GLOBAL_PROXY,
@@ -57,7 +59,7 @@ def observe_relaxed(warp: Warp, scope: str, knowledge: Knowledge) -> None:
 
 
 def publish(
-    warp: Warp,
+    s: Strand,
     region: Region,
     offsets: list[int],
     scope: str,
@@ -66,7 +68,9 @@ def publish(
     changed: bool = True,
 ) -> None:
     """A strong write. An atomic update carries on the release sequence that a store would end."""
-    fenced = warp.unit(Fences).released
+    warp, fenced = s.warp, s.warp.unit(Fences).released
+    if releases:
+        warp.lane_order.release(s.active)
     own = warp.clock.export() if releases else NOTHING
     for offset in offsets:
         if not updates:
@@ -81,13 +85,14 @@ def publish(
         wake_all(region.sleepers)
 
 
-def subscribe(warp: Warp, region: Region, offsets: list[int], scope: str, acquires: bool) -> None:
+def subscribe(s: Strand, region: Region, offsets: list[int], scope: str, acquires: bool) -> None:
     """A strong read."""
+    warp = s.warp
     for offset in region.released.keys() & offsets:
         for level in _within(scope):
             if knowledge := region.released[offset].get(_domain(warp, level)):
                 if acquires:
-                    warp.clock.absorb(knowledge)
+                    warp.lane_order.acquire(s.active, partial(Clock.absorb, knowledge=knowledge))
                 else:
                     observe_relaxed(warp, level, knowledge)
 
@@ -103,6 +108,7 @@ def _fence(d: Decoding) -> Step:
         for level in levels if order != "release" else ():
             warp.clock.absorb(fences.observed.pop(level, NOTHING))
         if order != "acquire":
+            warp.lane_order.release(s.active)
             fences.released |= dict.fromkeys(levels, warp.clock.export())
             warp.tick()
 

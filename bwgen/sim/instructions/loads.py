@@ -106,7 +106,7 @@ def _load(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> int | None:
         warp = s.warp
-        access = warp.access(ATOMIC_LOAD if order else LOAD, site)
+        access = s.access(ATOMIC_LOAD if order else LOAD, site)
         places, lanes = None, lanes_of(s.active)
         if type(r[pointer.slot]) is int or len(lanes) == 1:
             region, offset = locate(s, r, pointer, lanes[0], size, size, "load")
@@ -126,7 +126,7 @@ def _load(d: Decoding) -> Step:
                     undefined = np.zeros_like(data) if undefined is None else undefined
                     undefined[flags_of(mask)] = missing
             if order:
-                subscribe(warp, region, offsets.tolist(), scope, order == "acquire")
+                subscribe(s, region, offsets.tolist(), scope, order == "acquire")
         values = moved.to_registers(data, width)
         if undefined is not None:
             values = [
@@ -191,7 +191,7 @@ def _store(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> None:
         values = [r[slot] for slot in sources]
         data, undefined = moved.to_bytes(values)
-        access, origin = s.warp.access(ATOMIC_STORE if order else STORE, site), origin_of(*values)
+        access, origin = s.access(ATOMIC_STORE if order else STORE, site), origin_of(*values)
         for region, offsets, mask in locate_lanes(s, r, pointer, size, "store", s.active):
             lanes: Any = slice(None) if mask == ALL_LANES else flags_of(mask)
             write(
@@ -204,7 +204,7 @@ def _store(d: Decoding) -> Step:
                 origin,
             )
             if order:
-                publish(s.warp, region, offsets.tolist(), scope, order == "release", updates=False)
+                publish(s, region, offsets.tolist(), scope, order == "release", updates=False)
             for offset in offsets.tolist() if region.released and not order else ():
                 region.released.pop(offset, None)
 
@@ -243,7 +243,7 @@ def _ldmatrix(d: Decoding) -> Step:
         if s.lacks():
             return BLOCK
         region, offsets = _rows(s, locate_lanes(s, r, pointer, 16, "ldmatrix", suppliers))
-        touch(s.warp, region, offsets, 16, s.warp.access(LOAD, site))
+        touch(s.warp, region, offsets, 16, s.access(LOAD, site))
         read = [rows for rows in _read(region, offsets, 16) if rows is not None]
         read = [layouts.unpack_padded(rows, packed_bits) for rows in read] if packed_bits else read
         values, *undefined = (rows.take(index).view(np.uint32)[..., 0] for rows in read)
@@ -268,7 +268,7 @@ def _stmatrix(d: Decoding) -> Step:
         region, offsets = _rows(s, locate_lanes(s, r, pointer, 16, "stmatrix", suppliers))
         words, undefined = stack([r[slot] for slot in sources], np.uint32)
         undefined = None if undefined is None else undefined.view(np.uint8).take(order)
-        write(s, region, offsets, words.view(np.uint8).take(order), undefined, s.warp.access(STORE, site), "")
+        write(s, region, offsets, words.view(np.uint8).take(order), undefined, s.access(STORE, site), "")
         return None
 
     return step

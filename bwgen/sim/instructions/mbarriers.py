@@ -84,6 +84,7 @@ def _signal(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> None:
         warp, states = s.warp, 0
+        warp.lane_order.release(s.active)
         access, clock = warp.access(ARRIVAL, site), release_clock(warp, scope) if relaxed else warp.clock
         for lane, mask in lane_groups(s, r, pointer.slot, slot):
             barrier, threads = barrier_at(*barrier_place(s, r, pointer, lane)), mask.bit_count()
@@ -142,7 +143,7 @@ def _wait(d: Decoding) -> Step:
                 closed = barrier, parity
                 continue
             passed |= mask
-            barrier.observe(warp, access, relaxed, loops or pc in s.polls)
+            barrier.observe(warp, mask, access, relaxed, loops or pc in s.polls)
             if relaxed and barrier.completed:
                 observe_relaxed(warp, scope, barrier.completed.export())
         r[target] = passed if closed else ALL_LANES

@@ -33,10 +33,10 @@ class Queue:
     def commit(self) -> None:
         self.groups.append(self.issued)
 
-    def wait(self, allowed: int) -> None:
+    def wait(self, allowed: int, lanes: int) -> None:
         """Until at most that many groups are pending."""
-        while len(self.groups) > allowed:
-            self.warp.clock.learn(self.column, self.groups.popleft())
+        if done := [self.groups.popleft() for _ in range(len(self.groups) - allowed)]:
+            self.warp.lane_order.acquire(lanes, lambda clock: clock.learn(self.column, done[-1]))
 
     def arrive_later(
         self, barriers: list[Barrier], access: Access, rows: tuple[int, ...], arrivals: int

@@ -191,6 +191,7 @@ def _mma(d: Decoding) -> Step:
             message = "the warps of a warpgroup disagree on a wgmma or its descriptors"
             raise Fault("illegal", message).at(product.form.site, "another warp")
         sums = form.sums if accumulates and previous is None else ()
+        warp.lane_order.release(ALL_LANES)
         product.parts[warp.index % 4] = warp.clock.copy(), _gather(s, r, sums), _gather(s, r, inputs)
         flights.pending.append(product)
         flights.latest[form.sums] = product
