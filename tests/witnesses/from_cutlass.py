@@ -124,8 +124,13 @@ WITNESSES = {
         f"Sparse{TWO}Nvf4Sm100",
         "TmaWarpSpecialized2SmNvf4",
     ),
+    # Not ragged in K: there CUTLASS clears the stage with plain stores and no proxy fence, which is a race.
     "bf16_cp_async": Cutlass(
-        gemm(size=RAGGED), (128, 128, 64), (1, 1), "WarpSpecialized1SmSm100", "NoSmemWarpSpecialized1Sm"
+        gemm(size=(392, 208, 512)),
+        (128, 128, 64),
+        (1, 1),
+        "WarpSpecialized1SmSm100",
+        "NoSmemWarpSpecialized1Sm",
     ),
     "hopper_cooperative": Cutlass(
         gemm(BF16, BF16, BF16, size=RAGGED, b_mn_major=True),

@@ -7,16 +7,10 @@ from bwgen import sim
 from tests.witnesses import from_cutlass, from_triton
 from tests.witnesses.cache import generated
 
+pytestmark = pytest.mark.witness
+
 WITNESSES = {f"cutlass_{name}": witness for name, witness in from_cutlass.WITNESSES.items()}
 WITNESSES |= {f"triton_{name}": witness for name, witness in from_triton.WITNESSES.items()}
-
-
-def aligned(array):
-    """A copy on 256 bytes, as a GPU's allocator would place it."""
-    memory = np.empty(array.nbytes + 256, np.uint8)
-    placed = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 256)
-    placed[...] = array
-    return placed
 
 
 def argument(param, buffers):
@@ -32,19 +26,29 @@ def argument(param, buffers):
     return np.dtype(dtype).type(number)
 
 
-@pytest.mark.witness
-@pytest.mark.parametrize("name", WITNESSES)
-def test_another_compilers_kernel_gives_the_right_answer_with_no_alarm(name):
+def right_run(name, seed):
+    """The report of a launch whose answer has been found right."""
     ptx, launch = generated(name, WITNESSES[name])
+    buffers, expected, tolerance = WITNESSES[name].problem.draw(
+        np.random.default_rng(seed), launch["layouts"]
+    )
+    arguments = [argument(param, buffers) for param in launch["params"]]
     shape = {key: tuple(launch[key]) for key in ("grid", "block", "cluster")}
+
+    report = sim.launch(ptx, arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed)
+
+    wrong = ~(np.abs(buffers["D"].astype(float) - expected) <= tolerance)
+    assert not wrong.any(), f"seed {seed}: {wrong.sum()} wrong, the first at {np.argwhere(wrong)[0]}"
+    return report
+
+
+@pytest.mark.parametrize("name", WITNESSES)
+def test_another_compilers_kernel_gives_the_right_answer_with_no_fault(name):
     for seed in range(3):
-        buffers, expected, tolerance = WITNESSES[name].problem.draw(
-            np.random.default_rng(seed), launch["layouts"]
-        )
-        buffers = {key: aligned(array) for key, array in buffers.items()}
-        arguments = [argument(param, buffers) for param in launch["params"]]
+        right_run(name, seed)
 
-        sim.launch(ptx, arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed)
 
-        wrong = ~(np.abs(buffers["D"].astype(float) - expected) <= tolerance)
-        assert not wrong.any(), f"seed {seed}: {wrong.sum()} wrong, the first at {np.argwhere(wrong)[0]}"
+def test_cutlass_is_right_when_clusters_steal_work_and_when_they_are_refused():
+    reports = [right_run("cutlass_int8_pair_m128", seed) for seed in range(20)]
+    assert any(report.steals for report in reports)
+    assert any(report.refusals for report in reports)

@@ -95,7 +95,10 @@ def _between_floats(s: Spelling, result: str, source: str) -> Operation:
     encode = encoder(
         format_of(result), rounding or "rn", flush=result == "f32" and flush, clamp=clamp, finite=finite
     )
-    return single(result, [source], then(decode, encode))
+    convert = then(decode, encode)
+    if rounding == "rna":  # a GPU only cuts a NaN here, and does not make it canonical
+        return single(result, [source], lambda a: np.where(np.isnan(decode(a)), a & 0xFFFFE000, convert(a)))
+    return single(result, [source], convert)
 
 
 def _to_pair(s: Spelling, result: str, source: str) -> Operation:

@@ -135,12 +135,12 @@ def _extreme(s: Spelling) -> Operation:
 
 
 def _sign_bits(type_: str) -> Any:
-    return register_dtype(type_).type(0x8000_8000 if type_.endswith("x2") else 1 << width(type_) - 1)
+    return register_dtype(type_).type(1 << width(type_) - 1)
 
 
 def _sign(s: Spelling) -> Operation:
     type_ = s.type("f32", "f64", *HALVES)
-    if flush := s.maybe("ftz"):
+    if (flush := s.maybe("ftz")) or type_ in HALVES:  # these are arithmetic: a NaN comes out canonical
         compute = np.abs if s.mnemonic == "abs" else np.negative
         return _operation(type_, [type_], compute, encoder(format_of(type_)), flush)
     signs = _sign_bits(type_)
