@@ -46,8 +46,11 @@ def line(row):
     if "failure" in row:
         return f"{head} FAILED {row['failure']} {schedule_text(row.get('asked', {}))}"
     if "value" in row:
+        used = (
+            f", {row['registers']} registers, {row['spill_bytes']} bytes spilt" if "registers" in row else ""
+        )
         most = "" if row["most"] is None else f" (at most {row['most']:g})"
-        return f"{head} {row['value']:.3g} {row['unit']}{most}"
+        return f"{head} {row['value']:.3g} {row['unit']}{most}{used}"
     wanted = targets.ratios(row)
     parts = [
         f"{row['seconds'] * 1e6:7.1f} µs {rate_text(row):>13}",

@@ -32,7 +32,7 @@ def compares_errors(row):
 
 
 def is_met(row):
-    if "failure" in row:
+    if "failure" in row or row.get("spill_bytes"):
         return False
     if "value" in row:
         return row["most"] is None or row["value"] <= row["most"]

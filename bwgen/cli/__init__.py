@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,8 +11,10 @@ from typing import Annotated
 import typer
 
 import bwgen
-from bwgen.cli import compile, explain, run
+from bwgen.cli import bench, compile, explain, run, selftest, tune
 from bwgen.cli.options import BAD_INPUT, WRONG
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -18,6 +22,9 @@ app = typer.Typer(
 app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("explain")(explain.command)
+app.command("bench")(bench.command)
+app.command("tune")(tune.command)
+app.command("selftest")(selftest.command)
 
 
 def _version(wanted: bool) -> None:
@@ -37,13 +44,18 @@ def _bwgen(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        # The process is ours. Looking for cycles among imports and IR would take a fifth of a compile.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="bwgen")
     except bwgen.Error as error:
         from bwgen.sim.faults import Fault
 
         print(error, file=sys.stderr)
-        sys.exit(WRONG if isinstance(error, Fault) or error.code == "kernel-fault" else BAD_INPUT)
+        in_kernel = isinstance(error, Fault) or error.code in ("kernel-fault", "wrong-result")
+        sys.exit(WRONG if in_kernel else BAD_INPUT)
     except MemoryError:
         print(bwgen.Error("these sizes need more memory than there is", code="memory"), file=sys.stderr)
         sys.exit(BAD_INPUT)

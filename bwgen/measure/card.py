@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -15,16 +16,27 @@ Work = Callable[[], object]
 
 class Card:
     def __init__(self, wanted: Target | None = None) -> None:
-        gpu = find_gpu(wanted)
+        self._gpu = gpu = find_gpu(wanted)
         self.name, self.sms, self.target = gpu.name, gpu.sms, target_on(gpu, wanted)
         self.device = f"cuda:{gpu.ordinal}"
-        self._cuda = _torch().cuda
+        self._cuda = usable_torch().cuda
         self._cuda.set_device(gpu.ordinal)
         self.l2_bytes: int = self._cuda.get_device_properties(gpu.ordinal).L2_cache_size
 
     def synchronize(self) -> None:
         """Raises if a kernel has faulted, after which the process has lost the GPU."""
         self._cuda.synchronize()
+
+    @contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        """Turns torch's reports of a full GPU and of a faulted kernel into bwgen's."""
+        try:
+            yield
+        except self._cuda.OutOfMemoryError:
+            raise DeviceError(f"these sizes need more memory than {self._gpu} has", code="memory") from None
+        except RuntimeError:
+            self._gpu.synchronize(0)
+            raise
 
     def capture(self, calls: Sequence[Work], times: int) -> list[Work]:
         """For each, a graph that does it `times` times. They share memory, and must not run at once."""
@@ -52,7 +64,7 @@ class Card:
         return [start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)]
 
 
-def _torch() -> Any:
+def usable_torch() -> Any:
     fix = "install a build of torch for CUDA: `pip install 'bwgen[torch]'`"
     try:
         import torch

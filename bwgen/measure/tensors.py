@@ -5,10 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from bwgen.formats import Compressed
+from bwgen.formats import Compressed, pack
 from bwgen.runtime.kernel import Kernel
+from bwgen.spec import Spec
+
+
+def packed(spec: Spec, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """With 4- and 6-bit elements as bytes, the only form that they have on a GPU."""
+    narrow = {tensor.name for tensor in spec.tensors if tensor.format.bits < 8 and tensor.shape}
+    return {name: pack(value) if name in narrow else value for name, value in inputs.items()}
+
+
+def uploaded(inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
+    return {name: _uploaded(value, device) for name, value in inputs.items()}
+
+
+def _uploaded(value: Any, device: str) -> Any:
+    """A copy with the same strides."""
+    if isinstance(value, Compressed):
+        return Compressed(_uploaded(value.values, device), _uploaded(value.metadata, device), value.shape)
+    if not isinstance(value, np.ndarray):
+        return value
+    bits = torch.from_numpy(value.view(f"i{value.itemsize}"))
+    copy = torch.empty_strided(bits.shape, bits.stride(), dtype=bits.dtype, device=device).copy_(bits)
+    return copy.view(getattr(torch, value.dtype.name, torch.uint8))
 
 
 def bytes_of(values: Mapping[str, Any]) -> int:
@@ -37,6 +60,14 @@ def results_of(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, torch.Ten
     results |= copies()
     kernel(**{**inputs, **results})
     return results
+
+
+def agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether the two are within a rounding, and the little that another order of summation changes."""
+    if not got.is_floating_point():
+        return bool(torch.equal(got, expected))
+    rounding, wide = max(torch.finfo(got.dtype).eps, 1e-4), expected.float()
+    return bool(torch.isclose(got.float(), wide, rounding, 1e-3 * float(wide.abs().nanmean())).all())
 
 
 def largest_error(got: torch.Tensor, expected: torch.Tensor) -> float:

@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import pytest
 
+from bwgen.cli import main
 from bwgen.isa.targets import SM_90A
 
 
@@ -7,6 +10,8 @@ class PaperCard:
     """Its tensors are in host memory, so kernels are simulated. A call costs what it adds to `clock`."""
 
     name, sms, target, device, l2_bytes = "Paper", 4, SM_90A, "cpu", 1000
+
+    plain_errors = nullcontext
 
     def __init__(self):
         self.clock, self.slowdown, self.captured = 0.0, 1.0, []
@@ -31,3 +36,15 @@ class PaperCard:
 @pytest.fixture
 def card():
     return PaperCard()
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `bwgen`, and gives its exit status and all that it printed."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run

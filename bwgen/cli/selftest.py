@@ -1,0 +1,76 @@
+"""`bwgen selftest`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import bwgen
+from bwgen.cli.options import WRONG, samples, write
+
+if TYPE_CHECKING:
+    from bwgen.isa.targets import Target
+    from bwgen.measure.checks import Check
+    from bwgen.measure.selftest import Row
+
+_MOST_JOBS = 16  # each has a CUDA context of about half a gigabyte
+
+
+def command(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The report.")] = Path(
+        "bwgen-selftest.md"
+    ),
+    only: Annotated[str, typer.Option(metavar="TEXT", help="Run the checks whose names hold this.")] = "",
+    jobs: Annotated[int | None, typer.Option(min=1, help="Checks at a time; one for each core.")] = None,
+    seconds: Annotated[int, typer.Option(min=1, help="After which a check counts as hung.")] = 60,
+    timing: Annotated[bool, typer.Option(help="Time each beside cuBLAS, which needs torch.")] = True,
+) -> None:
+    """Check and time every sample and a sweep of schedules on the GPU, and write a report."""
+    from bwgen.measure import report, selftest
+    from bwgen.runtime.driver import find_gpu, target_on
+
+    gpu = find_gpu()
+    target = target_on(gpu, None)
+    checks, notes = _chosen(target, only), report.machine_lines(gpu)
+    rows: dict[str, Row] = {}
+
+    def save() -> str:
+        ordered = [rows[check.name] for check in checks if check.name in rows]
+        summary = report.summary(ordered, len(checks))
+        write(output, report.report([*notes, summary], ordered))
+        return summary
+
+    def note(found: Iterator[Row]) -> None:
+        for row in found:
+            rows[row.check.name] = row
+            save()  # at once, in case a kernel takes the machine down
+            print(f"{row.status:8}{row.check.name}: {report.speed(row) or row.text}", flush=True)
+
+    save()
+    print(*notes, sep="\n", flush=True)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the children already fill the cores
+    note(selftest.run_checks(checks, target, seconds, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)))
+    if timing and (reason := selftest.why_not_timed()):
+        notes.append(f"Not timed: {reason}")
+        print(notes[-1])
+    elif timing:
+        note(selftest.run_timings(list(rows.values()), target, seconds))
+    print(f"{save()}. The report is {output}")
+    if any(row.failed for row in rows.values()):
+        raise typer.Exit(WRONG)
+
+
+def _chosen(target: Target, only: str) -> list[Check]:
+    from bwgen.measure.checks import checks_for
+
+    if checks := [check for check in checks_for(target, samples()) if only in check.name]:
+        return checks
+    raise bwgen.Error(
+        f"no check has `{only}` in its name",
+        code="unknown-name",
+        fix="give a sample or a key, such as `stream_k`",
+    )

@@ -1,0 +1,49 @@
+"""`bwgen tune`."""
+
+from typing import Annotated
+
+import typer
+
+from bwgen.cli.bench import figure_lines, on_card
+from bwgen.cli.options import WRONG, Arch, Dims, Settings, SpecName, read_schedule
+
+
+def command(
+    spec: SpecName,
+    seconds: Annotated[int, typer.Option(min=1, help="The most to spend on the search.")] = 35,
+    arch: Arch = None,
+    dim: Dims = None,
+    settings: Settings = None,
+) -> None:
+    """Search schedules on the GPU, and keep the fastest. Keys that are set stay as they are."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from bwgen.plan.summary import schedule_lines
+    from bwgen.runtime import tuned
+
+    with on_card(spec, arch, dim, settings) as subject:
+        from bwgen.measure.tuning import Tuner
+
+        tuner = Tuner(subject, read_schedule(settings))
+        with Progress(console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("tuning", total=1)
+            outcome = tuner.search(
+                seconds,
+                lambda done, gain: progress.update(task, completed=done, description=f"{gain:.3f} x default"),
+            )
+    print(*figure_lines(subject, {"default": outcome.default, "tuned": outcome.figures}), sep="\n")
+    verdict = (
+        f"the best is {outcome.gain:.3f} x the default" if outcome.gain > 1 else "none beats the default"
+    )
+    print(f"Of {outcome.tried} schedules, {verdict}.\n", *schedule_lines(outcome.plan), "", sep="\n")
+    if tuner.planner.wanted.keys():
+        print("Paste this into the spec. It is not stored, because some of its keys were set.")
+    else:
+        card = subject.card
+        path = tuned.store(subject.spec, card.target, card.name, tuner.call, outcome.plan.schedule.keys())
+        print(f"Later builds use it for these sizes on this card. It is stored in {path}")
+    for keys, text in outcome.wrong:
+        print(f"A wrong result, which is a bug in bwgen: with {keys}, {text}")
+    if outcome.wrong:
+        raise typer.Exit(WRONG)

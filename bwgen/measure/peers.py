@@ -1,0 +1,79 @@
+"""What any spec is timed against: cuBLAS's product of the same sizes, with no scales and no epilogue."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from bwgen.isa.formats import BF16, E4M3, F16, F32, I8, Format
+from bwgen.measure.card import Card
+from bwgen.measure.tensors import bytes_of
+from bwgen.measure.timing import Side, rotation
+from bwgen.plan.call import Call
+from bwgen.spec.problem import Axis, Problem
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: int
+    m: int
+    n: int  # of all the products together
+    k: int
+
+    @staticmethod
+    def of(problem: Problem, call: Call) -> Sizes:
+        m, n, k, *batch = (call.size(problem.sizes[a]) for a in (Axis.M, Axis.N, Axis.K, *problem.batch_axes))
+        return Sizes(prod(batch), m, n * len(problem.b), k)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        return " x ".join(map(str, (self.batch, self.m, self.n, self.k)[self.batch == 1 :]))
+
+
+def bare_product(card: Card, problem: Problem, sizes: Sizes) -> tuple[str, Side]:
+    """Its name, and a side with inputs of its own. It is in bf16 where torch has nothing nearer."""
+    nearest = _nearest_type(problem)
+    tf32 = nearest is F32 and problem.precision == "tf32"
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    try:
+        return f"cuBLAS {'tf32' if tf32 else nearest}", _side(card, sizes, nearest)
+    except (RuntimeError, ValueError):  # the 8-bit products take no batch, and only some sizes
+        return f"cuBLAS {BF16}", _side(card, sizes, BF16)
+
+
+def _nearest_type(problem: Problem) -> Format:
+    widest = max((problem.a.read.tensor.format, problem.b[0].read.tensor.format), key=lambda f: f.bits)
+    if widest.bits <= 8:
+        return E4M3 if widest.is_float else I8
+    return widest if widest in (F32, F16) else BF16
+
+
+def _side(card: Card, sizes: Sizes, format: Format) -> Side:
+    def operand(rows: int) -> torch.Tensor:
+        normal = torch.randn(sizes.batch, rows, sizes.k, device=card.device).squeeze(0)
+        values = normal if format.is_float else (32 * normal).clamp(-127, 127)
+        return values.to(getattr(torch, format.dtype_name))
+
+    sets = itertools.cycle(
+        rotation(card, lambda: {"a": operand(sizes.m), "b": operand(sizes.n).mT}, bytes_of)
+    )
+    product = _product(format, torch.ones((), device=card.device))
+
+    def side(**_: object) -> torch.Tensor:
+        return product(*next(sets).values())
+
+    side()
+    return side
+
+
+def _product(format: Format, one: torch.Tensor) -> Callable[..., torch.Tensor]:
+    if format is E4M3:
+        return lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+    return lambda a, b: torch._int_mm(a, b) if format is I8 else a @ b

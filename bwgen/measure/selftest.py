@@ -1,0 +1,142 @@
+"""Runs checks on the GPU, each in a process of its own. Only the timing needs torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bwgen.errors import DeviceError, SpecError
+from bwgen.isa.targets import Target
+from bwgen.measure.card import Card, usable_torch
+from bwgen.measure.checks import Check
+from bwgen.measure.children import Failure, in_children
+from bwgen.measure.sampling import judge_sample
+from bwgen.measure.timing import Effort
+from bwgen.plan.method import choose_method
+from bwgen.runtime.kernel import Kernel, build
+from bwgen.spec import Spec, load
+from bwgen.spec.judge import judge
+from bwgen.spec.problem import Axis
+
+if TYPE_CHECKING:
+    from bwgen.measure.subject import Figures
+
+LARGE = {Axis.M: 4040, Axis.N: 3080}  # more tiles than SMs, so that rings wrap and schedulers hand out work
+TIMED = dict.fromkeys((Axis.M, Axis.N, Axis.K), 4096)
+_EFFORT = Effort(rounds=20, turn_seconds=0.002, warm_seconds=0.1)
+# The ISA leaves the last bits of these open, or the order in which their sums meet.
+_UNREPEATABLE = re.compile(r"\.approx\b|\bdiv\.full\b|\b(?:red|atom|cp\.reduce)\.\S*add\S*\.b?f\d\d")
+_card = cache(Card)
+
+
+@dataclass(frozen=True)
+class Row:
+    check: Check
+    status: str  # ok, skipped, wrong, bits (right, but not as simulated), error, crash or hang
+    text: str
+    schedule: Mapping[str, Any] = field(default_factory=dict)
+    detail: str = ""
+    figures: Figures | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("ok", "skipped")
+
+
+def run_checks(checks: Sequence[Check], target: Target, seconds: float, at_once: int) -> Iterator[Row]:
+    for check, row in in_children(partial(run_check, target), checks, seconds, at_once=at_once):
+        yield Row(check, row.kind, row.text, detail=row.detail) if isinstance(row, Failure) else row
+
+
+def run_check(target: Target, check: Check) -> Row:
+    spec = load(check.spec)
+    try:
+        choose_method(spec.problem, target)
+    except SpecError as error:
+        return Row(check, "skipped", error.message)
+    kernel = build(spec, target.name, "gpu", check.schedule, check.dims)
+    inputs = kernel.example_inputs()
+    plan, outputs = kernel.compiled_for(**inputs).plan, _outputs(kernel, inputs)
+    row = partial(Row, check, schedule=plan.schedule.keys())
+    if not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=plan.sum_bits)):
+        return row("wrong", f"at {kernel.dims}, {verdict}")
+    dims = kernel.dims | dims_at(spec, LARGE)
+    many = kernel.example_inputs(1, **dims)
+    compiled = kernel.compiled_for(**many)
+    if not (verdict := judge_sample(compiled, dims, many, _outputs(kernel, many))):
+        return row("wrong", f"at {dims}, of those judged, {verdict}", schedule=compiled.plan.schedule.keys())
+    return row(*_against_simulator(kernel, inputs, outputs))
+
+
+def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
+    return {dim: size for axis, size in sizes.items() if (dim := spec.problem.sizes[axis].dim)}
+
+
+def _outputs(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    written = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
+    results = kernel(**{**inputs, **{t.name: inputs[t.name].copy() for t in written if t.role == "inout"}})
+    return dict(zip((t.name for t in written), results if len(written) > 1 else [results], strict=True))
+
+
+def _against_simulator(
+    kernel: Kernel, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> tuple[str, str]:
+    compiled = kernel.compiled_for(**inputs)
+    if found := _UNREPEATABLE.search(compiled.ptx):
+        return "ok", f"right; bits not compared, because of `{found[0].lstrip('.')}`"
+    keys, sms = compiled.plan.schedule.keys(), kernel.call_for(**inputs).sms
+    simulated = _outputs(build(kernel.spec, kernel.arch, "sim", keys, kernel.dims, sms=sms), inputs)
+    for name, got in outputs.items():
+        bits = f"u{got.itemsize}"
+        if len(places := np.argwhere(got.view(bits) != simulated[name].view(bits))):
+            at = tuple(places[0].tolist())
+            first = (
+                f"{name}{list(at)} is {float(got[at])!r}, and {float(simulated[name][at])!r} in the simulator"
+            )
+            return "bits", f"right, but {len(places):,} of {got.size:,} elements differ: {first}"
+    return "ok", "right, with the simulator's bits"
+
+
+def why_not_timed() -> str:
+    try:
+        usable_torch()
+    except DeviceError as error:
+        return error.message
+    return ""
+
+
+def run_timings(rows: Sequence[Row], target: Target, seconds: float) -> Iterator[Row]:
+    """The rows that are right, with their figures. One process has the GPU to itself."""
+    right = [row for row in rows if row.status in ("ok", "bits")]
+    groups = [[row for row in right if row.check.spec == spec] for spec in {r.check.spec: 0 for r in right}]
+    for group, timed in in_children(partial(time_rows, target), groups, seconds, reuse=True):
+        yield from [_untimed(row, timed) for row in group] if isinstance(timed, Failure) else timed
+
+
+def _untimed(row: Row, failure: Failure) -> Row:
+    return replace(row, status=failure.kind, text=f"while timing: {failure.text}", detail=failure.detail)
+
+
+def time_rows(target: Target, rows: Sequence[Row]) -> list[Row]:
+    """Rows of one spec, in the same rounds."""
+    from bwgen.measure.subject import Subject, WrongResult
+
+    spec = load(rows[0].check.spec)
+    subject = Subject(_card(target), spec, dims_at(spec, TIMED))
+    kernels = [subject.build(row.check.schedule) for row in rows]
+    subject.assemble(kernels)
+    right, wrong = [], []
+    for row, kernel in zip(rows, kernels, strict=True):
+        try:
+            subject.check(kernel)
+            right.append((row, kernel))
+        except WrongResult as error:
+            text = f"at {subject.dims}, {error.message}"
+            wrong.append(Row(row.check, "wrong", text, subject.schedule_of(kernel)))
+    figures = subject.figures([kernel for _, kernel in right], _EFFORT)
+    return wrong + [replace(row, figures=each) for (row, _), each in zip(right, figures, strict=True)]

@@ -1,0 +1,100 @@
+"""A spec at one size with its inputs on the GPU, on which schedules are checked and timed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from bwgen.errors import ArgumentError, Error
+from bwgen.measure.assembly import assemble_all
+from bwgen.measure.card import Card
+from bwgen.measure.peers import Sizes, bare_product
+from bwgen.measure.sampling import judge_sample
+from bwgen.measure.tensors import agree, bytes_of, packed, results_of, uploaded
+from bwgen.measure.timing import FULL, Effort, Side, Timings, compare, rotation
+from bwgen.plan.call import Call
+from bwgen.runtime.arguments import inspect
+from bwgen.runtime.hosted import host_values
+from bwgen.runtime.kernel import Kernel, build
+from bwgen.spec import Spec
+from bwgen.spec.examples import example_inputs
+
+Keys = Mapping[str, Any]
+
+
+class WrongResult(Error):
+    """A kernel's result is not the reference's."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    seconds: float
+    tflops: float
+    gigabytes_per_second: float  # with each argument and result counted once
+    peer: str
+    peer_seconds: float
+    ratio: float  # the peer's time over the kernel's
+
+
+class Subject:
+    def __init__(self, card: Card, spec: Spec, dims: Mapping[str, int]) -> None:
+        self.card, self.spec, self.dims = card, spec, spec.with_dims(dims)
+        if 0 in self.dims.values():
+            raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
+        self.sizes = Sizes.of(spec.problem, Call(self.dims, card.sms))
+        self._examples = example_inputs(spec, self.dims)
+        upload = partial(uploaded, packed(spec, self._examples), card.device)
+        self.inputs = upload()  # never timed, so that an `inout` stays as it was
+        self._sets = rotation(card, upload, bytes_of)
+        self._right: dict[str, Any] = {}  # the first results that the judge passed
+
+    def build(self, schedule: Keys) -> Kernel:
+        return build(self.spec, self.card.target.name, schedule=schedule, dims=self.dims, sms=self.card.sms)
+
+    def schedule_of(self, kernel: Kernel) -> Keys:
+        return kernel.compiled_for(**self.inputs).plan.schedule.keys()
+
+    def assemble(self, kernels: list[Kernel]) -> None:
+        assemble_all(partial(kernel.compiled_for, **self.inputs) for kernel in kernels)
+
+    def check(self, kernel: Kernel) -> None:
+        """Raises WrongResult. The judge is spared if every element agrees with a result that it passed."""
+        results = results_of(kernel, self.inputs)
+        if self._right and all(agree(result, self._right[name]) for name, result in results.items()):
+            return
+        others = self._on_host(self._right) if self._right else None
+        compiled = kernel.compiled_for(**self.inputs)
+        verdict = judge_sample(compiled, self.dims, self._examples, self._on_host(results), others)
+        if not verdict:
+            raise WrongResult(f"of those judged, {verdict}", code="wrong-result")
+        self._right = self._right or results
+
+    def compare(self, sides: Mapping[str, Side], effort: Effort = FULL) -> Timings:
+        return compare(self.card, sides, self._sets, effort)
+
+    def figures(self, kernels: list[Kernel], effort: Effort = FULL) -> list[Figures]:
+        """Of kernels that have been checked."""
+        peer, side = self._peer
+        ours = {str(number): kernel for number, kernel in enumerate(kernels)}
+        timings = self.compare({**ours, peer: side}, effort)
+        moved = bytes_of(self.inputs) + bytes_of(self._right)
+        return [
+            Figures(
+                seconds := timings.seconds(name),
+                self.sizes.operations / seconds / 1e12,
+                moved / seconds / 1e9,
+                peer,
+                timings.seconds(peer),
+                timings.ratio(peer, name),
+            )
+            for name in ours
+        ]
+
+    @cached_property
+    def _peer(self) -> tuple[str, Side]:
+        return bare_product(self.card, self.spec.problem, self.sizes)
+
+    def _on_host(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        return host_values(inspect(self.spec, self.dims, {**self.inputs, **results}), but="in")
