@@ -109,14 +109,18 @@ def registers(compiled: Compiled) -> Section:
         parts.append(Part(name, start, 32 * warps * each, warps // WARPGROUP))
         rows.append((name, 32 * warps, each, parts[-1].size))
         start += parts[-1].size
-    text = f"Every thread starts with {roles.launch_registers}"
+    text = f"At launch, each thread can have {roles.launch_registers}"
     moved = any(each != roles.launch_registers for *_, each in groups)
-    text += "; `setmaxnreg` then moves them to the warps that hold sums." if moved else ", and keeps them."
+    text += (
+        "; `setmaxnreg` then moves them to the warps that hold sums."
+        if moved
+        else ", which is enough for every role."
+    )
     return Section(
         "Registers",
         [
-            Map("An SM", "registers", REGISTERS, parts),
-            Table(("Warps", "Threads", "Each", "In all"), rows),
+            Map("The budget of an SM", "registers", REGISTERS, parts),
+            Table(("Warps", "Threads", "Most in each", "In all"), rows),
             " ".join([text, *_assembled(compiled)]),
         ],
     )

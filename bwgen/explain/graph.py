@@ -6,24 +6,13 @@ from dataclasses import dataclass
 
 from bwgen.explain.document import counted, joined
 from bwgen.explain.pipelines import expected_bytes
-from bwgen.explain.structure import warps_of
+from bwgen.explain.structure import in_flow, warps_of
 from bwgen.plan.memory import Box
 from bwgen.plan.pipelines import Pipeline
 from bwgen.plan.plan import Plan
 from bwgen.plan.roles import PURPOSES, WARPGROUP, Step
 from bwgen.spec.problem import Axis
 
-_FLOW = (
-    Step.SCHEDULE,
-    Step.COPY,
-    Step.LOAD,
-    Step.TALLY,
-    Step.RELAY,
-    Step.TRANSFORM,
-    Step.MULTIPLY,
-    Step.MATH,
-    Step.EPILOGUE,
-)
 _WIDTH, _PITCH, _GAP, _LINE = 156, 180, 72, 17  # pixels
 _LEAST_WIDTH = 900
 _LONGEST = 21  # characters in a line of a node
@@ -64,10 +53,10 @@ def graph(plan: Plan) -> Graph:
         role.step: Node(
             "role",
             role.step,
-            [f"warp{'s' * (role.warps > 1)} {warps_of(role)}", f"{role.registers} registers"],
+            [f"warp{'s' * (role.warps > 1)} {warps_of(role)}", f"≤ {role.registers} registers"],
             PURPOSES[role.step],
         )
-        for role in sorted(plan.roles.all, key=lambda role: _FLOW.index(role.step))
+        for role in in_flow(plan)
     }
     rings = {pipeline.name: _ring(plan, pipeline) for pipeline in plan.pipelines}
     sources = _memory([stream.read.tensor.name for stream in plan.operands.streams])

@@ -33,5 +33,4 @@ def page(explanation: Explanation, seed: int = 0) -> str:
         graph=graph(compiled.plan),
         run=run,
         lanes=timeline(compiled, run.report) if run else [],
-        seed=seed,
     )

@@ -8,8 +8,20 @@ from bwgen.plan.memory import Box
 from bwgen.plan.method import Conversion
 from bwgen.plan.operands import Feed, Stream
 from bwgen.plan.plan import Plan
-from bwgen.plan.roles import PURPOSES, Role
+from bwgen.plan.roles import PURPOSES, Role, Step
 from bwgen.plan.schedule import Schedule, written
+
+_FLOW = (
+    Step.SCHEDULE,
+    Step.COPY,
+    Step.LOAD,
+    Step.TALLY,
+    Step.RELAY,
+    Step.TRANSFORM,
+    Step.MULTIPLY,
+    Step.MATH,
+    Step.EPILOGUE,
+)
 
 
 def schedule(plan: Plan, wanted: Schedule) -> Section:
@@ -51,6 +63,11 @@ def _work(plan: Plan) -> str:
     return f"A unit of work is {counted(tiles, 'tile')}{parts}. Scheduler: {work.source.value}."
 
 
+def in_flow(plan: Plan) -> list[Role]:
+    """The roles in the order that data passes through them."""
+    return sorted(plan.roles.all, key=lambda role: _FLOW.index(role.step))
+
+
 def warps_of(role: Role) -> str:
     last = role.first_warp + role.warps - 1
     return f"{role.first_warp}-{last}" if role.warps > 1 else str(last)
@@ -80,7 +97,7 @@ def streams(plan: Plan) -> Section:
     ]
     blocks: list[str | Table] = [
         Table(("Stream", "Tensor", "Layout", "Bytes", "Transport"), loads, "Into each stage of each CTA"),
-        " ".join(map(_feed, operands.feeds)),
+        f"The tensor cores find {'; '.join(map(_feed, operands.feeds))}.",
     ]
     if slices:
         blocks.append(
@@ -99,13 +116,13 @@ def _transport(stream: Stream) -> str:
         text += f", in {box.slices} slices"
     if stream.cadence > 1:
         text += f", once in {stream.cadence} stages"
-    return text + (", evicted first from L2" if stream.evict_first else "")
+    return text
 
 
 def _feed(feed: Feed) -> str:
     change = "" if feed.conversion is Conversion.KEEP else f", {feed.conversion.value}"
     copied = f", and `{feed.companion.stream.name}` in tensor memory" if feed.companion else ""
-    return f"The tensor cores find `{feed.stream.name}` {feed.place.value}{change}{copied}."
+    return f"`{feed.stream.name}` {feed.place.value}{change}{copied}"
 
 
 def _passage(staged: Staged, direction: str) -> str:

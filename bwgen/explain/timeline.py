@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from bwgen.compiler import Compiled
+from bwgen.explain.structure import in_flow
 from bwgen.sim import Event, Report
 
 _EVERYONE = ("barrier 0", "cluster barrier")
@@ -26,7 +27,6 @@ _WORK = {  # by a part of the instruction
     "st.async": "st.async",
     ".global.shared": "TMA store",
     "cp.async.bulk": "TMA",
-    "cp.async.c": "cp.async",
 }
 
 
@@ -70,7 +70,7 @@ def timeline(compiled: Compiled, report: Report) -> list[Lane]:
     finishing = plan.geometry.fragment.warps
     lanes = [
         Lane(role.step, warp, _steps(report.events[cta, warp], lines))
-        for role in plan.roles.all
+        for role in in_flow(plan)
         for warp in range(role.first_warp, role.first_warp + role.warps, finishing)
     ]
     _place(lanes)
@@ -95,11 +95,22 @@ def _steps(events: Sequence[Event], lines: Sequence[str]) -> list[Step]:
 
 
 def _each_step(events: Sequence[Event], lines: Sequence[str]) -> Iterator[Step]:
+    # Lanes that have branched apart pass a wait separately, and the warp is through when the last of them is.
+    last = {(event.line, event.name, event.phase): event for event in events}
     blocked = False
     for event in events:
+        if (
+            event.kind == "wait"
+            and event.phase is not None
+            and last[event.line, event.name, event.phase] is not event
+        ):
+            blocked = False
+            continue
         instruction = lines[event.line - 1].strip()
         work = next((name for part, name in _WORK.items() if part in instruction), event.kind)
-        if event.kind in ("arrive", "commit"):
+        if event.kind == "commit" and instruction.startswith("cp.async"):
+            yield Step("signal", f"cp.async → {event.name}", event, instruction, barrier=event.name)
+        elif event.kind in ("arrive", "commit"):
             yield Step("signal", f"{event.kind} {event.name}", event, instruction, barrier=event.name)
         elif event.kind == "wait" and work == "wait":
             yield Step("wait", f"wait {event.name}", event, instruction, barrier=event.name, blocked=blocked)

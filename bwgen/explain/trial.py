@@ -18,17 +18,22 @@ from bwgen.spec.examples import example_inputs
 from bwgen.spec.problem import Axis
 
 _UNITS = 2  # of work, so that one's epilogue meets the next one's MMAs
+_SEEDS = 8
 _MOST_ELEMENTS, _MOST_PRODUCTS = 2**25, 2**32  # a few seconds
 
 
 @dataclass(frozen=True)
 class Trial:
     dims: Mapping[str, int]
+    seed: int
     report: Report
 
 
 def trial(compiled: Compiled, planned: Mapping[str, int], seed: int = 0) -> Trial | None:
-    """On a GPU that holds one cluster. None if the sizes that the spec fixes are too large, or empty."""
+    """On a GPU that holds one cluster, of the preferred shape.
+
+    None if the sizes that the spec fixes are too large, or empty.
+    """
     spec, plan = compiled.spec, compiled.plan
     for dims in _sizes(plan, planned):
         call = Call(dims, plan.cluster.size)
@@ -43,8 +48,12 @@ def trial(compiled: Compiled, planned: Mapping[str, int], seed: int = 0) -> Tria
             continue
         if launch is None:
             break
-        # The page is of the preferred shape of cluster.
-        return Trial(dims, launch.run(seed=seed, trace=True, fallback_cluster=None))
+        # Where launch control refuses a request, a second cluster does the work that the first should show.
+        for tried in range(seed, seed + _SEEDS):
+            report = launch.run(seed=tried, trace=True, fallback_cluster=None)
+            if not report.refusals:
+                break
+        return Trial(dims, tried, report)
     return None
 
 

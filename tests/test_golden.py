@@ -1,0 +1,69 @@
+"""Every sample's PTX is as tests/golden has it, and assembles cleanly. Running this file updates them."""
+
+from pathlib import Path
+
+import pytest
+
+import bwgen
+from bwgen.cli.options import samples
+from bwgen.isa.targets import TARGETS
+from bwgen.runtime.nvrtc import assemble
+from bwgen.spec import load
+
+GOLDEN = Path(__file__).with_name("golden")
+STORED = ("sm_100a", "sm_90a")  # sm_103a's differs from sm_100a's only in its name
+LACKS = {"sm_90a": ("mxfp8", "nvfp4", "sparse"), "sm_103a": ("int8",)}
+LARGE = 4096  # where the compiler picks its largest tiles
+SAMPLES = samples()
+
+
+def kernels(targets):
+    return [(sample, arch) for sample in SAMPLES for arch in targets if sample not in LACKS.get(arch, ())]
+
+
+def golden_file(sample, arch):
+    return GOLDEN / f"{sample}.{arch}.ptx"
+
+
+def ptx_of(sample, arch):
+    return bwgen.compile(SAMPLES[sample], arch).ptx
+
+
+@pytest.mark.parametrize(("sample", "arch"), kernels(STORED))
+def test_the_ptx_of_a_sample_is_its_golden_file(sample, arch):
+    stored, ptx = golden_file(sample, arch).read_text(encoding="utf-8"), ptx_of(sample, arch)
+    assert ptx.splitlines() == stored.splitlines(), "if the change is meant, run `make golden`"
+
+
+def test_there_is_no_other_golden_file():
+    assert set(GOLDEN.iterdir()) == {golden_file(*kernel) for kernel in kernels(STORED)}
+
+
+@pytest.mark.parametrize(("sample", "arch"), [(sample, arch) for arch in LACKS for sample in LACKS[arch]])
+def test_a_sample_is_left_out_only_where_its_target_lacks_the_instruction(sample, arch):
+    with pytest.raises(bwgen.SpecError) as refused:
+        ptx_of(sample, arch)
+    assert refused.value.code == "target-lacks"
+
+
+@pytest.mark.parametrize("size", ["example", "large"])
+@pytest.mark.parametrize(("sample", "arch"), kernels(TARGETS))
+def test_a_sample_assembles_with_no_spill_and_no_note(sample, arch, size):
+    pytest.importorskip("cuda.bindings")
+    spec = load(SAMPLES[sample])
+    # Counts of batches and of experts stay as they are.
+    dims = {name: LARGE for name, example in spec.dims.items() if size == "large" and example > 16}
+    compiled = bwgen.compile(spec, arch, dims=dims)
+    assembled = assemble(compiled.kernel_source, compiled.target)
+    assert assembled.registers > 0, "the log was not understood"
+    assert (assembled.spill_bytes, assembled.notes) == (0, ())
+
+
+if __name__ == "__main__":
+    texts = {golden_file(*kernel): ptx_of(*kernel) for kernel in kernels(STORED)}
+    GOLDEN.mkdir(exist_ok=True)
+    for stale in set(GOLDEN.glob("*.ptx")) - set(texts):
+        stale.unlink()
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
+    print(f"Wrote {len(texts)} files in tests/golden")
