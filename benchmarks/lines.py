@@ -29,12 +29,8 @@ def rate_text(row):
     return f"{row['tflops']:,.0f} TFLOP/s" if "tflops" in row else ""
 
 
-def error_text(row):
-    if not targets.compares_errors(row):
-        return ""
-    return f"error {row['error']:.2e}, " + ", ".join(
-        f"{peer} {e:.2e}" for peer, e in row["peer_errors"].items()
-    )
+def peer_errors_text(row):
+    return ", ".join(f"{peer} {error:.2e}" for peer, error in row["peer_errors"].items())
 
 
 def _mark(met):
@@ -59,7 +55,7 @@ def line(row):
             for peer, ratio in row["ratios"].items()
         ),
         *(f"{peer} FAILED {text}" for peer, text in row.get("peer_failures", {}).items()),
-        error_text(row),
+        f"error {row['error']:.2e}, {peer_errors_text(row)}" if targets.compares_errors(row) else "",
         schedule_text(row.get("schedule", {})),
     ]
     return head + "  ".join(filter(None, parts))

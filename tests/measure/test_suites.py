@@ -1,10 +1,11 @@
+import json
 from dataclasses import replace
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import cases, gpu, lines, targets  # noqa: E402
+from benchmarks import cases, gpu, lines, report, targets  # noqa: E402
 
 
 def small(name):
@@ -14,7 +15,13 @@ def small(name):
     return replace(case, dims={dim: sizes[dim] for dim in case.dims}, peers=peers)
 
 
-@pytest.mark.parametrize("name", {(case.spec): name for name, case in cases.CASES.items()}.values())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (not name.startswith(("gelu", "experts"))))
+        for name in {case.spec: name for name, case in cases.CASES.items()}.values()
+    ],
+)
 def test_a_case_and_its_peers_compute_the_same_thing(card, name):
     (row,) = gpu.measure(card, small(name))
     assert "failure" not in row, row["detail"]
@@ -38,3 +45,21 @@ def test_a_refused_schedule_and_a_missing_peer_leave_the_others_to_be_timed(card
     assert "shared memory" in refused["failure"]
     assert timed["schedule"]["stages"] == 2
     assert (list(timed["ratios"]), list(timed["peer_failures"])) == (["cuBLAS"], ["absent"])
+
+
+def test_the_report_fills_only_its_marked_blocks_and_names_the_card_and_what_missed(card, tmp_path):
+    pytest.importorskip("matplotlib")
+    row = gpu.measure(card, small("dense 1024x1024x1024"))[0] | {"machine": card.name}
+    rows = [row | {"case": case, "ratios": {"cuBLAS": ratio}} for case, ratio in (("slow", 0.5), ("fast", 2))]
+    (tmp_path / "dense.json").write_text(json.dumps(rows))
+    marks = "<!-- {0} figures -->\nold {0}\n<!-- /{0} figures -->\n"
+    (tmp_path / "performance.md").write_text(f"prose\n{marks.format('gpu')}{marks.format('other')}")
+    report.render([tmp_path], tmp_path)
+    page = (tmp_path / "performance.md").read_text()
+    assert page.startswith("prose") and "old other" in page and "old gpu" not in page
+    assert [line.split(" | ")[1] for line in page.splitlines() if "missed" in line] == [
+        "slow",
+        "geometric mean",
+    ]
+    assert "**1.000** cuBLAS" in page
+    assert card.name in page and card.name in (tmp_path / "performance.svg").read_text()
