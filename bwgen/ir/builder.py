@@ -88,7 +88,7 @@ class Builder:
             self.emit(ops.Descriptor((result,), title, layout.width, entries))
             return result
 
-        return self.once((layout, *fields.items()), make)
+        return self.once((name, layout, *fields.items()), make)
 
     # Arithmetic
 
@@ -298,12 +298,12 @@ class Builder:
             self.emit(ops.SyncWarp())
 
     @contextmanager
-    def loop(self, name: str, again: Condition = True, unroll: bool = False) -> Iterator[str]:
-        """Repeats while `again`, which the body writes, holds. Yields the label that `leave` takes."""
+    def loop(self, name: str, until: Condition = False, unroll: bool = False) -> Iterator[str]:
+        """Repeats until the body makes `until` true. With no `until`, it ends by `leave` on the label it yields."""
         label = self._label(name)
         with self._nested() as body:
             yield label
-        self.emit(ops.Loop(label, body, again, unroll))
+        self.emit(ops.Loop(label, body, until, unroll))
 
     def leave(self, label: str, condition: Condition) -> None:
         if condition is not False:
@@ -320,9 +320,9 @@ class Builder:
         ):
             yield start
             return
-        counter, again = self.register(Type.I32, name), self.register(Type.PRED)
+        counter, done = self.register(Type.I32, name), self.register(Type.PRED)
         self.assign(counter, start)
-        with self.loop(name, again):
+        with self.loop(name, until=done):
             yield counter
             self.update(counter, "add.s32", counter, step)
-            self.update(again, "setp.lt.s32", counter, stop)
+            self.update(done, "setp.ge.s32", counter, stop)

@@ -49,11 +49,11 @@ class When(Op, family="control"):
 
 
 class Loop(Op, family="control"):
-    """Runs `body`, and again while `again` holds."""
+    """Runs `body`, and again unless it has made `until` true."""
 
     label: str
     body: list[Op]
-    again: Condition
+    until: Condition
     unroll: bool
 
 

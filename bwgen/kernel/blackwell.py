@@ -55,9 +55,20 @@ def epilogue(k: Kernel) -> None:
         if k.geometry.run_steps:
             finisher.finish(tile, _promote(k, seat, tile, sums, lanes))
         else:
-            with sums.next() as slot:
-                finisher.finish(tile, TmemSums(k, seat, lanes + slot * k.plan.accumulator_columns))
+            _finish_from_tmem(k, seat, tile, sums, lanes, finisher)
     finisher.close()
+
+
+def _finish_from_tmem(k: Kernel, seat: Seat, tile: Tile, sums: Ring, lanes: Reg, finisher: Finisher) -> None:
+    slot, holds = sums.acquire(), k.b.variable("holds_sums", True)
+
+    def release() -> None:
+        sums.release(slot)
+        k.b.assign(holds, False)
+
+    finisher.finish(tile, TmemSums(k, seat, lanes + slot * k.plan.accumulator_columns, release))
+    with k.b.when(holds, "unread"):  # the warp lies outside the result, or another finishes its sums
+        sums.release(slot)
 
 
 def _promote(k: Kernel, seat: Seat, tile: Tile, sums: Ring, lanes: Reg) -> RegisterSums:

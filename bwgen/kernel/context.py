@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from bwgen.ir import ops
 from bwgen.ir.builder import Builder
 from bwgen.ir.values import Int, Reg, Type
 from bwgen.kernel.peers import Peers
@@ -86,6 +87,10 @@ class Kernel:
         if isinstance(start, int):
             return base + start
         return base + self._parameter(f"{workspace.part}_offset", launch.Integer(start, 64), Type.I64)
+
+    def follow_earlier_kernel(self) -> None:
+        """No global access may come before this. Once the earlier kernel is done, it passes at once."""
+        self.b.once("followed", lambda: self.b.emit(ops.GridDependency("wait")))
 
     def region(self, name: str) -> Reg:
         return self.shared + self.plan.shared_at[name]

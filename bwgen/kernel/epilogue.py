@@ -22,6 +22,7 @@ from bwgen.spec.problem import Axis, Expr
 class Finisher:
     def __init__(self, k: Kernel, seat: Seat, step: Step) -> None:
         self.k, self.b, self.seat, self.plan = k, k.b, seat, k.plan.epilogue
+        k.b.emit(ops.GridDependency("launch_dependents"))
         self.inputs = _Inputs(k, seat, step) if self.plan.inputs else None
         self.outputs = _Outputs(k, seat)
         self.combiner = Combiner(k, seat) if k.plan.work.combines else None
@@ -48,7 +49,7 @@ class Finisher:
                     self.inputs.start(tile)
             for reducer in self.reducers:
                 reducer.start(tile)
-            for slice in sums.slices():
+            for slice in sums.slices(last_time=True):
                 self._slice(tile, slice)
             for reducer in self.reducers:
                 reducer.finish(tile)

@@ -17,7 +17,9 @@ from bwgen.plan.roles import Step
 from bwgen.plan.shared import Blocks
 from bwgen.spec.problem import Axis
 
-_EVICTIONS = ("evict_first", "evict_normal")
+# What CUTLASS passes for no hint. The policy `evict_normal` is not the same: on an H100 it cost a quarter of
+# the speed of kernels that L2 bounds.
+_NO_POLICY = 1 << 60
 _Copy = tuple[Int, tuple[Int, ...]]  # an offset within the stream's place in a stage, and coordinates
 
 
@@ -41,6 +43,7 @@ def load(k: Kernel) -> None:
         _Loader(k, s, s.transport, stages) for s in k.plan.operands.streams if isinstance(s.transport, Box)
     ]
     with each_tile(k, Step.LOAD) as tile, b.elected():
+        k.follow_earlier_kernel()  # only here, so that finding the first tile overlaps that kernel too
         outers = [loader.outer(tile) for loader in loaders]
         with tile.steps() as step:
             due = [is_due(k, tile, loader.stream, step) for loader in loaders]
@@ -73,8 +76,8 @@ class _Loader:
         """An operand that only one unit reads would push out of L2 the one that they all do."""
         b, other = self.b, Axis.N if self.stream.side is Axis.M else Axis.M
         readers = self.k.integer(f"units_{other.value}", Grid(self.k).units_along[other])
-        once, often = (b.compute(f"createpolicy.fractional.L2::{p}.b64", Type.I64, 1.0) for p in _EVICTIONS)
-        return b.named(f"{self.stream.name}_policy", b.select(b.equals(readers, 1), once, often))
+        once = b.compute("createpolicy.fractional.L2::evict_first.b64", Type.I64, 1.0)
+        return b.named(f"{self.stream.name}_policy", b.select(b.equals(readers, 1), once, _NO_POLICY))
 
     def outer(self, tile: Tile) -> tuple[Int, ...]:
         """The coordinates that stay the same along K: the row, then the outer axes."""

@@ -116,6 +116,7 @@ def _play(k: Kernel, role: Role, done: str) -> None:
     with b.section(role.step, str(role)), b.when(last or k.warp < role.first_warp + role.warps, "role"):
         if role.warps > 1:
             _set_registers(k, role.registers)
+            k.follow_earlier_kernel()
         _STEPS[role.step](k)
         b.leave(done, not last)
 
@@ -123,11 +124,8 @@ def _play(k: Kernel, role: Role, done: str) -> None:
 def _tear_down(k: Kernel) -> None:
     """A pair frees its columns together, once both CTAs are done with them."""
     b, plan, group = k.b, k.plan, k.geometry.cta_group
-    if plan.tmem:
-        b.emit(ops.FenceTmem("before"))
     b.emit(ops.SyncCluster("release") if group == 2 else ops.SyncThreads(0, plan.roles.threads))
     retire_barriers(k)
     if plan.tmem:
         with b.when(_is_warp(k, _TMEM_WARP), "free"):
-            b.emit(ops.FenceTmem("after"))
             b.emit(ops.Deallocate(k.tmem("sums"), plan.tmem_columns, group))

@@ -76,10 +76,9 @@ class Ring:
         b, depth = self.b, self.pipeline.depth
         slot = self._first + (b.named("slot", b.held(self._slot)) if depth > 1 else 0)
         if self._waits_on in self.pipeline.barriers:
-            barrier, passed, waiting = self._barrier(self._waits_on, slot), *b.registers(2, Type.PRED)
-            with b.loop(f"wait_{self.pipeline.name}_{self._waits_on}", again=waiting, unroll=True):
+            barrier, passed = self._barrier(self._waits_on, slot), b.register(Type.PRED)
+            with b.loop(f"wait_{self.pipeline.name}_{self._waits_on}", until=passed, unroll=True):
                 b.emit(ops.TryWait((passed,), at(barrier), self._parity))
-                b.update(waiting, "not.pred", passed)
             if any(map(self.pipeline.fences_tmem, self.ends)):
                 b.emit(ops.FenceTmem("after"))
         if depth == 1:

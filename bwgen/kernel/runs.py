@@ -29,6 +29,7 @@ class Runs:
 
     def __init__(self, k: Kernel, run: Run, unit_rows: int) -> None:
         self.k, self.b, self.ends, self.unit_rows = k, k.b, run.ends, unit_rows
+        k.follow_earlier_kernel()
         self.count, self.rows = k.extent(run.ends.shape[0]), k.size(run.axis)
 
     def _end(self, run: Reg) -> Reg:

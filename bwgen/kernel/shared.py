@@ -77,7 +77,8 @@ class Descriptors:
         return Descriptors(k, name, leading, stride, tile.swizzle)
 
     def at(self, start: Reg, offset: int) -> Reg:
-        return self.b.compute("mov.b64", Type.I64, (self._low + start + offset // _UNIT, self._high))
+        # A 64-bit addition is one uniform instruction, where a new low word and a copy of the high one are two.
+        return self.b.compute("mov.b64", Type.I64, (self._low + start, self._high)) + offset // _UNIT
 
 
 def unswizzled_offset(tile: SharedTile, row: int, column: int) -> int:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Protocol
 
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, Type, at
-from bwgen.isa.formats import F16, F32, I32, Format
+from bwgen.isa.formats import F16, F32, I32
 from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.tiles import Tile
@@ -80,7 +80,7 @@ class Slice:
 
 
 class Sums(Protocol):
-    def slices(self) -> Iterator[Slice]: ...
+    def slices(self, last_time: bool = False) -> Iterator[Slice]: ...
 
     def replace(self, slice: Slice, values: list[list[Reg]]) -> None: ...
 
@@ -109,7 +109,7 @@ class RegisterSums:
         )
         return [register for (_, column), register in held if first <= column < first + columns]
 
-    def slices(self) -> Iterator[Slice]:
+    def slices(self, last_time: bool = False) -> Iterator[Slice]:
         columns, parts = self.k.plan.epilogue.columns, self.seat.fragment.parts
         for index in range(self.seat.all_slices):
             band, part, first = self.seat.place(index)
@@ -172,8 +172,11 @@ class RegisterSums:
 class TmemSums:
     """Slices of tensor memory are a loop on the GPU, since it has addresses and registers have none."""
 
-    def __init__(self, k: Kernel, seat: Seat, accumulator: Reg, format: Format | None = None) -> None:
-        self.k, self.seat, self.format = k, seat, format or k.plan.method.sums
+    def __init__(
+        self, k: Kernel, seat: Seat, accumulator: Reg, release: Callable[[], None] | None = None
+    ) -> None:
+        """`release` is called as soon as the last slice has been read for the last time."""
+        self.k, self.seat, self.format, self.release = k, seat, k.plan.method.sums, release
         # Folded sums have the right half in other lanes; otherwise it is in other columns.
         self.start = accumulator + (0 if k.geometry.folded else seat.column_warp * seat.fragment.span)
 
@@ -196,10 +199,14 @@ class TmemSums:
     def _feeds(self, part: Int) -> list[Int]:
         return [part + first for first in range(0, len(self.k.plan.operands.b), self.seat.fragment.parts)]
 
-    def slices(self) -> Iterator[Slice]:
+    def slices(self, last_time: bool = False) -> Iterator[Slice]:
         with self.k.b.count("slice", 0, self.seat.all_slices) as index:
             _, part, first = self.seat.place(index)
-            yield Slice(index, 0, self.load(self._feeds(part), first, self.k.plan.epilogue.columns))
+            values = self.load(self._feeds(part), first, self.k.plan.epilogue.columns)
+            if last_time and self.release:
+                with self.k.b.when(self.k.b.equals(index, self.seat.all_slices - 1), "last_slice"):
+                    self.release()
+            yield Slice(index, 0, values)
 
     def replace(self, slice: Slice, values: list[list[Reg]]) -> None:
         _, part, first = self.seat.place(slice.index)

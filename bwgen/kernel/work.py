@@ -19,10 +19,7 @@ from bwgen.plan.work import Source
 @contextmanager
 def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda: None) -> Iterator[Tile]:
     """The whole warp runs this. Work is named by a CTA of the grid, so it does not matter how CTAs were clustered."""
-    b, cluster = k.b, k.plan.cluster
-    if k.problem.run:
-        _follow_earlier_kernel(k, step)
-    decoder = Decoder(k, Grid(k))
+    b, cluster, decoder = k.b, k.plan.cluster, Decoder(k, Grid(k))
     responses = Ring.consumer(k, "work", step) if Step.SCHEDULE in k.plan.roles else None
     x, y = b.variable("work_x", b.special("ctaid.x")), b.variable("work_y", b.special("ctaid.y"))
     with b.loop("tiles") as done:
@@ -34,11 +31,8 @@ def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda
         if responses and k.problem.run:  # the grid is then an upper bound
             exists = unit < decoder.limit
         place = (column % cluster.x, b.held(y)) if k.plan.fallback else (k.peers.x, k.peers.y)
-        tile = decoder.tile(whole, share, *place)
-        if not k.problem.run and step not in (Step.MULTIPLY, Step.RELAY):
-            _follow_earlier_kernel(k, step)  # only now, so that the divisions above overlap it too
         with b.when(exists, "tile"):
-            yield tile
+            yield decoder.tile(whole, share, *place)
         if responses is None:
             b.assign(x, column + b.special("nctaid.x"))
         else:
@@ -46,13 +40,6 @@ def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda
             with responses.next() as slot:
                 more = _read_response(k, _response(k, slot), x, y)
             b.leave(done, b.negation(more))
-
-
-def _follow_earlier_kernel(k: Kernel, step: Step) -> None:
-    """No global access comes before this. After the first time, it passes at once."""
-    k.b.emit(ops.GridDependency("wait"))
-    if step in (Step.EPILOGUE, Step.MATH):
-        k.b.emit(ops.GridDependency("launch_dependents"))
 
 
 def _response(k: Kernel, slot: Int) -> Reg:
@@ -90,6 +77,7 @@ def _cancel(k: Kernel, requests: Ring) -> None:
 def _count(k: Kernel, requests: Ring) -> None:
     """Every cluster is refused once, so a launch counts to its number of units, where the counter wraps to 0."""
     b, size, counter = k.b, k.plan.cluster.size, k.counters(1)
+    k.follow_earlier_kernel()
     with requests.next(expect=4) as slot:
         taken = b.variable("taken", 0)
         with b.when(b.equals(k.lane, 0), "count"):
