@@ -90,7 +90,10 @@ def encoder(
         result = values.astype(dtype, copy=False)
         if flush:
             result = _flushed(result, least).astype(dtype)
-        return np.where(values != values, nan, result.view(codes))
+        is_nan = values != values
+        if 1 in is_nan.tobytes() or dtype.itemsize == 1:  # np.where is slow, but also widens a byte
+            return np.where(is_nan, nan, result.view(codes))
+        return result.view(codes)
 
     return encode
 

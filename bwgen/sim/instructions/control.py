@@ -7,7 +7,7 @@ from math import prod
 from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Step, family, nothing
 from bwgen.sim.faults import Fault
 from bwgen.sim.grid import REGISTERS
-from bwgen.sim.machine import GRID_COLUMN, Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import GRID_COLUMN, Cta, Strand, wake_all
 from bwgen.sim.syntax import Name
 from bwgen.sim.values import Value, lanes_of
 

@@ -14,7 +14,7 @@ from bwgen.sim.faults import Fault
 from bwgen.sim.grid import MAX_SHARED_BYTES
 from bwgen.sim.instructions.loads import write
 from bwgen.sim.instructions.queues import Queue
-from bwgen.sim.machine import Cluster, Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import Cluster, Cta, Strand, wake_all
 from bwgen.sim.ordering import STORE, TMEM_FREE, TMEM_LOAD, TMEM_STORE, Access
 from bwgen.sim.syntax import Operand
 from bwgen.sim.tmem import COLUMNS, LANES, Pattern, TensorMemory, pattern
