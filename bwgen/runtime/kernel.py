@@ -133,11 +133,11 @@ class Kernel:
         """Launch, and judge each element of the results against the reference, as `bwgen run` does."""
         given = self._named(args, kwargs)
         before = inspect(self.spec, self.dims, given)
+        sum_bits = self.compiled_for(**given).plan.sum_bits
         inputs, results = host_values(before, but="out"), self(**given)
         names = [tensor.name for tensor in self.spec.tensors if tensor.role != "in"]
         given |= zip(names, results if len(names) > 1 else [results], strict=True)
         outputs = host_values(inspect(self.spec, self.dims, given), but="in")
-        sum_bits = self.compiled_for(**given).plan.sum_bits
         return judge(self.spec, before.dims, inputs, outputs, sum_bits=sum_bits)
 
     def call_for(self, /, *args: Any, **kwargs: Any) -> Call:

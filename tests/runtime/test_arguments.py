@@ -234,6 +234,7 @@ def test_jax_arrays_give_jax_arrays_and_are_never_written():
     assert isinstance(new, jax.Array) and isinstance(db, jax.Array)
     assert_array_equal(new, 1 + product(dy.T, x.T))
     assert_array_equal(dw, np.ones((24, 40)))
+    assert kernel.check(dy, x, dw).passed
     with pytest.raises(bwgen.ArgumentError, match="being traced"):
         jax.jit(kernel)(dy, x, dw)
 
