@@ -27,7 +27,10 @@ def command(
     if html:
         from bwgen.explain.page import page
 
-        write(html, page(explanation, seed), loaded)
+        if str(html) == "-":
+            typer.echo(page(explanation, seed).encode(), nl=False)
+        else:
+            write(html, page(explanation, seed), loaded)
     else:
         from bwgen.explain.terminal import show
 
