@@ -29,7 +29,10 @@ def command(
     seconds: Annotated[int, typer.Option(min=1, help="After which a check counts as hung.")] = 60,
     timing: Annotated[bool, typer.Option(help="Time each beside cuBLAS, which needs torch.")] = True,
 ) -> None:
-    """Check and time every sample and a sweep of schedules on the GPU, and write a report."""
+    """Test bwgen on this GPU, and write a report.
+
+    It checks and times every sample, and a sweep of schedules.
+    """
     from bwgen.measure import report, selftest
     from bwgen.runtime.driver import find_gpu, target_on
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 
 from bwgen.compiler import Compiler
+from bwgen.errors import DeviceError
 from bwgen.measure.subject import Figures, Keys, Subject, WrongResult
 from bwgen.measure.timing import Effort
 from bwgen.plan.plan import Plan
@@ -36,7 +37,7 @@ class Outcome:
     default: Figures
     gain: float
     tried: int
-    wrong: list[tuple[Keys, str]] = field(default_factory=list)
+    wrong: list[tuple[Keys, str]]
 
 
 def _tiles(plan: Plan) -> Iterator[Keys]:
@@ -133,6 +134,10 @@ class Tuner:
                 right.append(Trial(plan, kernel, 0))
             except WrongResult as error:
                 self._wrong.append((plan.schedule.keys(), error.message))
+            except DeviceError as error:
+                if error.code != "cluster":  # only the driver knows that a cluster has no room
+                    error.cause = f"{error.cause}\nthe schedule was {plan.schedule.keys()}".strip()
+                    raise
         self._trials += self._timed(right, _QUICK)
 
     def _timed(self, trials: list[Trial], effort: Effort) -> list[Trial]:
