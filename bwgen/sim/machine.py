@@ -27,6 +27,7 @@ Triple = tuple[int, int, int]
 Task = Callable[[], None]
 Rank = int | Callable[[], int]
 
+FOR_LANES = 3  # the rank of a wait for other lanes of the same warp
 GRID_COLUMN = 0  # reaches time 1 at griddepcontrol.wait
 
 
@@ -184,6 +185,7 @@ class Warp(Holder):
         self.lane_order = LaneOrder(self)
         self.strands: list[Strand] = []
         self.queued = False
+        self.loose = False  # its strands may run ahead of one that sleeps
 
     def tick(self) -> None:
         """Follows every release and fence, which must not cover what the warp does next."""
@@ -281,7 +283,8 @@ class Strand:
             )
         if missing:
             self.block(
-                lambda: f"waits for lanes {missing:#010x} of its warp to reach this instruction", rank=3
+                lambda: f"waits for lanes {missing:#010x} of its warp to reach this instruction",
+                rank=FOR_LANES,
             )
         return bool(missing)
 

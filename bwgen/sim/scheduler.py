@@ -12,7 +12,7 @@ from bwgen.sim.decoding import BLOCK
 from bwgen.sim.faults import Fault
 from bwgen.sim.grid import tiles
 from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
-from bwgen.sim.machine import Cluster, Cta, Gpu, Strand, Warp
+from bwgen.sim.machine import FOR_LANES, Cluster, Cta, Gpu, Strand, Warp
 from bwgen.sim.memory import SHARED_START
 from bwgen.sim.syntax import Variable
 from bwgen.sim.values import ALL_LANES, LANE, Value, blend, lanes_of, ones
@@ -103,7 +103,7 @@ class Scheduler:
             if not jumps and self.idle_jumps > SUSPECT_JUMPS:
                 strand.sleep_if_circling()
         self.idle_jumps -= jumps
-        warp.queued = any(strand.waiting is None for strand in warp.strands)
+        warp.queued = self._next_strand(warp) is not None
         if warp.queued:
             self.gpu.runnable.append(warp)
             if self.idle_jumps > MAX_IDLE_JUMPS:
@@ -113,13 +113,21 @@ class Scheduler:
                 raise Fault("deadlock", message).at(self.program.sites[warp.strands[0].pc], warp.name)
 
     def _next_strand(self, warp: Warp) -> Strand | None:
-        """The one furthest behind, so that lanes converge where they can."""
+        """The one furthest behind, so that lanes converge where they can.
+
+        While it sleeps the others are held, as at a GPU's point of reconvergence: what they learnt by running
+        ahead would pass to it through the warp's clock. Only a stall sets them loose.
+        """
         strands = warp.strands
         if len(strands) == 1:
+            warp.loose = False
             return None if strands[0].waiting else strands[0]
-        first = min((s for s in strands if not s.waiting), key=lambda s: s.pc, default=None)
-        for other in strands.copy() if first else ():
-            if first and other is not first and other.pc == first.pc and other.ticket is first.ticket:
+        candidates = [s for s in strands if not (s.waiting and (warp.loose or s.waiting.rank == FOR_LANES))]
+        first = min(candidates, key=lambda s: (s.pc, s.waiting is not None), default=None)
+        if first is None or first.waiting:
+            return None
+        for other in strands.copy():
+            if other is not first and other.pc == first.pc and other.ticket is first.ticket:
                 self._merge(first, other)
         return first
 
@@ -204,6 +212,9 @@ class Scheduler:
         has_room = grid.most_resident is None and occupied + prod(grid.cluster) <= grid.sms
         if grid.remaining and has_room and any(waiting.polls == "global" for _, waiting in polling):
             return self._start()
+        if held := [s for s in strands if not s.waiting]:
+            held[0].warp.loose = True
+            return held[0].wake()
         self.idle_polls += 1
         limit = STUCK_POLLS if all(waiting.stuck for _, waiting in polling) else MAX_POLLS
         if not polling or self.idle_polls > limit:

@@ -9,7 +9,7 @@ from bwgen.sim.clocks import Clock
 from bwgen.sim.decoding import BLOCK, Decoding, Step, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.fences import release_clock
-from bwgen.sim.machine import Cluster, Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import FOR_LANES, Cluster, Cta, Strand, Warp, wake_all
 from bwgen.sim.values import ALL_LANES, Value
 
 
@@ -58,7 +58,7 @@ def _converge(s: Strand, place: Hashable, members: int, arrive: Callable[[], obj
     if missing & s.lanes:
         raise Fault("illegal", f"the guard leaves out lanes {missing:#010x}, which the barrier waits for")
     if missing:
-        s.block(lambda: f"waits for lanes {missing:#010x} of its warp to reach the barrier", rank=3)
+        s.block(lambda: f"waits for lanes {missing:#010x} of its warp to reach the barrier", rank=FOR_LANES)
         return False
     ticket = arrive()
     for other in present:
