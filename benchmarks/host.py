@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 
 import bwgen
-from bwgen.cli.options import samples
 
 SIZE, BURST, ROUNDS, INPUT_SETS = 128, 200, 50, 16
 TARGETS = {"kernel(a, b)": 1.0, "kernel(a, b), new addresses": 1.0, "bound launch": 3.0}
@@ -30,7 +29,7 @@ def microseconds(call):
 
 def measure():
     """For each way of calling, its median time in microseconds and its ratio."""
-    kernel = bwgen.build(samples()["gemm"], device="gpu")
+    kernel = bwgen.build(bwgen.sample("gemm"), device="gpu")
     pairs = [tuple(torch.randn(2, SIZE, SIZE, device="cuda").bfloat16()) for _ in range(INPUT_SETS)]
     (a, b), rotation = pairs[0], itertools.cycle(pairs)
     launch = kernel.bind(a, b)

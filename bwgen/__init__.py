@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bwgen import formats, sim
     from bwgen.compiler import Compiled, compile
     from bwgen.runtime.kernel import Kernel, build
+    from bwgen.runtime.samples import sample
 
 __all__ = [
     "ArgumentError",
@@ -23,6 +24,7 @@ __all__ = [
     "build",
     "compile",
     "formats",
+    "sample",
     "sim",
 ]
 
@@ -32,6 +34,7 @@ _HOMES = {
     "compile": "compiler",
     "Kernel": "runtime.kernel",
     "build": "runtime.kernel",
+    "sample": "runtime.samples",
 }
 _MODULES = ("formats", "sim", "torch")
 
@@ -41,7 +44,10 @@ if not TYPE_CHECKING:
         if name in _HOMES:
             return getattr(import_module(f"bwgen.{_HOMES[name]}"), name)
         if name in _MODULES:
-            return import_module(f"bwgen.{name}")
+            try:
+                return import_module(f"bwgen.{name}")
+            except ModuleNotFoundError as error:  # so that `hasattr` can ask for torch
+                raise AttributeError(str(error)) from error
         if name == "__version__":
             return import_module("importlib.metadata").version("bwgen")
         raise AttributeError(f"module 'bwgen' has no attribute {name!r}")

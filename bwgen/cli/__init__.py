@@ -56,6 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(error, file=sys.stderr)
         in_kernel = isinstance(error, Fault) or error.code in ("kernel-fault", "wrong-result")
         sys.exit(WRONG if in_kernel else BAD_INPUT)
+    except OSError as error:  # such as a full disk behind standard output
+        print(bwgen.Error(str(error), code="system"), file=sys.stderr)
+        sys.exit(BAD_INPUT)
     except MemoryError:
         print(bwgen.Error("these sizes need more memory than there is", code="memory"), file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Error, SpecError
+from bwgen.runtime.samples import samples as samples
 
 if TYPE_CHECKING:
     from bwgen.spec import Spec
@@ -30,21 +31,18 @@ Settings = Annotated[
 ]
 
 
-def samples() -> dict[str, Path]:
-    files = (Path(str(file)) for file in resources.files("bwgen.samples").iterdir())
-    return {file.stem: file for file in sorted(files) if file.suffix == ".bwk"}
-
-
 def read_spec(name: str) -> Spec:
     """The file of that name, or else the sample."""
-    from bwgen.diagnostics import suggest
     from bwgen.spec import load
 
-    if (os.path.exists(name) and not os.path.isdir(name)) or not name.isidentifier():
-        return load(Path(name))
-    if name not in (known := samples()):
-        raise SpecError(f"there is no file or sample `{name}`", code="unreadable", fix=suggest(name, known))
-    return load(known[name])
+    path = Path(name)
+    if not (os.path.exists(name) and not os.path.isdir(name)):
+        if name in samples():
+            return load(samples()[name])
+        if name.isidentifier() or path.stem in samples():
+            fix = suggest(path.stem, samples())
+            raise SpecError(f"there is no file or sample `{name}`", code="unreadable", fix=fix)
+    return load(path)
 
 
 def read_dims(dims: list[str] | None) -> dict[str, int]:

@@ -40,7 +40,9 @@ class Place:
 def home(device: str, wanted: Target | None) -> Place:
     """Where a call with host arrays runs."""
     if device not in DEVICES:
-        raise ArgumentError(f"there is no device {device!r}", code="device", fix="choose auto, gpu or sim")
+        raise ArgumentError(
+            f"there is no device {device!r}", code="device", fix='write "gpu", "sim" or "auto"'
+        )
     if device == "sim" and wanted:
         return Place(wanted, None)
     try:

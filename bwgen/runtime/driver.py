@@ -15,6 +15,7 @@ from bwgen.isa.targets import TARGETS, Target
 VERSION = 13_000  # of the API as bwgen calls it, and the oldest that loads NVRTC 13's cubins
 LEGACY_STREAM = 1  # the same stream as 0, in a spelling that no per-thread setting changes
 _LEGACY_ENTRY_POINTS = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM
+_SIMULATE = 'simulate the kernel, with `device="sim"` or `bwgen run --device sim`'
 _KERNEL_FAULTS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719, 721})
 
 
@@ -26,7 +27,9 @@ def api() -> Any:
 
         _, version = driver.cuDriverGetVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError("there is no NVIDIA driver on this machine", code="no-driver") from error
+        raise DeviceError(
+            "there is no NVIDIA driver on this machine", code="no-driver", fix=_SIMULATE
+        ) from error
     if version < VERSION:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and bwgen needs 13.0",
@@ -35,7 +38,9 @@ def api() -> Any:
         )
     (status,) = driver.cuInit(0)
     if status:
-        raise DeviceError(f"the NVIDIA driver found no usable GPU ({status.name})", code="no-gpu")
+        raise DeviceError(
+            f"the NVIDIA driver found no usable GPU ({status.name})", code="no-gpu", fix=_SIMULATE
+        )
     return driver
 
 
@@ -139,13 +144,13 @@ def target_on(gpu: Gpu, wanted: Target | None) -> Target:
             f"bwgen has no target for {gpu}",
             code="unsupported-gpu",
             cause=f"it compiles for {supported}",
-            fix='simulate the kernel with `device="sim"` or `--device sim`',
+            fix=_SIMULATE,
         )
     if wanted not in (None, gpu.target):
         raise DeviceError(
             f"{gpu} cannot run {wanted} code",
             code="wrong-arch",
-            fix=f'build for {gpu.target}, or simulate the kernel with `device="sim"` or `--device sim`',
+            fix=f"build for {gpu.target}, or {_SIMULATE}",
         )
     return gpu.target
 

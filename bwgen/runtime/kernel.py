@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bwgen.compiler import Compiled, Compiler, find_target
@@ -65,7 +66,7 @@ class Kernel:
     ) -> None:
         if sms is not None and not (isinstance(sms, int) and sms > 0):
             raise ArgumentError(f"`sms` must be a positive whole number, not {sms!r}", code="bad-size")
-        self.spec, self.device, self.seed = spec, device, seed
+        self.spec, self.device, self.seed = spec, device, _whole_seed(seed)
         self.dims = spec.with_dims(dims)
         self.place = devices.home(device, target)
         """Where a call with host arrays runs."""
@@ -121,7 +122,7 @@ class Kernel:
         """Valid random inputs, as NumPy arrays. A dim that is not given has its example size."""
         sizes = self.spec.with_dims(self.dims | dims)
         check_room(self.spec.tensors, sizes)
-        return example_inputs(self.spec, sizes, seed)
+        return example_inputs(self.spec, sizes, _whole_seed(seed))
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """What a call returns, evaluated by NumPy in float64. It changes none of its arguments."""
@@ -218,6 +219,12 @@ class Kernel:
             with contextlib.suppress(Error):  # another version of bwgen may have stored it
                 return compiler.compile(call, schedule)
         return compiler.compile(call)
+
+
+def _whole_seed(seed: object) -> int:
+    if not isinstance(seed, Integral):
+        raise ArgumentError(f"a seed is a whole number, not {seed!r}", code="bad-seed")
+    return int(seed)
 
 
 def _one_or_all(results: list[Any]) -> Any:

@@ -45,7 +45,7 @@ def number_of(tensor: Tensor, value: Any) -> float | int:
             fix=f"pass a Python number, or declare it `{tensor.format.name}[]`",
         )
     try:
-        if isinstance(value, str | bytes) or np.ndim(value):
+        if isinstance(value, str | bytes) or np.iscomplexobj(value) or np.ndim(value):
             raise TypeError
         number = float(value) if tensor.format.is_float else operator.index(value)
     except (TypeError, ValueError, OverflowError):

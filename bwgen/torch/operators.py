@@ -168,7 +168,7 @@ def run(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or any(type(tensor) not in _PLAIN for tensor in inputs)
+        or any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in inputs)
     ):
         return list(torch.ops.bwgen.run(text, inputs))
     return _listed(kernel_of(text)(*inputs))

@@ -5,7 +5,6 @@ import pytest
 
 import bwgen
 from bwgen.cli import main
-from bwgen.cli.options import samples
 from bwgen.runtime.simulated import Simulation
 
 SMALL = ["--dim", "M=24", "--dim", "N=40,K=32"]
@@ -26,9 +25,9 @@ def command(capsysbinary, tmp_path, monkeypatch):
 
 
 def test_compile_prints_the_ptx_of_the_python_api(command):
-    assert command("compile", str(samples()["gemm"])) == (0, bwgen.compile(samples()["gemm"]).ptx, "")
+    assert command("compile", str(bwgen.sample("gemm"))) == (0, bwgen.compile(bwgen.sample("gemm")).ptx, "")
 
-    expected = bwgen.compile(samples()["gemm"], "sm_90a", {"tile": (128, 128, 64)}, {"M": 4096}).ptx
+    expected = bwgen.compile(bwgen.sample("gemm"), "sm_90a", {"tile": (128, 128, 64)}, {"M": 4096}).ptx
     assert (
         command("compile", "gemm", "--arch", "sm_90a", "--set", "tile=128x128x64", "--dim", "M=4096")[1]
         == expected
@@ -39,19 +38,19 @@ def test_compile_prints_the_ptx_of_the_python_api(command):
 def test_compile_writes_each_form_to_a_file(command, tmp_path, form):
     if form == "cubin":
         pytest.importorskip("cuda.bindings")
-    expected = getattr(bwgen.compile(samples()["gemm"]), form)
+    expected = getattr(bwgen.compile(bwgen.sample("gemm")), form)
 
     assert command("compile", "gemm", "--emit", form, "-o", "a file") == (0, "", "")
     assert (tmp_path / "a file").read_bytes() == (expected if form == "cubin" else expected.encode())
 
 
 def test_a_file_goes_before_the_sample_of_its_name(command, tmp_path):
-    (tmp_path / "gemm").write_text(samples()["gemm"].read_text().replace("kernel gemm", "kernel mine"))
+    (tmp_path / "gemm").write_text(bwgen.sample("gemm").read_text().replace("kernel gemm", "kernel mine"))
     assert "mine" in command("compile", "gemm")[1]
 
 
 def test_a_failed_compile_leaves_files_as_they_were(command, tmp_path):
-    files = {"old.ptx": "old", "a.bwk": samples()["gemm"].read_text()}
+    files = {"old.ptx": "old", "a.bwk": bwgen.sample("gemm").read_text()}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
 
@@ -65,6 +64,7 @@ def test_a_failed_compile_leaves_files_as_they_were(command, tmp_path):
     [
         (["compile", "missing.bwk"], "cannot read `missing.bwk`"),
         (["compile", "."], "cannot read `.`"),
+        (["compile", "gemm.bwk"], "did you mean `gemm`"),
         (["compile", "gem"], "`gemm`"),
         (["compile", "gemm", "--arch", "sm_90"], "sm_90a"),
         (["compile", "gemm", "--emit", "sass"], "sass"),

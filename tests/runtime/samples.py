@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 
 import bwgen
-from bwgen.cli.options import samples
 
 BF16 = ml_dtypes.bfloat16
 SMALL = {"M": 24, "N": 40, "K": 32}
@@ -22,7 +21,7 @@ kernel scaled {
 
 
 def sample(name, **options):
-    return bwgen.build(samples()[name], **options)
+    return bwgen.build(bwgen.sample(name), **options)
 
 
 def integers(*shape, dtype=np.float16, seed=0):

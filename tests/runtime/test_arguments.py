@@ -75,6 +75,7 @@ def test_a_bound_launch_sees_its_arrays_as_they_are_now(kernel):
         ((A[0], B, 1), {}, r"`a` has the shape \[32\], but it must be \[M, K\]"),
         ((A, B[:, :8], 1), {}, r"`b` has the shape \[40, 8\].*`a` makes K 32"),
         ((A, B, 1), {"d": D.T}, r"`d` has the shape \[40, 24\]"),
+        ((A, B, np.complex64(1j)), {}, "`alpha` must be a number"),
         ((A, B, "1"), {}, "`alpha` must be a number"),
         ((A, B, np.ones(2)), {}, "`alpha` must be a number"),
         ((A, B, 1), {"d": np.broadcast_to(D, D.shape)}, "`d` is read-only"),
@@ -250,7 +251,9 @@ def test_a_counter_that_a_kernel_leaves_set_is_a_fault():
         simulation.run(declarations + "\n{ ret; }")
 
 
-@pytest.mark.parametrize("options", [{"device": "cuda"}, {"arch": "sm_80"}, {"dims": {"Q": 1}}, {"sms": 0}])
+@pytest.mark.parametrize(
+    "options", [{"device": "cuda"}, {"arch": "sm_80"}, {"dims": {"Q": 1}}, {"sms": 0}, {"seed": None}]
+)
 def test_a_bad_option_is_refused_when_the_kernel_is_built(options):
     with pytest.raises(bwgen.Error):
         bwgen.build(SCALED, **options)

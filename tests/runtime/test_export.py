@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import bwgen
-from bwgen.cli.options import samples
 from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.samples import samples
 from tests.runtime.samples import SCALED
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -34,7 +34,7 @@ def test_an_export_links_with_a_c_program_by_nvcc_alone(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", samples())
 def test_every_sample_exports_a_file_that_builds_without_a_warning(tmp_path, name):
-    nvcc(tmp_path, bwgen.compile(samples()[name]), "-c")
+    nvcc(tmp_path, bwgen.compile(bwgen.sample(name)), "-c")
 
 
 @pytest.mark.exhaustive

@@ -51,6 +51,7 @@ def test_a_linear_layer_takes_the_state_and_the_shapes_that_torchs_does(device):
         for x in (batch(device), batch(device, 0), batch(device, 3, 2).transpose(0, 1)):
             assert_near([ours(x)], [theirs(x).double()])
     assert_trains(ours, batch(device, 0))
+    assert ours.to("meta")(batch("meta", 3)).shape == (3, 24)
 
 
 def test_the_preactivation_can_be_returned_and_differentiated(device):

@@ -3,7 +3,6 @@ import torch
 
 import bwgen.torch
 from bwgen import formats
-from bwgen.cli.options import samples
 from tests.torch.layers import assert_near
 
 CHECKS = ("test_schema", "test_faketensor")
@@ -14,7 +13,7 @@ def integers(device, *shape):
 
 
 def test_an_operator_with_a_number_and_two_outputs_compiles(device):
-    operator = bwgen.torch.operator(samples()["residual_norm"])
+    operator = bwgen.torch.operator(bwgen.sample("residual_norm"))
     x, w, skip = integers(device, 10, 16), integers(device, 24, 16), integers(device, 10, 24)
     compiled = torch.compile(
         lambda x: operator(x, w, alpha=2.0, skip=skip), fullgraph=True, backend="aot_eager"
@@ -23,12 +22,12 @@ def test_an_operator_with_a_number_and_two_outputs_compiles(device):
     y, squares = compiled(x)
 
     assert torch.equal(y, 2 * x @ w.T + skip) and torch.equal(squares, y.float().square().sum(1))
-    assert bwgen.torch.operator(samples()["residual_norm"]) is operator
+    assert bwgen.torch.operator(bwgen.sample("residual_norm")) is operator
     torch.library.opcheck(operator.op, (x, w, skip, 2.0), test_utils=CHECKS)
 
 
 def test_a_compiled_operator_updates_its_inout_in_place(device):
-    operator = bwgen.torch.operator(samples()["weight_grad"])
+    operator = bwgen.torch.operator(bwgen.sample("weight_grad"))
     dy, x, dw = integers(device, 16, 24), integers(device, 16, 40), torch.ones(24, 40, device=device)
 
     result, db = torch.compile(lambda *args: operator(*args), fullgraph=True, backend="aot_eager")(dy, x, dw)
@@ -38,7 +37,7 @@ def test_a_compiled_operator_updates_its_inout_in_place(device):
 
 
 def test_an_operator_casts_under_autocast_and_takes_a_backward(device):
-    gemm = bwgen.torch.operator(samples()["gemm"], dims={"M": 16})
+    gemm = bwgen.torch.operator(bwgen.sample("gemm"), dims={"M": 16})
     a, b = (integers(device, rows, 16).float().requires_grad_() for rows in (8, 24))
 
     def loss():
@@ -59,7 +58,9 @@ def test_an_operator_casts_under_autocast_and_takes_a_backward(device):
 def test_packed_blocked_and_sparse_operands_trace_to_the_real_shapes():
     a, b = integers("cpu", 24, 64), integers("cpu", 40, 64)
     a[:, ::2] = 0
-    sparse, nvfp4 = (bwgen.torch.operator(samples()[name], "sm_100a", "sim") for name in ("sparse", "nvfp4"))
+    sparse, nvfp4 = (
+        bwgen.torch.operator(bwgen.sample(name), "sm_100a", "sim") for name in ("sparse", "nvfp4")
+    )
     codes = [torch.randint(256, (rows, 32), dtype=torch.uint8) for rows in (24, 40)]
     scales = formats.block_scales(torch.ones(128, 4).to(torch.float8_e4m3fn)).view(torch.uint8)
 
