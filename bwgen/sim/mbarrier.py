@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 
 from bwgen.sim.accesses import find
-from bwgen.sim.clocks import FENCED, VISIBLE, Clock
+from bwgen.sim.clocks import FENCED, ORDER, VISIBLE, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import Cta, Strand, Warp, wake_all
-from bwgen.sim.ordering import Access
+from bwgen.sim.ordering import Access, Path
 from bwgen.sim.values import WORD, Value
 
 LIMIT = (1 << 20) - 1  # of the counts
@@ -119,8 +119,13 @@ class Barrier:
 
     def invalidate(self, access: Access, warp: Warp) -> None:
         self.admit(access, warp)
+        observed = warp.clock.time(ORDER, warp.clock.cluster, self.column) == self.phase
+        unobserved = [signal for signal, _, _ in self.signals + ([] if observed else self.last_signals)]
         for use in [*self.watchers.values(), *(signal for signal, _, _ in self.last_signals + self.signals)]:
-            if not use.known(warp.clock):
+            # An arrival that no wait has seen may still be on its way, unless a release follows it.
+            if not use.known(
+                warp.clock, VISIBLE if use.effect.path is Path.THREAD and use in unobserved else ORDER
+            ):
                 message = f"{access.doer} races with {use.doer}, on {self.title}"
                 raise Fault("race", message).at(use.site, use.who)
         if self.sleepers:

@@ -1,0 +1,87 @@
+"""Why a mutant that nothing catches is a correct kernel. A rule holds only in the context that it names."""
+
+import re
+from typing import NamedTuple
+
+# The statements that synchronise or touch memory, without their guards.
+STEP = re.compile(
+    r"(?:\s*|.*; )(?:@!?%\w+ )?((?:mbarrier|bar|barrier|fence|griddepcontrol|tcgen05|wgmma|cp|atom|shfl|"
+    r"clusterlaunchcontrol\.try_cancel|ld|st|ldmatrix|stmatrix)\.\S*)"
+)
+
+
+class Rule(NamedTuple):
+    """Patterns for the change and its statement, the steps above it (nearest first) and those below."""
+
+    reason: str
+    mutation: str
+    above: str = ""
+    below: str = ""
+
+
+def any_but(*names):
+    return rf"((?!{'|'.join(names)})\S+ )*"
+
+
+HANDS_OVER = "mbarrier.arrive", "bar.sync", "barrier", "atom", "cp.async.bulk.tensor"
+REPEATED = "The same fence or `bar.warp.sync` comes again before anything that it orders"
+
+RULES = [
+    Rule(
+        "A later `tcgen05.wait` covers the access before its columns are handed on",
+        r"deleted: tcgen05\.wait::(ld|st)",
+        below=any_but(*HANDS_OVER) + r"tcgen05\.wait::\1",
+    ),
+    Rule(REPEATED, r"deleted: (fence\.proxy\.async)", below=any_but(*HANDS_OVER) + r"\1"),
+    Rule(REPEATED, r"deleted: (bar\.warp\.sync)", below=any_but(*HANDS_OVER, "st", "ld") + r"\1"),
+    Rule(REPEATED, r"deleted: (tcgen05\.fence::after)", below=r"(mbarrier\.try_wait\S* )+\1"),
+    Rule(
+        "Staging buffers alternate, so an earlier `bar.warp.sync` already follows the reads of this one",
+        r"deleted: bar\.warp\.sync",
+        below=r"((stmatrix|st\.shared)\S* )+bar\.warp\.sync ld\.shared",
+    ),
+    Rule(
+        "The same fence or `bar.warp.sync` has just run, with no access since",
+        r"deleted: (fence\.proxy\.async|bar\.warp\.sync)",
+        above=r"((mbarrier\.arrive|fence|bar\.warp)\S* )*\1",
+    ),
+    Rule(
+        "The lanes have just met in another instruction that needs them all",
+        r"deleted: bar\.warp\.sync",
+        above=r"(\S*fence\S* )*(tcgen05\.wait|wgmma\.wait_group|shfl\.sync)",
+    ),
+    Rule(
+        "The role reaches global memory only after a stage that the loader filled after its own wait",
+        r"never run: griddepcontrol\.wait",
+        below=any_but("ld.global", "st.global", "atom", "cp.async") + r"mbarrier\.try_wait",
+    ),
+]
+
+UNUSED_OFFSET = "A swizzled operand that is one swizzle wide does not use the leading offset"
+
+
+def steps(lines):
+    return "".join(match[1].removesuffix(";") + " " for line in lines if (match := STEP.match(line)))
+
+
+def ignores_leading_offset(mutant):
+    """True of a K-major operand, which bwgen marks with 16, and of the 64 rows of a wgmma in 128 bytes."""
+    if not (offset := re.search(r"// leading = (\d+)", mutant.statement)):
+        return False
+    title, fields = mutant.lines[mutant.index - 2], "".join(mutant.lines[mutant.index : mutant.index + 5])
+    wgmma_a = ".target sm_90a" in mutant.lines and title.endswith(" of a") and "swizzle = 128B" in fields
+    return wgmma_a or (offset[1] == "16" and "swizzle = none" not in fields)
+
+
+def excuse(mutant):
+    """The reason that a surviving mutant is harmless, or None."""
+    if ignores_leading_offset(mutant):
+        return UNUSED_OFFSET
+    above, below = steps(reversed(mutant.lines[: mutant.index])), steps(mutant.lines[mutant.index + 1 :])
+    for rule in RULES:
+        if match := re.match(rule.mutation, f"{mutant.change}: {mutant.statement}"):
+            same = re.escape(match[match.re.groups])
+            patterns = (pattern.replace(r"\1", same) for pattern in (rule.above, rule.below))
+            if all(map(re.match, patterns, (above, below))):
+                return rule.reason
+    return None
