@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from bwgen.diagnostics import closest
 from bwgen.errors import Error, ScheduleError
 from bwgen.ir.printer import environment, listing, name_registers, ptx_lines
 from bwgen.ir.values import Reg, Type
@@ -40,6 +39,9 @@ class Compiled:
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
         self.spec, self.plan, self.target = spec, plan, plan.target
+
+    def __repr__(self) -> str:
+        return f"<Compiled {self.spec.name} for {self.target}>"
 
     @cached_property
     def _program(self) -> tuple[Program, list[str]]:
@@ -141,23 +143,27 @@ def _setting(key: object, value: Any) -> Setting:
 
 def find_target(arch: str) -> Target:
     name = str(arch).strip().lower()
-    if name not in TARGETS:
-        guess = closest(name, TARGETS) or next(iter(TARGETS))
-        raise Error(
-            f"there is no target `{arch}`",
-            code="unknown-target",
-            cause=f"bwgen compiles for {one_of(TARGETS)}",
-            fix=f"write `{guess}`",
-        )
-    return TARGETS[name]
+    if name in TARGETS:
+        return TARGETS[name]
+    meant = [
+        t.name
+        for t in TARGETS.values()
+        if name.upper() in t.gpu.split() or name.replace("_", "") in t.spellings
+    ]
+    raise Error(
+        f"there is no target `{arch}`",
+        code="unknown-target",
+        cause=f"bwgen compiles for {one_of(f'{target} ({target.gpu})' for target in TARGETS.values())}",
+        fix=f"write `{meant[0]}`" if meant else "",
+    )
 
 
 def compile(
     spec: str | os.PathLike[str] | Spec,
-    arch: str = "sm_100a",
+    arch: str | None = "sm_100a",
     schedule: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> Compiled:
     """The kernel for dense tensors of the spec's example sizes, or of `dims`. It runs on other sizes too."""
-    checked, target = load(spec), find_target(arch)
+    checked, target = load(spec), find_target(arch or "sm_100a")
     return Compiler(checked, target, schedule).compile(Call(checked.with_dims(dims or {}), target.sms))

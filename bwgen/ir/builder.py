@@ -79,7 +79,7 @@ class Builder:
         return self.compute(f"mov.{type_of(value).storage}", type_of(value), value)
 
     def special(self, name: str) -> Reg:
-        return self.named(name.replace(".", "_") + "_", self.compute("mov.u32", Type.I32, f"%{name}"))
+        return self.named("my_" + name.replace(".", "_"), self.compute("mov.u32", Type.I32, f"%{name}"))
 
     def descriptor(self, name: str, title: str, layout: BitLayout, **fields: object) -> Reg:
         def make() -> Reg:

@@ -89,7 +89,7 @@ class Reg:
         return self.builder.bitwise("and", self, other)
 
     def __or__(self, other: Int) -> Reg:
-        return self if other == 0 else self.builder.bitwise("or", self, other)
+        return self if other in (0, self) else self.builder.bitwise("or", self, other)
 
     def __xor__(self, other: Int) -> Reg:
         return self if other == 0 else self.builder.bitwise("xor", self, other)

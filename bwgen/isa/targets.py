@@ -20,6 +20,14 @@ class Target:
     unit: Literal["wgmma", "tcgen05"]
     kinds: frozenset[str]  # of MMA
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """What people type for it, without underscores."""
+        number = "".join(map(str, self.capability))
+        return tuple(
+            f"{prefix}{number}{suffix}" for prefix in ("", "sm", "compute") for suffix in ("", "a", "f")
+        )
+
     def __str__(self) -> str:
         return self.name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from bwgen.ir.values import Condition, Int, Reg, Type
+from bwgen.isa.formats import E8M0
 from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.functions import FUNCTIONS, floor_divide
@@ -56,12 +57,12 @@ class Position:
                 return FUNCTIONS[function](self.b, *map(self.value, operands))
             case Cast(format=format, operand=operand):
                 return codec.cast(self.b, format, self.value(operand))
+            case Read(tensor=Tensor(by_value=True) as tensor):
+                return self.k.scalar(tensor)
             case Read(tensor=tensor):
-                return (
-                    self.k.scalar(tensor)
-                    if tensor.by_value
-                    else codec.decode(self.b, tensor.format, self.code(expr))
-                )
+                element = codec.decode(self.b, tensor.format, self.code(expr))
+                has_zero = tensor.format is not E8M0
+                return element if has_zero else self.b.held(self.b.select(self.locate(expr)[2], element, 0.0))
         return self.b.held(self.index(expr))
 
     def code(self, read: Read, guard: Condition = True) -> Reg:

@@ -82,13 +82,15 @@ class _Loader:
     def outer(self, tile: Tile) -> tuple[Int, ...]:
         """The coordinates that stay the same along K: the row, then the outer axes."""
         k, b, row = self.k, self.b, first_row(self.k, tile, self.stream)
-        blocks = isinstance(self.stream.layout, Blocks)
-        coordinates = (row // 128 if blocks else row, *map(tile.at().index, self.box.outer))
-        if not self.box.map.base.metadata:
-            return coordinates
-        # Past its edge TMA reads zeros, and code 0 is illegal. Any other metadata will do there, as A is zero.
-        sizes = (k.integer(f"{self.stream.name}_size", size) for size in self.box.map.sizes[2:])
-        return tuple(b.most(b.least(c, size - 1), 0) for c, size in zip(coordinates, sizes, strict=True))
+        indices = [tile.at().index(index) for index in self.box.outer]
+        if not isinstance(self.stream.layout, Blocks):
+            return row, *indices
+        # Past its edge TMA reads zeros, and metadata of 0 is illegal. Any block will do there, as the data is zero.
+        leading: Int = 0
+        for index, size in zip(indices, map(k.extent, self.stream.read.tensor.shape), strict=False):
+            leading = b.scaled(leading, size) + b.most(b.least(index, size - 1), 0)
+        last = k.integer(f"{self.stream.name}_row_blocks", self.box.map.sizes[2]) - 1
+        return b.least(row // 128, last), *[leading][: len(indices)]
 
     def fetch(self, tile: Tile, outer: tuple[Int, ...], step: Int, slot: Int) -> None:
         k, box, stages = self.k, self.box, self.stages

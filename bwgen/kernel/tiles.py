@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
 
 from bwgen.ir.values import Condition, Int
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.expressions import Position
 from bwgen.kernel.runs import Runs
-from bwgen.plan.launch import Resident, Term, ceiling, extent, least, most
+from bwgen.plan.launch import Resident, Term, ceiling, extent, least, most, product
 from bwgen.plan.work import Source
 from bwgen.spec.problem import Axis
 
@@ -66,7 +65,7 @@ class Grid:
                 units = least(units + extent(problem.run.ends.shape[0]), size)
             # A reduction over nothing still has a result to write.
             self.units_along[axis] = most(units, 1) if problem.reductions else units
-        self.batches: Term = prod(extent(problem.sizes[axis]) for axis in problem.batch_axes)  # type: ignore[misc]
+        self.batches = product(extent(problem.sizes[axis]) for axis in problem.batch_axes)
         self.whole_units = self.units_along[Axis.M] * self.units_along[Axis.N] * self.batches
         # With K = 0 there is one step, of zeros.
         self.steps = most(ceiling(extent(problem.sizes[Axis.K]), geometry.k), 1)
@@ -113,12 +112,17 @@ class Decoder:
 
     def _streamed(self, unit: Int) -> tuple[Int, Share, Condition]:
         b, steps, clusters = self.b, self.steps, self.clusters
+        # If there are clusters enough, every tile is cut at the same steps, since tiles that are at the same
+        # step share their loads in L2. Otherwise the steps of all the tiles are dealt out end to end.
+        cuts = b.least(clusters // b.most(self.left_over, 1), self.parts)
+        aligned = b.any(cuts > 1, b.equals(self.parts, 1))
         even = (self.left_over * steps + clusters - 1) // clusters
-        quota = b.named("quota", b.most(even, (steps + self.parts - 1) // self.parts))
+        quota = b.named("quota", b.select(aligned, (steps + cuts - 1) // cuts, even))
+        pitch = b.select(aligned, quota * cuts, steps)
         cluster = b.special("ctaid.x") // self.k.plan.cluster.x
         in_waves = unit < self.in_waves
-        tile = cluster * quota // steps + b.select(unit >= self.in_waves + clusters, 1, 0)
-        start = tile * steps
+        tile = cluster * quota // pitch + b.select(unit >= self.in_waves + clusters, 1, 0)
+        start = tile * pitch
         first, end = b.most(cluster * quota - start, 0), b.least((cluster + 1) * quota - start, steps)
         opener = start // quota
         parts = (start + steps - 1) // quota - opener + 1

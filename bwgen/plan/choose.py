@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from bwgen.errors import Error, Label, ScheduleError, SpecError
 from bwgen.isa.targets import Target
 from bwgen.plan.call import Call
-from bwgen.plan.cost import Workload, best_division
+from bwgen.plan.cost import Estimate, Workload
 from bwgen.plan.heuristics import candidates
+from bwgen.plan.memory import memory_facts
 from bwgen.plan.method import Method, choose_method
 from bwgen.plan.plan import Plan, make_plan
 from bwgen.plan.schedule import KEYS, InvalidSetting, Refusal, Schedule, labels, read_schedule, written
@@ -28,6 +29,7 @@ class Planner:
     def __init__(self, spec: Spec, target: Target, settings: Mapping[str, Setting]) -> None:
         self.spec, self.target, self.settings = spec, target, settings
         self._plain = spec.problem, choose_method(spec.problem, target)
+        self._outcomes: dict[tuple[Schedule, Hashable], Plan | Refusal] = {}
 
     @cached_property
     def _swapped(self) -> tuple[Problem, Method] | None:
@@ -48,6 +50,10 @@ class Planner:
             others = {key: setting for key, setting in self.settings.items() if key != error.key}
             chosen = Planner(self.spec, self.target, others).plan(call).schedule.keys()
             if error.key in KEYS:
+                value = self.settings[error.key].value
+                if error.key == "tile" and isinstance(value, tuple):  # M x N, most likely
+                    whole = {"tile": (*value, *chosen["tile"][len(value) :])[:3]}
+                    chosen |= whole if self.attempt(call, whole) else {}
                 error.suggestions = ({error.key: chosen.get(error.key, "auto")},)
                 error.fix = error.fix or f"write {_keys(error.suggestions[0])}"
             raise
@@ -72,18 +78,25 @@ class Planner:
         for swap in swaps:
             if view := self._swapped if swap else self._plain:
                 load = Workload.of(*view, self.target, call)
-                for schedule in candidates(self.target, view[1], len(view[0].b), wanted, swap):
-                    timed.append((*best_division(load, schedule), view, schedule))
+                for schedule, handicap in candidates(
+                    self.target, view[1], len(view[0].b), wanted, swap
+                ).items():
+                    time, division = Estimate(load, schedule).best_division()
+                    timed.append((time * handicap, division, view, schedule))
         timed.sort(key=lambda entry: entry[0])
         return ((*view, schedule.updated(division)) for _, division, view, schedule in timed)
 
     def _search(self, call: Call, wanted: Schedule) -> Plan:
-        refusals = []
+        refusals, facts = [], memory_facts(self.spec.problem, call)
         for problem, method, schedule in self.ranked(call, wanted):
-            try:
-                return make_plan(problem, method, self.target, call, schedule)
-            except Refusal as refusal:
-                refusals.append(refusal)
+            if (schedule, facts) not in self._outcomes:
+                try:
+                    self._outcomes[schedule, facts] = make_plan(problem, method, self.target, call, schedule)
+                except Refusal as refusal:
+                    self._outcomes[schedule, facts] = refusal
+            if isinstance(outcome := self._outcomes[schedule, facts], Plan):
+                return outcome
+            refusals.append(outcome)
         if not refusals:
             cause = "an operand that is sparse, or shared by several products, must be A"
             raise Refusal("swap", "the operands of this spec cannot be swapped", cause, swap="")

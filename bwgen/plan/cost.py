@@ -1,37 +1,200 @@
-"""A model of a kernel's time."""
+"""A model of a kernel's time in nanoseconds, to rank schedules by. `python -m benchmarks.fit` fits it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
 
+from bwgen.isa.mma import K_BYTES, MAX_N
 from bwgen.isa.targets import Target
 from bwgen.plan.call import Call
-from bwgen.plan.method import Method
+from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
-from bwgen.spec.problem import Axis, Problem
+from bwgen.spec.problem import Apply, Axis, Operand, Problem
+
+_LINE = 128  # bytes of L2
+_SHARED_BYTES_PER_CYCLE = 128
+_MOST_PARTS = 16
+_TAIL_PARTS = 4
+# Each takes a kernel of its own, which a near tie is not worth.
+_SPLIT_HANDICAP, _STREAM_HANDICAP = 1.02, 1.06
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """In nanoseconds, for one of whatever the name says."""
+
+    launch: float = 1310.0
+    crowded_launch: float = 199.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 306.0
+    step: float = 2.3
+    mma_cycle: float = 0.441
+    hot_cycle: float = 0.279  # more, if every SM multiplies: the clock then drops to the power limit
+    sm_byte: float = 0.00755
+    l2_byte: float = 7.71e-05
+    straddle: float = 1.36  # a factor: the extra cost of a row that lies across two lines of L2
+    unshared: float = 0.751  # a factor: that of loading tiles that are at different steps
+    dram_byte: float = 0.000322
+    apart: float = 0.415  # a factor: that of bytes which a few clusters, not neighbours, fetch at once
+    twice: float = 0.2  # a factor: that of bytes which a few neighbours fetch at once
+    overlap: float = 6.21  # the exponent with which these four times are added
+    exposed_sum: float = 0.0262
+    last_sum: float = 0.0145
+    meeting: float = 603.0
+    shared_sum: float = 0.0959
+    gathered_sum: float = 0.0281
+
+
+HOPPER = Costs()
+# Not fitted. From published peak rates; the handicaps of the candidates keep the published tile in front.
+_BLACKWELL = replace(
+    HOPPER, dram_byte=HOPPER.dram_byte * 0.42, l2_byte=HOPPER.l2_byte / 2, sm_byte=HOPPER.sm_byte / 1.5
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One side of the product."""
+
+    count: int
+    bytes: float  # of an element
+    straddling: float  # the share of 128-byte loads that touch two lines
+    converted: bool
+    run_ends: int  # how many times a run may stop short of a tile's end
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    m: int
-    n: int
+    m: Rows
+    n: Rows
     k: int
     batches: int
-    sms: int
-    target: Target
-    method: Method
     products: int
+    finishing: float  # the epilogue's work for each sum, where a plain store is 1
+    sms: int
+    method: Method
+    in_tmem: bool
 
     @staticmethod
     def of(problem: Problem, method: Method, target: Target, call: Call) -> Workload:
-        m, n, k = (max(call.size(problem.sizes[axis]), 1) for axis in (Axis.M, Axis.N, Axis.K))
-        return Workload(m, n, k, 1, call.sms, target, method, len(problem.b))
+        def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
+            tensor, run = operand.read.tensor, problem.run
+            return Rows(
+                max(call.size(problem.sizes[axis]), 1),
+                tensor.format.bits / (16 if tensor.sparse else 8),
+                1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
+                conversion is not Conversion.KEEP,
+                call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
+            )
+
+        values = [each.value for each in (*problem.stores, *problem.reductions)]
+        functions = {expr for value in values for expr in value.walk() if isinstance(expr, Apply)}
+        stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
+        return Workload(
+            rows(problem.a, Axis.M, method.a.conversion),
+            rows(problem.b[0], Axis.N, method.b.conversion),
+            max(call.size(problem.sizes[Axis.K]), 1),
+            max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
+            len(problem.b),
+            (stored + sum(1.5 if len(f.function) > 2 else 0.25 for f in functions)) / len(problem.b),
+            call.sms,
+            method,
+            target.unit == "tcgen05",
+        )
 
 
-def best_division(load: Workload, schedule: Schedule) -> tuple[float, dict[str, object]]:
-    assert schedule.tile and schedule.cta_group
-    m, n, k = schedule.tile
-    ctas = -(-load.m // m) * -(-load.n // n) * schedule.cta_group
-    time = -(-ctas // load.sms) * (m * n / schedule.cta_group + 40 * (m + n))
-    default = "dynamic" if load.target.unit == "tcgen05" else "static"
-    return time, {"scheduler": schedule.scheduler or default}
+class Estimate:
+    """One tile and cluster on one workload, under any division of the work."""
+
+    def __init__(self, load: Workload, schedule: Schedule, costs: Costs | None = None) -> None:
+        assert schedule.tile and schedule.cluster and schedule.cta_group
+        self.load, self.schedule = load, schedule
+        self.costs = costs = costs or (_BLACKWELL if load.in_tmem else HOPPER)
+        (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
+        pairs, self.size = max(x // group, 1), x * y
+        self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
+        self.clusters = max(min(load.sms, schedule.max_sms or load.sms) // self.size, 1)
+        self.steps = -(-load.k // k)
+        rows, columns = m // group, n * load.products
+        self.sums = rows * columns
+        self.cycles = self._cycles(rows, columns, k, group)
+        a, b = rows * k * load.m.bytes, columns // group * k * load.n.bytes
+        self.sm_bytes = a + b
+        a, b = (
+            size * min(side.count / extent, 1) * (1 + costs.straddle * side.straddling)
+            for size, side, extent in ((a, load.m, m), (b, load.n, n))
+        )
+        self.l2_bytes = a / y + b / pairs
+        weights = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
+        if m * pairs < load.m.count and not load.m.run_ends:
+            weights *= 1 + (costs.apart if y > 1 else costs.twice)
+        inputs = (load.m.count * load.m.bytes * max(load.n.run_ends, 1) + weights) * load.k
+        self.dram_bytes = load.batches * (inputs + 2 * load.m.count * load.n.count)
+
+    def _cycles(self, rows: int, columns: int, k: int, group: int) -> float:
+        """Of one stage. An instruction is as slow as the tensor core, or as reading its operands."""
+        load, method = self.load, self.load.method
+        height = 128 if load.in_tmem else 64
+        width = min(columns // load.products if load.in_tmem else columns, MAX_N)
+        reading = (height * (not load.m.converted) + width / group) * K_BYTES / _SHARED_BYTES_PER_CYCLE
+        cycles = max(width / 2, reading) * -(-rows // height) * columns / width * k / method.k * method.terms
+        promotes = method.promoted_blocks or method.terms > 1 or method.kind.name == "f8"
+        if promotes and not load.in_tmem and (rows == 64 or self.schedule.accumulators == 2):
+            cycles *= 1.6  # no second warpgroup multiplies while this one adds
+        converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
+        return max(cycles, converted / 12) + converted / 48
+
+    def time(self, parts: int, streamed: bool) -> float:
+        costs, load, units, clusters = self.costs, self.load, self.units, self.clusters
+        parts, unshared = min(parts, self.steps), 0.0
+        if streamed:
+            waves, left = divmod(units, clusters)
+            parts = min(clusters // left, parts) if left else 1
+            tail = -(-self.steps // parts) if parts > 1 else -(-self.steps * left // clusters)
+            steps, sharing = waves * self.steps + tail, min(left * max(parts, 2), clusters) / clusters
+            if left and parts == 1:
+                parts, unshared, waves = 2, tail / steps, waves + 1
+            waves += bool(left)
+            busy = clusters if units > clusters or unshared else left * parts
+        else:
+            waves, busy = -(-units * parts // clusters), min(units * parts, clusters)
+            steps, sharing = waves * -(-self.steps // parts), busy / clusters * waves
+        all_steps = units * self.size * self.steps
+        heat = all_steps / (steps * load.sms)
+        bounds = (
+            steps * (self.cycles * (costs.mma_cycle + costs.hot_cycle * heat) + costs.step),
+            steps * self.sm_bytes * costs.sm_byte,
+            all_steps * self.l2_bytes * costs.l2_byte * (1 + costs.unshared * unshared),
+            self.dram_bytes * costs.dram_byte,
+        )
+        time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
+        hidden = load.in_tmem or self.schedule.accumulators == 2
+        time += self.sums * (costs.last_sum + costs.exposed_sum * load.finishing * (1 if hidden else waves))
+        time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
+        time += costs.clustered_launch * (self.size > 1)
+        if parts > 1:
+            time += costs.meeting + self.sums * (costs.shared_sum * sharing + costs.gathered_sum * parts)
+        return time
+
+    def _divisions(self) -> Iterator[tuple[str, int, float]]:
+        schedule = self.schedule
+        plain = schedule.scheduler or ("dynamic" if self.load.in_tmem else "static")
+        yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
+        if schedule.split_k is None and plain != "stream_k":
+            filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
+            yield from ((plain, parts, _SPLIT_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
+            if schedule.scheduler is None and not self.load.in_tmem and self.units > self.clusters:
+                yield "stream_k", _TAIL_PARTS, _STREAM_HANDICAP
+
+    def best_division(self) -> tuple[float, dict[str, object]]:
+        time, scheduler, parts = min(
+            (self.time(parts, scheduler == "stream_k") * handicap, scheduler, parts)
+            for scheduler, parts, handicap in self._divisions()
+        )
+        return time, {"scheduler": scheduler, "split_k": parts}
+
+
+def _units(rows: Rows, extent: int) -> int:
+    """A run wastes half a unit on average, and takes one at least."""
+    return max(-(-rows.count // extent) + rows.run_ends // 2, min(rows.run_ends, rows.count))

@@ -5,6 +5,7 @@ The runtime evaluates them and the CUDA export prints them as C, so neither know
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -86,6 +87,13 @@ def least(a: Term, b: Term) -> Term:
 
 def most(a: Term, b: Term) -> Term:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else Binary("max", a, b)
+
+
+def product(terms: Iterable[Term]) -> Term:
+    result: Term = 1
+    for term in terms:
+        result = result * term
+    return result
 
 
 def ceiling(a: Term, b: int) -> Term:

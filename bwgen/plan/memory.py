@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from bwgen.isa.descriptors import Swizzle
 from bwgen.plan.call import Call
-from bwgen.plan.launch import Address, Requirement, Stride, TensorMap, Term, ceiling, extent, least, most
+from bwgen.plan.launch import (
+    Address,
+    Requirement,
+    Stride,
+    TensorMap,
+    Term,
+    ceiling,
+    extent,
+    least,
+    most,
+    product,
+)
 from bwgen.plan.shared import Blocks, SharedTile, power_dividing
 from bwgen.spec.problem import Axis, Coordinate, Expr, Problem, Read, Tensor
 
 MATRIX_AXES = frozenset({Axis.M, Axis.N, Axis.K})
 _MAX_RANK = 5
 _MAX_BOX = 256
+_MOST_DIVISOR = 128
 # CUtensorMapDataType: unsigned integers by their bits, then 4- and 6-bit types padded to a byte each.
 _RAW_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}
 _PADDED_TYPES = {4: 14, 6: 15}
@@ -29,6 +42,14 @@ class Box:
     packing: int = 1  # of the spec's elements along a line, to one of the map's
     slices: int = 1  # of the lines; the CTAs that need them take turns to load one for all
     multicast: bool = False
+
+
+def memory_facts(problem: Problem, call: Call) -> Hashable:
+    """All that `Memory` can learn of a call."""
+    divisors = (
+        power_dividing(call.size(problem.sizes[axis]), _MOST_DIVISOR) for axis in (Axis.M, Axis.N, Axis.K)
+    )
+    return *map(call.layout, problem.tensors), *divisors
 
 
 class Memory:
@@ -145,9 +166,12 @@ class Memory:
         return None
 
     def blocks(self, read: Read, blocks: Blocks, side: Axis) -> Box | None:
-        """The TMA transport of one row of blocks: a sparse operand's metadata, or `blocked` scales."""
+        """The TMA transport of one row of blocks: a sparse operand's metadata, or `blocked` scales.
+
+        The blocks are dense, so one axis of the map stands for all of the leading ones.
+        """
         tensor, outer = read.tensor, read.indices[:-2]
-        if len(read.indices) < 2 or len(outer) + 3 > _MAX_RANK or any(i.axes & MATRIX_AXES for i in outer):
+        if len(read.indices) < 2 or any(i.axes & MATRIX_AXES for i in outer):
             return None
         row, column = read.indices[-2:]
         plain = isinstance(row, Coordinate) and (row.axis, row.times, row.plus, row.over) == (side, 1, 0, 1)
@@ -163,7 +187,7 @@ class Memory:
             self._require(Address(tensor.name) % 16, f"`{tensor.name}` is aligned to 16 bytes")
         else:
             return None
-        sizes = (groups, row_blocks, *(extent(size) for size in reversed(tensor.shape[:-2])))
+        sizes = (groups, row_blocks, *([product(map(extent, tensor.shape[:-2]))] if outer else []))
         strides: list[Term] = [blocks.block_bytes]
         for size in sizes[:-1]:
             strides.append(strides[-1] * size)
@@ -177,7 +201,7 @@ class Memory:
             Swizzle.NONE,
             self.l2_promotion,
         )
-        return Box(tensor_map, tuple(reversed(outer)))
+        return Box(tensor_map, outer)
 
 
 def stored_extent(tensor: Tensor, axis: int) -> Term:

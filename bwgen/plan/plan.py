@@ -50,6 +50,9 @@ class Plan:
     adjacent: tuple[tuple[str, int | None], ...]  # each tensor's contiguous axis
     requirements: tuple[Requirement, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.schedule)  # the whole is slow to hash, and few plans share a schedule
+
     def pipeline(self, name: str) -> Pipeline:
         return next(pipeline for pipeline in self.pipelines if pipeline.name == name)
 
