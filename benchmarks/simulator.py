@@ -3,7 +3,8 @@
     python benchmarks/simulator.py
 
 Each case runs in a fresh process, so its time includes parsing the PTX and compiling the arithmetic, and its
-memory is the whole process's peak. The result is compared with NumPy's afterwards.
+memory is the whole process's peak. The simulator uses one core, and the time is CPU time.
+The result is compared with NumPy's afterwards.
 """
 
 import multiprocessing
@@ -25,9 +26,9 @@ def measure(arch, dims):
     """Seconds, and peak bytes."""
     kernel = bwgen.build(samples()["gemm"], arch=arch, device="sim", dims=dims)
     a, b = kernel.example_inputs().values()
-    start = time.perf_counter()
+    start = time.process_time()
     result = kernel(a, b)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     expected = a.astype(np.float32) @ b.astype(np.float32).T
     np.testing.assert_allclose(result.astype(np.float32), expected, rtol=2**-7, atol=1e-4 * expected.std())

@@ -15,7 +15,11 @@ from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, TMEM_FREE, Ac
 from bwgen.sim.shadow import Check
 from bwgen.sim.values import ALL_LANES, LANE, WORD, Array, Value, flags_of, mask_of
 
-_SPACE_OF_WINDOW = {1: "cluster", 2: "local", 3: "param"}
+Places = list[tuple[Region, Array, int]]
+
+_SPACE_OF_WINDOW = {
+    base >> WINDOW_BITS: space.replace("shared", "cluster") for space, base in WINDOWS.items()
+}
 _NO_WARP_BARRIER = Verdict("no bar.warp.sync orders these for all the lanes concerned", "warp-sync")
 _STEPS = {size: np.arange(size) for size in (1, 2, 4, 8, 16, 32)}
 
@@ -70,9 +74,7 @@ def _misaligned(region: Region, offset: int, align: int, what: str) -> Fault:
     return Fault("bounds", f"the {what} is misaligned: {region.describe(offset)} is not on {align} bytes")
 
 
-def locate_lanes(
-    s: Strand, r: list[Value], pointer: Pointer, size: int, what: str, lanes: int
-) -> list[tuple[Region, Array, int]]:
+def locate_lanes(s: Strand, r: list[Value], pointer: Pointer, size: int, what: str, lanes: int) -> Places:
     """The lanes' addresses, checked: each memory, the offsets there, and the mask of those lanes."""
     base = r[pointer.slot]
     if type(base) is not np.ndarray:
@@ -108,7 +110,7 @@ def _checker(
     """Do what does not depend on earlier accesses, and give the check for each that does."""
     effect, gpu = access.effect, warp.gpu
     if effect.writes:
-        gpu.progress += 1
+        gpu.stores += 1
         if not region.writable:
             raise Fault("illegal", f"the {effect.noun} writes to {region.name}, which is read-only")
     if (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from bwgen.sim.clocks import Clock
+from bwgen.sim.clocks import ORDER, Clock
 from bwgen.sim.decoding import BLOCK
 from bwgen.sim.faults import Event, Fault, Report, Site
 from bwgen.sim.lane_order import LaneOrder
@@ -46,6 +46,7 @@ class Gpu:
     runnable: list[Warp] = field(default_factory=list)
     in_flight: list[deque[Task]] = field(default_factory=list)  # each queue completes in order
     progress: int = 0  # counts what could end another warp's polling
+    stores: int = 0
     time: int = 0
 
     def complete_later(self, task: Task, queue: deque[Task] | None = None) -> None:
@@ -156,7 +157,7 @@ class Cta(Holder):
 
     def visit(self, access: Access, clock: Clock) -> None:
         """Another CTA, or asynchronous work, uses this one: it must have started, and must stay."""
-        if not clock.time(0, self.cluster.serial, self.started):
+        if not clock.time(ORDER, self.cluster.serial, self.started):
             raise Fault(
                 "race", f"{access.doer} addresses {self.name}, which need not have started yet"
             ).adding("; a cluster barrier must come first")
@@ -304,8 +305,8 @@ class Strand:
         """Fall asleep if nothing has changed, in registers or elsewhere, since the last time here."""
         gpu, key = self.warp.gpu, ~self.pc
         values = [self.registers[slot] for slot in gpu.program.live(self.pc)]
-        last, self.polls[key] = self.polls.get(key), (gpu.progress, values)
-        if last and last[0] == gpu.progress and all(map(same, values, last[1])):
+        last, self.polls[key] = self.polls.get(key), (gpu.progress + gpu.stores, values)
+        if last and last[0] == gpu.progress + gpu.stores and all(map(same, values, last[1])):
             self.waiting = Waiting(lambda: "goes round a loop in which nothing changes", polls="global")
 
     def branch(self, pc: int) -> None:

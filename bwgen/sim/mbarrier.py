@@ -75,7 +75,7 @@ class Barrier:
                 f"{arrivals} arrivals reach {self.title}, and phase {self.phase} lacks only {self.pending}"
             )
             raise Fault("illegal", f"{message} of its {self.expected}{self._history(self.signals)}")
-        if clock.time(0, clock.cluster, self.column) < self.phase:
+        if clock.time(ORDER, clock.cluster, self.column) < self.phase:
             raise self._surplus(access, arrivals)
         self.gathered.join(clock, relaxed)
         self.signals.append((access, arrivals, size))

@@ -34,10 +34,8 @@ class Spares:
         self.by_size: dict[int, list[Array]] = {}
 
     def take(self, size: int) -> Array:
-        """Bytes with every bit set, which serves as junk and as wholly undefined."""
-        array = self.by_size[size].pop() if self.by_size.get(size) else np.empty(size, np.uint8)
-        array.fill(JUNK)
-        return array
+        """Bytes that hold junk, or what another CTA left."""
+        return self.by_size[size].pop() if self.by_size.get(size) else np.full(size, JUNK, np.uint8)
 
     def give(self, *arrays: Array | None) -> None:
         for array in arrays:
@@ -67,6 +65,7 @@ class Region:
     @staticmethod
     def unwritten(space: str, name: str, low: int, high: int, spares: Spares) -> Region:
         data, undefined = (spares.take(-(-high // WIDEST) * WIDEST) for _ in range(2))
+        undefined.fill(0xFF)
         return Region(space, name, data, low, high, undefined=undefined)
 
     def describe(self, offset: int) -> str:

@@ -30,9 +30,10 @@ class Layout:
     @staticmethod
     def of(parameters: list[Variable], variables: list[Variable]) -> Layout:
         layout = Layout(globals=[v for v in variables if v.space in ("global", "const")])
+        for parameter in parameters:
+            if parameter.space != "param" or not parameter.size:
+                raise Fault("illegal", f"the parameter `{parameter.name}` needs .param and a size")
         for variable in parameters + [v for v in variables if v.space in ("shared", "local")]:
-            if variable.space not in layout.sizes:
-                raise Fault("illegal", f"the parameter `{variable.name}` is not in parameter space")
             if variable.size:
                 offset = -(-layout.sizes[variable.space] // variable.align) * variable.align
                 layout.offsets[variable], layout.sizes[variable.space] = offset, offset + variable.size

@@ -30,8 +30,9 @@ class Scheduler:
         self.addresses = self.program.layout.offsets | addresses
         self.clusters: list[Cluster] = []
         self.suspicion: Fault | None = None
+        self.stored = False  # since the last stall: a loop may keep its count in memory
         self.haste = gpu.random.choice((0.0, 0.0, 0.05, 0.4))  # how often work completes before it must
-        self.progress = self.idle_jumps = self.idle_polls = 0
+        self.progress = self.stores = self.idle_jumps = self.idle_polls = 0
 
     def run(self) -> None:
         """A read that comes too early finds uninitialised data, and the race is the better diagnosis.
@@ -54,6 +55,8 @@ class Scheduler:
                 self.advance(gpu.grid.remaining + sum(len(cluster.ctas) for cluster in self.clusters))
             if gpu.progress != self.progress:
                 self.progress, self.idle_jumps, self.idle_polls = gpu.progress, 0, 0
+            if gpu.stores != self.stores:
+                self.stores, self.idle_jumps, self.stored = gpu.stores, 0, True
             if in_flight and (not runnable or random() < self.haste or self.idle_jumps > SUSPECT_JUMPS):
                 index = int(random() * len(in_flight))
                 task = in_flight[index].popleft()
@@ -215,9 +218,12 @@ class Scheduler:
         if held := [s for s in strands if not s.waiting]:
             held[0].warp.loose = True
             return held[0].wake()
-        self.idle_polls += 1
-        limit = STUCK_POLLS if all(waiting.stuck for _, waiting in polling) else MAX_POLLS
-        if not polling or self.idle_polls > limit:
+        if all(waiting.stuck for _, waiting in polling):
+            self.idle_polls += 1 if self.stored else MAX_POLLS // STUCK_POLLS
+        else:  # a loop that both counts and stores is at work
+            self.idle_polls = 0 if self.stored else self.idle_polls + 1
+        self.stored = False
+        if not polling or self.idle_polls > MAX_POLLS:
             raise self._deadlock(strands)
         for strand, _ in polling:
             strand.wake()

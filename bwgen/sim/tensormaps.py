@@ -31,8 +31,8 @@ class TensorMap:
     oob_fill: int = 0
 
 
-ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32")
-ELEMENTS += ("b4", "b4_padded", "b6_padded")  # type: ignore[assignment]
+ELEMENTS = ["u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32"]
+ELEMENTS += ["b4", "b4_padded", "b6_padded"]
 _BITS = (8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6)
 
 # The real bytes are opaque, so these are the simulator's own. They hold everything, so a kernel may copy and

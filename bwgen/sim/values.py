@@ -95,7 +95,7 @@ def ones(width: int) -> int:
 
 def spread(value: Value, width: int) -> Array:
     """An array of 32, whatever the value's form."""
-    return np.full(32, value, DTYPES[width]) if type(value) is int else value
+    return np.full(32, value & ones(width), DTYPES[width]) if type(value) is int else value
 
 
 def blend(mask: int, chosen: Value, other: Value, width: int) -> Value:

@@ -146,6 +146,23 @@ def test_a_spin_on_a_cluster_that_cannot_become_resident_is_a_deadlock():
     assert "1 CTAs have not started" in found.message
 
 
+def test_a_spin_that_tells_its_cta_through_shared_memory_is_a_deadlock_too(monkeypatch):
+    monkeypatch.setattr("bwgen.sim.scheduler.MAX_POLLS", 50)
+    body = """
+        setp.eq.u32 %p0, %t, 0;
+        SPIN: @%p0 atom.acquire.global.cas.b32 %r0, [%data], 1, 2; @%p0 st.shared.u32 [%s], %r0; bar.sync 0;
+        ld.shared.u32 %r1, [%s]; bar.sync 0; setp.eq.u32 %p1, %r1, 0; @%p1 bra SPIN;"""
+    assert run(body, np.ones(1, np.uint32), block=64)[0] == 2
+    assert fault(run, body, block=64).kind == "deadlock"
+
+
+def test_a_cta_finds_its_shared_memory_unwritten_whatever_ran_before_it():
+    body = f"""
+        mov.u32 %r1, %ctaid.x; setp.eq.u32 %p0, %r1, 0; @%p0 st.shared.u32 [%s], 1; @%p0 ret;
+        ld.shared.u32 %r0, [%s]; {STORE_R0}"""
+    assert fault(run, body, grid=2, resident_clusters=1).kind == "uninitialized"
+
+
 def test_a_poll_that_gives_up_is_no_deadlock():
     body = """
         mov.u32 %r0, 0; SPIN: ld.volatile.global.u32 %r1, [%data + 124]; add.u32 %r0, %r0, 1;

@@ -147,7 +147,8 @@ def test_a_waiter_that_nothing_waits_for_can_be_lapped_even_if_it_was_not(repeat
 
 def test_two_lanes_of_one_warp_can_wait_for_each_other():
     body = f"""
-        setp.eq.u32 %p0, %t, 0; setp.eq.u32 %p1, %t, 1; @%p0 mbarrier.init.shared.b64 [%s], 1; bar.warp.sync -1;
+        setp.eq.u32 %p0, %t, 0; setp.eq.u32 %p1, %t, 1; @%p0 mbarrier.init.shared.b64 [%s], 1;
+        bar.warp.sync -1;
         @!%p0 bra OTHERS; {wait("%s", 0)} st.global.u32 [%data], 5; ret;
         OTHERS: @%p1 mbarrier.arrive.shared.b64 _, [%s];"""
     assert run(body)[0] == 5
@@ -156,7 +157,8 @@ def test_two_lanes_of_one_warp_can_wait_for_each_other():
 def test_what_idle_lanes_could_learn_by_running_ahead_does_not_order_their_warps_earlier_work():
     body = f"""
         setp.lt.u32 %p0, %t, 3; mad.lo.u32 %r1, %t, 8, %s; @%p0 mbarrier.init.shared.b64 [%r1], 1; bar.sync 0;
-        elect.sync _|%p0, -1; setp.eq.u32 %p1, %w, 1; setp.eq.u32 %p2, %w, 2; @%p1 bra WRITER; @%p2 bra SIGNALLER;
+        elect.sync _|%p0, -1; setp.eq.u32 %p1, %w, 1; setp.eq.u32 %p2, %w, 2;
+        @%p1 bra WRITER; @%p2 bra SIGNALLER;
         @!%p0 bra JOIN; {wait("%s", 0)} ld.shared.u32 %r0, [%s + 64];
         JOIN: {wait("%s + 8", 0)} ret;
         WRITER: @!%p0 ret; st.shared.u32 [%s + 64], 1; mbarrier.arrive.shared.b64 _, [%s + 8];

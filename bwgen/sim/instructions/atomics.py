@@ -84,14 +84,13 @@ def _atomic(d: Decoding) -> Step:
         warp, old, changed = s.warp, np.zeros((32, moved.size), np.uint8), False
         data = [moved.to_bytes([s.defined(r[x], "an atomic update") for x in slots])[0] for slots in sources]
         for region, offsets, mask in locate_lanes(s, r, pointer, moved.size, "atomic update", s.active):
-            lanes, progress = flags_of(mask), warp.gpu.progress
+            lanes = flags_of(mask)
             if returns:
                 subscribe(s, region, offsets.tolist(), scope, order in ("acquire", "acq_rel"))
             touch(warp, region, offsets, moved.size, warp.access(ATOMIC_STORE, site))
             old[lanes] = apply(region, offsets, updates[region.space == "global"], [x[lanes] for x in data])
             changed |= bool((region.data.reshape(-1, moved.size)[offsets // moved.size] != old[lanes]).any())
             publish(s, region, offsets.tolist(), scope, order in ("release", "acq_rel"), True, changed)
-            warp.gpu.progress = progress + changed
         alone = s.active & s.active - 1 == 0
         values = moved.to_registers(old[flags_of(s.active)] if alone else old, moved.bits)
         for target, value in zip(targets, values, strict=False):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from bwgen.sim.accesses import locate, locate_lanes, touch
@@ -105,9 +103,7 @@ def _store(d: Decoding) -> Step:
         clock = warp.clock.copy()
         for lane, lanes in lane_groups(s, r, barrier_pointer.slot):
             barrier = barrier_at(*barrier_place(s, r, barrier_pointer, lane))
-            access = replace(
-                warp.access(RED_ASYNC if update else ST_ASYNC, site), column=barrier.column, time=NEVER
-            )
+            access = warp.access(RED_ASYNC if update else ST_ASYNC, site, barrier.column, NEVER)
             for region, offsets, mask in locate_lanes(
                 s, r, pointer, size, access.effect.noun, lanes & active
             ):

@@ -82,6 +82,7 @@ def publish(
     if releases:
         warp.tick()
     if changed:
+        warp.gpu.progress += 1
         wake_all(region.sleepers)
 
 

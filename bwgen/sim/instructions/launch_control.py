@@ -80,6 +80,8 @@ def _query(d: Decoding) -> Step:
         d.source(source, "b128"),
         d.site,
     )
+    if len(targets) != (1 if asks_status or axis else 4):
+        raise Fault("illegal", f"`{d.spelling}` is given {len(targets)} destinations")
     first = "xyz".find(axis)
     undefined = Poisoned(0, WORD, ALL_LANES, f"the CTA id in a refusal (queried at line {site.line})")
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bwgen.sim import layouts
-from bwgen.sim.accesses import locate, locate_lanes, touch
-from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Step, elements, family
+from bwgen.sim.accesses import Places, locate, locate_lanes, touch
+from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Pointer, Step, elements, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.fences import publish, scope_of, subscribe
 from bwgen.sim.machine import Strand
@@ -52,13 +52,13 @@ class Elements:
     def size(self) -> int:
         return self.bits * self.count // 8
 
-    def to_registers(self, data: Array, width: int, signed: bool = True) -> list[Value]:
+    def to_registers(self, data: Array, width: int) -> list[Value]:
         """Bytes [lanes, size], of one lane or of 32, as one value for each element."""
         if self.bits == 128:
             halves = data.view(np.uint64).astype(object)
             words = halves[:, 0::2] | halves[:, 1::2] << 64
         else:
-            kind = "i" if signed and self.name[0] == "s" else "u"
+            kind = "i" if self.name[0] == "s" else "u"
             words = data.view(f"{kind}{self.bits // 8}").astype(DTYPES[width], copy=False)
         return words[0].tolist() if len(words) == 1 else list(words.T.copy())
 
@@ -93,46 +93,51 @@ def _read(region: Region, offsets: Array, size: int) -> tuple[Array, Array | Non
     return data, undefined if undefined is not None and np.count_nonzero(undefined) else None
 
 
+def _places(s: Strand, r: list[Value], pointer: Pointer, size: int) -> Places:
+    """Like `locate_lanes`, but one address for all lanes stays one, so that the value is uniform too."""
+    lanes = lanes_of(s.active)
+    if type(r[pointer.slot]) is int or len(lanes) == 1:
+        region, offset = locate(s, r, pointer, lanes[0], size, size, "load")
+        if region.space != "local":
+            return [(region, np.array([offset]), ALL_LANES)]
+    return locate_lanes(s, r, pointer, size, "load", s.active)
+
+
+def _gather(places: Places, size: int, site: Site) -> tuple[Array, Array | None, str]:
+    """Each lane's bytes, their undefined bits if they have any, and where those come from."""
+    data, undefined, origin = np.zeros((32, size), np.uint8), None, ""
+    for region, offsets, mask in places:
+        found, missing = _read(region, offsets, size)
+        if missing is not None:
+            origin = unwritten(region, int(offsets[missing.any(axis=1)][0]), site)
+        if mask == ALL_LANES:
+            return found, missing, origin
+        data[flags_of(mask)] = found
+        if missing is not None:
+            undefined = np.zeros_like(data) if undefined is None else undefined
+            undefined[flags_of(mask)] = missing
+    return data, undefined, origin
+
+
 @family("ld", "ldu")
 def _load(d: Decoding) -> Step:
     destination, address, *_ = d.take(2, 3)
-    (order, scope), pointer, moved = (
-        _ordering(d, "acquire"),
-        d.address(address, d.space()),
-        Elements.decode(d, destination),
-    )
+    order, scope = _ordering(d, "acquire")
+    pointer, moved = d.address(address, d.space()), Elements.decode(d, destination)
     targets, site, size, pc = d.targets(destination, moved.name), d.site, moved.size, d.index
     width = max(d.file.widths[target] for target in targets)
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        warp = s.warp
-        access = s.access(ATOMIC_LOAD if order else LOAD, site)
-        places, lanes = None, lanes_of(s.active)
-        if type(r[pointer.slot]) is int or len(lanes) == 1:
-            region, offset = locate(s, r, pointer, lanes[0], size, size, "load")
-            places = None if region.space == "local" else [(region, np.array([offset]), ALL_LANES)]
-        places = places or locate_lanes(s, r, pointer, size, "load", s.active)
-        data, undefined, origin = np.zeros((32, size), np.uint8), None, ""
-        for region, offsets, mask in places:
-            touch(warp, region, offsets, size, access)
-            found, missing = _read(region, offsets, size)
-            if mask == ALL_LANES:
-                data, undefined = found, missing
-            else:
-                data[flags_of(mask)] = found
-            if missing is not None:
-                origin = unwritten(region, int(offsets[missing.any(axis=1)][0]), site)
-                if mask != ALL_LANES:
-                    undefined = np.zeros_like(data) if undefined is None else undefined
-                    undefined[flags_of(mask)] = missing
+        places, access = _places(s, r, pointer, size), s.access(ATOMIC_LOAD if order else LOAD, site)
+        for region, offsets, _ in places:
+            touch(s.warp, region, offsets, size, access)
             if order:
                 subscribe(s, region, offsets.tolist(), scope, order == "acquire")
+        data, undefined, origin = _gather(places, size, site)
         values = moved.to_registers(data, width)
         if undefined is not None:
-            values = [
-                poison(*pair, width, origin)
-                for pair in zip(values, moved.to_registers(undefined, width), strict=True)
-            ]
+            pairs = zip(values, moved.to_registers(undefined, width), strict=True)
+            values = [poison(value, bits, width, origin) for value, bits in pairs]
         for target, value in zip(targets, values, strict=True):
             r[target] = value
         return polled(s, pc, region, offsets, data) if order else None
@@ -181,11 +186,8 @@ def write(
 @family("st")
 def _store(d: Decoding) -> Step:
     address, operand, *_ = d.take(2, 3)
-    (order, scope), pointer, moved = (
-        _ordering(d, "release"),
-        d.address(address, d.space()),
-        Elements.decode(d, operand),
-    )
+    order, scope = _ordering(d, "release")
+    pointer, moved = d.address(address, d.space()), Elements.decode(d, operand)
     sources, site, size = d.sources(operand, moved.name), d.site, moved.size
 
     def step(s: Strand, r: list[Value]) -> None:
@@ -224,7 +226,7 @@ def _matrix_layout(d: Decoding, registers: Operand) -> tuple[Array, int]:
     return index, (1 << 8 * len(index)) - 1
 
 
-def _rows(s: Strand, places: list[tuple[Region, Array, int]]) -> tuple[Region, Array]:
+def _rows(s: Strand, places: Places) -> tuple[Region, Array]:
     region, offsets, _ = places[0]
     if len(places) > 1 or region is not s.warp.cta.shared or s.active != ALL_LANES:
         raise Fault("illegal", "a matrix is moved by all 32 lanes, and lies in the CTA's own shared memory")

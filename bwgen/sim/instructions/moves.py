@@ -62,8 +62,9 @@ def _repack(d: Decoding) -> Step:
     narrow, wide = bits // len(inputs), bits // len(outputs)
     sources = [d.source(element, f"b{narrow}") for element in inputs]
     targets = [d.target(element, f"b{wide}") for element in outputs]
-    if min(narrow, wide) < 8:
-        raise Fault("illegal", "mov cannot split a register into parts smaller than a byte")
+    widths = [{d.file.widths[slot] for slot in slots} for slots in (sources, targets)]
+    if min(narrow, wide) < 8 or widths != [{narrow}, {wide}]:
+        raise Fault("illegal", f"the parts and the whole of this mov must each make {bits} bits")
 
     def move(values: list[Value]) -> list[Value]:
         whole = resized(values[0], bits)

@@ -33,7 +33,7 @@ _NAN_FILL = np.full(8, 0x7FF7, np.uint16).view(np.uint8)  # a NaN in every float
 _MAP_CELLS = np.arange(8)
 
 
-def _tiling(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> Tiling:
+def _tiling(s: Strand, r: list[Value], pointer: Pointer, lane: int, rank: int) -> Tiling:
     region, offset = locate(s, r, pointer, lane, 128, 64, "tensor map")
     if region.space not in ("param", "global"):
         raise Fault("illegal", f"a tensor map cannot be used from {region.name}")
@@ -41,7 +41,18 @@ def _tiling(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> Tiling:
         if not write.known(s.warp.clock, MAP_ACQUIRED):
             message = "the tensor map was written on the device, and needs fence.proxy.tensormap::generic"
             raise Fault("race", f"{message}: a release, then an acquire").at(write.site, write.who)
-    return tensormaps.decode(region.data[offset : offset + 128].tobytes())
+    tiling = tensormaps.decode(region.data[offset : offset + 128].tobytes())
+    if len(tiling.dims) != rank:
+        raise Fault("illegal", f"a {rank}-D copy is given a tensor map of rank {len(tiling.dims)}")
+    return tiling
+
+
+def _box(s: Strand, tiling: Tiling, corner: list[int], four: bool, what: str) -> Pieces:
+    offsets, lengths = tiling.four_rows(corner[0], corner[1:]) if four else tiling.footprint(corner)
+    if lengths is None and tiling.padded:
+        lengths = np.full(len(offsets), tiling.piece_bytes)
+    region = s.warp.gpu.memory.find(tiling.address)
+    return Pieces(region, offsets + (tiling.address - region.origin), lengths, what)
 
 
 @lru_cache(maxsize=1024)
@@ -95,22 +106,14 @@ def _copy(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> None:
         for lane in issuers(s, r, slots, once=not (signal or action)):
-            tiling = _tiling(s, r, map_pointer, lane)
-            if len(tiling.dims) != rank:
-                raise Fault("illegal", f"a {rank}-D copy is given a tensor map of rank {len(tiling.dims)}")
+            tiling = _tiling(s, r, map_pointer, lane, rank)
             corner = [signed(s.at(r[slot], lane, "a coordinate")) for slot in coordinates]
-            offsets, lengths = tiling.four_rows(corner[0], corner[1:]) if four else tiling.footprint(corner)
-            if lengths is None and tiling.padded:
-                lengths = np.full(len(offsets), tiling.piece_bytes)
-            region = s.warp.gpu.memory.find(tiling.address)
-            pieces = Pieces(region, offsets + (tiling.address - region.origin), lengths, what)
+            pieces = _box(s, tiling, corner, four, what)
             shared, offset = locate(s, r, pointer, lane, 16 * pieces.count, 128, what)
             cells = _shared_cells(offset, pieces.count, tiling.mode)
             if signal and shared.cta:
-                size = pieces.count * tiling.piece_bytes
-                start_load(
-                    s, r, lane, Load(pieces, shared.cta, cells, size, partial(_fetch, pieces, tiling)), signal
-                )
+                size, fetch = pieces.count * tiling.piece_bytes, partial(_fetch, pieces, tiling)
+                start_load(s, r, lane, Load(pieces, shared.cta, cells, size, fetch), signal)
             elif min(corner) < 0 or tiling.element == "b4_padded" or shared is not s.warp.cta.shared:
                 message = (
                     f"a TMA store of {tiling.element} cannot go from {shared.name} to coordinates {corner}"

@@ -68,11 +68,8 @@ class Shape:
 
 
 def _size_problem(form: Form, m: int, n: int, b_is_mn_bytes: bool) -> str | None:
-    legal_m = [
-        size * form.group
-        for size in (64, 128)
-        if not form.scales or size * form.group >= 128 << form.sparse * (form.group - 1)
-    ]
+    only_full = form.scales and (form.group == 1 or form.sparse)
+    legal_m = [rows * form.group for rows in ((128,) if only_full else (64, 128))]
     if m not in legal_m:
         return f"M is {m}, and must be one of {legal_m}"
     wide_steps = b_is_mn_bytes or (form.kind == "i8" and (n > 32 or form.group == 2))
