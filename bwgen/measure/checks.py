@@ -1,4 +1,4 @@
-"""What `bwgen selftest` runs: every sample as it is, and schedules that reach each part of the hardware."""
+"""What `bwgen selftest` runs: every sample, and schedules that reach each part of the hardware."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from pathlib import Path
 
 from bwgen.isa.targets import Target
 
-_RAGGED = {"M": 600, "N": 520, "K": 328}  # several tiles and K steps, with a part of one left over
+_DIMS = {
+    "gemm": {"M": 600, "N": 520, "K": 328},  # several tiles and K steps, with a part of one left over
+    "fast_f32": {"K": 128},  # nine products make it slow to simulate
+}
 
 _PAIR = "tile=256x256x64 cta_group=2"
 _ANYWHERE = (
@@ -74,8 +77,5 @@ class Check:
 
 
 def checks_for(target: Target, samples: Mapping[str, Path]) -> list[Check]:
-    sweep = (line.split() for line in (*_ANYWHERE, *_SWEEPS[target.unit]))
-    return [
-        *map(Check, samples.values()),
-        *(Check(samples[name], tuple(keys), _RAGGED if name == "gemm" else {}) for name, *keys in sweep),
-    ]
+    lines = (line.split() for line in (*samples, *_ANYWHERE, *_SWEEPS[target.unit]))
+    return [Check(samples[name], tuple(settings), _DIMS.get(name, {})) for name, *settings in lines]
