@@ -18,13 +18,19 @@ import bwgen
 from bwgen.cli.options import samples
 
 BASE = {"M": 1024, "N": 1024, "K": 1024}
-CASES = {"1024³": BASE, "10 x the rows": BASE | {"M": 10240}, "10 x the depth": BASE | {"K": 10240}}
+FIXED = {"tile": (128, 128, 64), "cluster": (1, 1), "scheduler": "static"}  # so that only the size changes
+CASES = {
+    "1024³, default schedule": (BASE, None),
+    "1024³": (BASE, FIXED),
+    "10 x the rows": (BASE | {"M": 10240}, FIXED),
+    "10 x the depth": (BASE | {"K": 10240}, FIXED),
+}
 MOST_SECONDS, MOST_BYTES, MOST_GROWTH = 5, 1e9, 11
 
 
-def measure(arch, dims):
+def measure(arch, dims, schedule):
     """Seconds, and peak bytes."""
-    kernel = bwgen.build(samples()["gemm"], arch=arch, device="sim", dims=dims)
+    kernel = bwgen.build(samples()["gemm"], arch=arch, device="sim", dims=dims, schedule=schedule)
     a, b = kernel.example_inputs().values()
     start = time.process_time()
     result = kernel(a, b)
@@ -36,16 +42,15 @@ def measure(arch, dims):
 
 
 def main():
-    print("| Target | Size | Seconds | Times the first | Peak MB |\n|---|---|---|---|---|")
+    print("| Target | Size | Seconds | Peak MB |\n|---|---|---|---|")
     met = True
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for arch in ("sm_100a", "sm_90a"):
-            results = {name: pool.apply(measure, (arch, dims)) for name, dims in CASES.items()}
-            first, first_peak = results["1024³"]
-            met &= first <= MOST_SECONDS and first_peak <= MOST_BYTES
+            results = {name: pool.apply(measure, (arch, *case)) for name, case in CASES.items()}
             for name, (seconds, peak) in results.items():
-                print(f"| {arch} | {name} | {seconds:.1f} | {seconds / first:.1f} | {peak / 1e6:.0f} |")
-                met &= seconds <= MOST_GROWTH * first
+                print(f"| {arch} | {name} | {seconds:.1f} | {peak / 1e6:.0f} |")
+                most = MOST_SECONDS if CASES[name][0] is BASE else MOST_GROWTH * results["1024³"][0]
+                met &= seconds <= most and peak <= MOST_BYTES
     if not met:
         sys.exit(
             f"missed: {MOST_SECONDS} s and {MOST_BYTES / 1e9:g} GB, or ten times the work in linear time"

@@ -17,9 +17,7 @@ from bwgen.sim.values import ALL_LANES, LANE, WORD, Array, Value, flags_of, mask
 
 Places = list[tuple[Region, Array, int]]
 
-_SPACE_OF_WINDOW = {
-    base >> WINDOW_BITS: space.replace("shared", "cluster") for space, base in WINDOWS.items()
-}
+_SPACE_OF_WINDOW = {base >> WINDOW_BITS: name.replace("shared", "cluster") for name, base in WINDOWS.items()}
 _NO_WARP_BARRIER = Verdict("no bar.warp.sync orders these for all the lanes concerned", "warp-sync")
 _STEPS = {size: np.arange(size) for size in (1, 2, 4, 8, 16, 32)}
 
