@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bwgen.ir import ops
-from bwgen.ir.values import Condition, Int, Reg, Type
+from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.isa.formats import F16, I8, I32, Format
 from bwgen.isa.mma import K_BYTES
 from bwgen.kernel import codec
@@ -14,10 +14,11 @@ from bwgen.kernel.convert import Converter
 from bwgen.kernel.epilogue import Finisher
 from bwgen.kernel.load import stage_address
 from bwgen.kernel.multiply import Issue, Supply, runs
-from bwgen.kernel.shared import unswizzled_offset
+from bwgen.kernel.shared import byte_offset, unswizzled_offset
 from bwgen.kernel.sums import RegisterSums, Seat
 from bwgen.kernel.tiles import Tile
 from bwgen.kernel.work import each_tile
+from bwgen.plan.method import Conversion
 from bwgen.plan.operands import Feed, Place
 from bwgen.plan.roles import WARPGROUP, Step
 
@@ -145,17 +146,27 @@ class _Wgmma:
                 (s, piece): self.supply.descriptor(slots, self.a, piece, s, top, self.a_shift)
                 for s, piece in wanted
             }
-        converter = Converter(k, self.a, tile, step, stage_address(k, slots["operands"]))
-        count, depth = 32 // self.a.tile.bits, K_BYTES * 8 // self.a.tile.bits
-        row, column = seat.warp * 16 + seat.lane_row + top, k.lane % 4 * count
-        a: _A = {}
-        for s in dict.fromkeys(s for s, _ in wanted):
-            corners = [
-                (row + down, column + s * depth + right) for right in (0, depth // 2) for down in (0, 8)
-            ]
-            words = [converter.words(*corner, count) for corner in corners]
-            a |= {(s, piece): tuple(each[piece][0] for each in words) for piece in range(len(self.a.offsets))}
-        return a
+        stage, row = stage_address(k, slots["operands"]), seat.warp * 16 + top
+        converter = Converter(k, self.a, tile, step, stage)
+        steps = dict.fromkeys(s for s, _ in wanted)
+        return {
+            (s, n): piece for s in steps for n, piece in enumerate(self._fragments(converter, stage, row, s))
+        }
+
+    def _fragments(self, converter: Converter, stage: Reg, row: Int, step: int) -> list[tuple[Reg, ...]]:
+        """For each piece, the four registers that hold 32 bytes of each of a warp's 16 rows."""
+        lane, tile = self.k.lane, self.a.tile
+        if self.a.conversion is Conversion.KEEP and not tile.transposed:
+            words = self.b.registers(4, Type.I32)
+            offset = byte_offset(tile, row + lane % 16, (lane & 16) + step * K_BYTES)
+            self.b.emit(ops.LoadMatrices(words, at(stage + self.a.stream.offset + offset), False))
+            return [words]
+        count, depth = 32 // tile.bits, K_BYTES * 8 // tile.bits
+        row, column = row + self.seat.lane_row, lane % 4 * count + step * depth
+        corners = [
+            converter.words(row + down, column + right, count) for right in (0, depth // 2) for down in (0, 8)
+        ]
+        return [tuple(words[0] for words in piece) for piece in zip(*corners, strict=True)]
 
     def _issue(
         self,

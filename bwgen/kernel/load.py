@@ -127,4 +127,12 @@ class _Loader:
             with b.when(even or piece < box.slices, f"{self.stream.name}_slice"):
                 line = piece * (tile.lines // box.slices)
                 for offset, along, across in panels(tile, box, outer[0], step * k.geometry.k, line):
-                    yield offset, (along, across, *outer[1:])
+                    inner = (
+                        (self._inside(along), across) if tile.transposed else (along, self._inside(across))
+                    )
+                    yield offset, (*inner, *outer[1:])
+
+    def _inside(self, row: Int) -> Int:
+        """TMA fills a row past the edge several times slower than it loads one, and its sums go nowhere. So a
+        box that lies wholly outside loads the first rows instead."""
+        return self.b.select(self.b.within(row, self.k.size(self.stream.side)), row, 0)

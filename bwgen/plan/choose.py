@@ -79,7 +79,7 @@ class Planner:
             if view := self._swapped if swap else self._plain:
                 load = Workload.of(*view, self.target, call)
                 for schedule, handicap in candidates(
-                    self.target, view[1], len(view[0].b), wanted, swap
+                    *view, self.target, wanted, swap, load.straddles
                 ).items():
                     time, division = Estimate(load, schedule).best_division()
                     timed.append((time * handicap, division, view, schedule))

@@ -17,33 +17,33 @@ _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 _MOST_PARTS = 16
 _TAIL_PARTS = 4
+_PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
 # Each takes a kernel of its own, which a near tie is not worth.
-_SPLIT_HANDICAP, _STREAM_HANDICAP = 1.02, 1.06
+_SPLIT_HANDICAP, _STREAM_HANDICAP = 1.02, 1.04
 
 
 @dataclass(frozen=True, slots=True)
 class Costs:
     """In nanoseconds, for one of whatever the name says."""
 
-    launch: float = 1310.0
-    crowded_launch: float = 199.0  # on over half of the SMs, where the next kernel cannot set up beside it
-    clustered_launch: float = 306.0
-    step: float = 2.3
-    mma_cycle: float = 0.441
-    hot_cycle: float = 0.279  # more, if every SM multiplies: the clock then drops to the power limit
-    sm_byte: float = 0.00755
+    launch: float = 1550.0
+    crowded_launch: float = 101.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 231.0
+    mma_cycle: float = 0.499
+    hot_cycle: float = 0.227  # more, if every SM multiplies: the clock then drops to the power limit
+    sm_byte: float = 0.00697
+    filled_byte: float = 0.00577  # past a tensor's edge
     l2_byte: float = 7.71e-05
-    straddle: float = 1.36  # a factor: the extra cost of a row that lies across two lines of L2
-    unshared: float = 0.751  # a factor: that of loading tiles that are at different steps
-    dram_byte: float = 0.000322
-    apart: float = 0.415  # a factor: that of bytes which a few clusters, not neighbours, fetch at once
-    twice: float = 0.2  # a factor: that of bytes which a few neighbours fetch at once
-    overlap: float = 6.21  # the exponent with which these four times are added
-    exposed_sum: float = 0.0262
-    last_sum: float = 0.0145
-    meeting: float = 603.0
-    shared_sum: float = 0.0959
-    gathered_sum: float = 0.0281
+    straddle: float = 1.18  # a factor: the extra cost of a row that lies across two lines of L2
+    unshared: float = 0.775  # a factor: that of loading tiles that are at different steps
+    dram_byte: float = 0.000326
+    apart: float = 0.501  # a factor: that of bytes which a few clusters, not neighbours, fetch at once
+    twice: float = 0.164  # a factor: that of bytes which a few neighbours fetch at once
+    overlap: float = 5.48  # the exponent with which these four times are added
+    exposed_sum: float = 0.024
+    meeting: float = 755.0
+    shared_sum: float = 0.11
+    gathered_sum: float = 0.0296
 
 
 HOPPER = Costs()
@@ -75,6 +75,10 @@ class Workload:
     sms: int
     method: Method
     in_tmem: bool
+
+    @property
+    def straddles(self) -> bool:
+        return self.m.straddling + self.n.straddling > 0
 
     @staticmethod
     def of(problem: Problem, method: Method, target: Target, call: Call) -> Workload:
@@ -114,17 +118,20 @@ class Estimate:
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
-        self.clusters = max(min(load.sms, schedule.max_sms or load.sms) // self.size, 1)
+        reachable = load.sms if self.size <= 2 else load.sms * 10 // 11  # a cluster lies within one GPC
+        self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
         self.steps = -(-load.k // k)
         rows, columns = m // group, n * load.products
         self.sums = rows * columns
         self.cycles = self._cycles(rows, columns, k, group)
         a, b = rows * k * load.m.bytes, columns // group * k * load.n.bytes
-        self.sm_bytes = a + b
-        a, b = (
-            size * min(side.count / extent, 1) * (1 + costs.straddle * side.straddling)
-            for size, side, extent in ((a, load.m, m), (b, load.n, n))
+        self.sm_bytes, box = a + b, schedule.box or 256
+        waves = -(-self.units // self.clusters)
+        self.filled_bytes = max(
+            size * _filled(side, extent, box) / min(waves, _units(side, extent))
+            for size, side, extent in ((a / y, load.m, rows), (b / pairs, load.n, n // group))
         )
+        a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
         self.l2_bytes = a / y + b / pairs
         weights = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
         if m * pairs < load.m.count and not load.m.run_ends:
@@ -140,8 +147,9 @@ class Estimate:
         reading = (height * (not load.m.converted) + width / group) * K_BYTES / _SHARED_BYTES_PER_CYCLE
         cycles = max(width / 2, reading) * -(-rows // height) * columns / width * k / method.k * method.terms
         promotes = method.promoted_blocks or method.terms > 1 or method.kind.name == "f8"
-        if promotes and not load.in_tmem and (rows == 64 or self.schedule.accumulators == 2):
-            cycles *= 1.6  # no second warpgroup multiplies while this one adds
+        if promotes and not load.in_tmem:
+            alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
+            cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48
 
@@ -163,14 +171,14 @@ class Estimate:
         all_steps = units * self.size * self.steps
         heat = all_steps / (steps * load.sms)
         bounds = (
-            steps * (self.cycles * (costs.mma_cycle + costs.hot_cycle * heat) + costs.step),
-            steps * self.sm_bytes * costs.sm_byte,
+            steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
+            steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
             all_steps * self.l2_bytes * costs.l2_byte * (1 + costs.unshared * unshared),
             self.dram_bytes * costs.dram_byte,
         )
         time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
         hidden = load.in_tmem or self.schedule.accumulators == 2
-        time += self.sums * (costs.last_sum + costs.exposed_sum * load.finishing * (1 if hidden else waves))
+        time += self.sums * costs.exposed_sum * load.finishing * (1 if hidden else waves)
         time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
         time += costs.clustered_launch * (self.size > 1)
         if parts > 1:
@@ -193,6 +201,11 @@ class Estimate:
             for scheduler, parts, handicap in self._divisions()
         )
         return time, {"scheduler": scheduler, "split_k": parts}
+
+
+def _filled(rows: Rows, extent: int, box: int) -> float:
+    """The share of the last tile's rows that TMA has to fill."""
+    return -rows.count % extent % min(extent, box) / extent
 
 
 def _units(rows: Rows, extent: int) -> int:

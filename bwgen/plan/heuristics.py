@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 from bwgen.isa.targets import Target
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
+from bwgen.spec.problem import Axis, Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,28 +22,34 @@ class Shape:
     accumulators: int | None = None
     swap: int = 0
     depth: int = 1  # of a stage, in swizzled rows of 128 bytes
+    scheduler: str | None = None
+    box: int = 64
+    for_straddling: bool = False  # rows that are not aligned to lines of L2
     handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
 
 
 _SHAPES = {
     "wgmma": (
-        Shape(128, 192, (2, 1), accumulators=2),
-        Shape(128, 128, accumulators=2),
-        Shape(128, 64),
-        Shape(64, 64, depth=2),
+        Shape(128, 256, (2, 1)),
+        Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic"),
+        Shape(128, 160, (2, 1), accumulators=2, handicap=1.025),
+        Shape(128, 128, accumulators=2, handicap=1.02),
+        Shape(128, 64, box=32),
+        Shape(64, 64, swap=1, depth=2),
+        Shape(64, 32, swap=1, depth=2),
         Shape(64, 16, swap=1, depth=2),
         Shape(128, 16, swap=1, depth=2),
-        Shape(128, 256, (2, 1), handicap=1.01),
-        Shape(128, 160, (2, 1), accumulators=2, handicap=1.03),
-        Shape(128, 208, (2, 1), accumulators=2, handicap=1.04),
-        Shape(128, 128, (2, 1), accumulators=2, handicap=1.06),
-        Shape(128, 128, (1, 2), accumulators=2, handicap=1.08),
-        Shape(128, 256, (1, 2), handicap=1.08),
-        Shape(128, 128, handicap=1.05),
-        Shape(128, 64, (2, 1), handicap=1.08),
-        Shape(64, 128, depth=2),
-        Shape(64, 32, swap=1, depth=2),
+        # For loads that L2 or DRAM bounds.
+        Shape(128, 208, (2, 1), accumulators=2, handicap=1.02, for_straddling=True),
+        Shape(128, 128, (2, 1), accumulators=2, handicap=1.035),
+        Shape(128, 64, (2, 1), box=32, handicap=1.06),
+        # For sums that are promoted, operands that are converted, and what fits nothing above.
+        Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.005),
+        Shape(128, 256, handicap=1.1),
+        Shape(128, 128, handicap=1.1),
         Shape(128, 128, swap=1, handicap=1.1),
+        Shape(64, 128, depth=2, handicap=1.15),
+        Shape(64, 64, depth=2, handicap=1.1),
         Shape(64, 32, handicap=1.2),
     ),
     # What published kernels found fastest on a B200 leads, and gives way only where it would leave SMs idle.
@@ -69,29 +75,36 @@ def _splits(method: Method) -> bool:
     return Conversion.SPLIT in (method.a.conversion, method.b.conversion)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def candidates(
-    target: Target, method: Method, products: int, wanted: Schedule, swap: int
+    problem: Problem, method: Method, target: Target, wanted: Schedule, swap: int, straddles: bool
 ) -> dict[Schedule, float]:
-    """Each has the wanted keys, and leaves the scheduler and the split open unless they are among them."""
-    return dict(sorted(_candidates(target, method, products, wanted, swap), key=lambda pair: -pair[1]))
+    """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
+    shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
+    shapes = [shape for shape in shapes if straddles or not shape.for_straddling]
+    shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
+    return {_schedule(shape, problem, method, target, wanted, swap): shape.handicap for shape in shapes}
 
 
-def _candidates(
-    target: Target, method: Method, products: int, wanted: Schedule, swap: int
-) -> Iterator[tuple[Schedule, float]]:
-    share = 1 << (products - 1).bit_length()
-    least_n = 64 if method.hardware_scale else 16
-    for shape in _SHAPES[target.unit]:
-        if shape.swap != swap and wanted.swap is None:
-            continue
-        # Promoted sums stay in registers, and transforming warps leave too few for the widest tile.
-        widest = 128 if _splits(method) else shape.n
-        n = max(min(shape.n, widest) // share // 8 * 8, least_n)
-        tile = shape.m, n, stage_depth(method) * (1 if _splits(method) else shape.depth)
-        base = Schedule(tile, shape.cta_group, shape.cluster, accumulators=shape.accumulators, swap=swap)
-        schedule = base.updated(wanted.keys())
-        if wanted.cluster is None and (wanted.cta_group == 2 or wanted.fallback_cluster):
-            x, y = wanted.fallback_cluster or (2, 1)
-            schedule = schedule.updated({"cluster": (x, y)})
-        yield schedule, shape.handicap
+def _schedule(
+    shape: Shape, problem: Problem, method: Method, target: Target, wanted: Schedule, swap: int
+) -> Schedule:
+    # Promoted sums stay in registers, and transforming warps leave too few for the widest tile.
+    width, depth = (min(shape.n, 128), 1) if _splits(method) else (shape.n, shape.depth)
+    share = 1 << (len(problem.b) - 1).bit_length()
+    n = max(width // share // 8 * 8, 64 if method.hardware_scale else 16)
+    cluster = shape.cluster
+    if problem.run and problem.run.axis is Axis.M and shape.cta_group == 1:
+        cluster = cluster[1], cluster[0]  # each run's last unit is part empty, so units are kept short
+    if wanted.cta_group == 2 or wanted.fallback_cluster:
+        cluster = wanted.fallback_cluster or (2, 1)
+    schedule = Schedule(
+        (shape.m, n, stage_depth(method) * depth),
+        shape.cta_group,
+        cluster,
+        accumulators=shape.accumulators,
+        scheduler=shape.scheduler,
+        swap=swap,
+        box=shape.box if target.unit == "wgmma" else None,  # it was measured only there
+    )
+    return schedule.updated(wanted.keys())

@@ -17,6 +17,8 @@ from bwgen.plan.schedule import Refusal, Schedule
 from bwgen.plan.shared import Allocator, Blocks, SharedTile
 from bwgen.spec.problem import Axis, Operand, Read
 
+_MOST_SLICES = 8  # of one stream, for one CTA
+
 
 @dataclass(frozen=True, slots=True)
 class Copies:
@@ -259,12 +261,14 @@ class OperandPlanner:
         # Rounding on the way in would also round what a reduction along K reads.
         rounds = format is TF32 and not any(r.over is Axis.K for r in memory.problem.reductions)
         # A slice starts where the swizzle does, and each CTA that shares the tile must have one to load.
-        whole = tile.alignment // tile.width
-        slices = next((n for n in range(sharers, tile.lines) if tile.lines % (whole * n) == 0), 1)
-        multicast = 1 < sharers <= slices
-        slices = slices if multicast else 1
-        while tile.lines // slices > 256:
-            slices *= 2
+        whole, most_lines = tile.alignment // tile.width, 256 if tile.transposed else self.schedule.box or 256
+        cuts = [n for n in range(1, tile.lines + 1) if n == 1 or tile.lines % (whole * n) == 0]
+        multicast = 1 < sharers <= cuts[-1]
+        takers = sharers if multicast else 1
+        slices = min(
+            (n for n in cuts if n >= takers and tile.lines // n <= 256),
+            key=lambda n: (tile.lines // n > most_lines or n > _MOST_SLICES * takers, n % takers > 0, n),
+        )
         if box := memory.box(read, tile, (side, Axis.K), tile.lines // slices, rounds=rounds):
             return replace(box, slices=slices, multicast=multicast)
         if read.tensor.sparse:
