@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from bwgen.sim.accesses import find
-from bwgen.sim.clocks import FENCED, ORDER, VISIBLE, Clock
+from bwgen.sim.clocks import EVERY_LANE, FENCED, ORDER, VISIBLE, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import Cta, Strand, Warp, wake_all
@@ -101,6 +101,9 @@ class Barrier:
                     f"that warp's wait has seen phase {self.phase - 1}, and then the parity is wrong"
                 )
                 raise Fault("race", message).at(wait.site, wait.who)
+            if wait.lanes & wait.lanes - 1 and not wait.known(self.gathered, EVERY_LANE):
+                message = "no bar.warp.sync keeps the lanes that do not arrive from being lapped in this wait"
+                self.cta.gpu.report.note("warp-sync", message, (wait.site, wait.who))
         self.phase += 1
         self.pending, self.bytes_expected, self.bytes_landed = self.expected, 0, 0
         self.gathered.learn(self.column, self.phase)
@@ -114,7 +117,7 @@ class Barrier:
             warp.lane_order.acquire(lanes, lambda clock: clock.join(completed, relaxed))
         self.seen[warp] = self.phase
         if loops:
-            self.watchers[warp] = wait
+            self.watchers[warp] = warp.lane_order.accessed(wait, lanes)
         warp.trace("wait", wait.site, self.named, self.phase - 1)
 
     def invalidate(self, access: Access, warp: Warp) -> None:

@@ -11,7 +11,7 @@ STEP = re.compile(
 
 
 class Rule(NamedTuple):
-    """Patterns for the change and its statement, the steps above it (nearest first) and those below."""
+    """Patterns for "label, change: statement", for the steps above it (nearest first) and for those below."""
 
     reason: str
     mutation: str
@@ -51,6 +51,10 @@ RULES = [
         above=r"(\S*fence\S* )*(tcgen05\.wait|wgmma\.wait_group|shfl\.sync)",
     ),
     Rule(
+        "The warp lies outside the result, and has loaded nothing from tensor memory for the fence to order",
+        r"_unread, deleted: tcgen05\.fence::before",
+    ),
+    Rule(
         "The role reaches global memory only after a stage that the loader filled after its own wait",
         r"never run: griddepcontrol\.wait",
         below=any_but("ld.global", "st.global", "atom", "cp.async") + r"mbarrier\.try_wait",
@@ -79,7 +83,7 @@ def excuse(mutant):
         return UNUSED_OFFSET
     above, below = steps(reversed(mutant.lines[: mutant.index])), steps(mutant.lines[mutant.index + 1 :])
     for rule in RULES:
-        if match := re.match(rule.mutation, f"{mutant.change}: {mutant.statement}"):
+        if match := re.search(rule.mutation, f"{mutant.label}, {mutant.change}: {mutant.statement}"):
             same = re.escape(match[match.re.groups])
             patterns = (pattern.replace(r"\1", same) for pattern in (rule.above, rule.below))
             if all(map(re.match, patterns, (above, below))):

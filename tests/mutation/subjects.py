@@ -88,11 +88,11 @@ SIZES = {
     "moe": (64, {"M": 400, "N": 128, "K": 192}, 1),
     "mxfp8": (128, {"M": 520, "N": 128, "K": 384}, 1),
     "nvfp4": (256, {"M": 520, "N": 128, "K": 768}, 1),
-    "residual_norm": (64, {"M": 384, "N": 256, "K": 192}, 2),
+    "residual_norm": (64, {"M": 328, "N": 256, "K": 192}, 2),
     "sparse": (128, {"M": 520, "N": 128, "K": 384}, 1),
     "swiglu": (64, {"M": 520, "N": 128, "K": 192}, 1),
     "swiglu_interleaved": (64, {"M": 520, "N": 128, "K": 192}, 1),
-    "weight_grad": (64, {"T": 384, "N": 256, "K": 256}, 2),
+    "weight_grad": (64, {"T": 384, "N": 200, "K": 256}, 2),
 }
 BLACKWELL_ONLY = ("mxfp8", "nvfp4", "sparse")
 TARGETS = ("sm_100a", "sm_90a")
@@ -115,7 +115,7 @@ def paired(sample, **keys):
     return Subject(sample, "sm_100a", schedule | keys, dims | {"M": 1040}, 2)
 
 
-BATCHES, DEEP = {"L": 4, "M": 248, "N": 248, "K": 192}, {"M": 384, "N": 128, "K": 512}
+BATCHES, DEEP = {"L": 4, "M": 200, "N": 248, "K": 192}, {"M": 328, "N": 128, "K": 512}
 SUBJECTS = {
     **{
         f"{sample}-{arch}": plain(sample, arch)
