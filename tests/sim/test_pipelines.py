@@ -57,7 +57,8 @@ def test_one_lane_that_arrives_for_its_warp_needs_a_warp_barrier_first():
     ptx = edited(edited(RING, "0x110], 32", "0x110], 1"), "// fence", "\nbar.warp.sync -1; // together")
     ptx = edited(ptx, "mbarrier.arrive.shared", "@%p0 mbarrier.arrive.shared")
     assert ring(ptx).notes == []
-    assert [note.code for note in ring(without(ptx, "together")).notes] == ["warp-sync"]
+    notes = ring(without(ptx, "together")).notes
+    assert [note.code for note in notes] == ["warp-sync"] * 2  # for the idle lanes' wait, and for their loads
 
 
 @pytest.mark.parametrize(
