@@ -90,7 +90,7 @@ class Compiled:
 
     @cached_property
     def kernel_source(self) -> str:
-        """What NVRTC compiles. It leaves out the schedule, since keys that only the launch reads share a cubin."""
+        """What NVRTC compiles. It omits the schedule, so plans that differ only at launch share a cubin."""
         return self._shell("kernel.cu.jinja", ["", *structure_lines(self.plan)])
 
     @cached_property

@@ -299,7 +299,7 @@ class Builder:
 
     @contextmanager
     def loop(self, name: str, until: Condition = False, unroll: bool = False) -> Iterator[str]:
-        """Repeats until the body makes `until` true. With no `until`, it ends by `leave` on the label it yields."""
+        """Repeats until the body makes `until` true, or else until it leaves by the label yielded."""
         label = self._label(name)
         with self._nested() as body:
             yield label

@@ -7,11 +7,10 @@ import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from pathlib import Path
+from importlib.resources import files
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from bwgen import templates
 from bwgen.ir.ops import Op
 from bwgen.ir.prune import walk
 from bwgen.ir.values import Address, Reg
@@ -39,7 +38,7 @@ def spell(operand: object) -> str:
 @cache
 def environment() -> Environment:
     jinja = Environment(
-        loader=FileSystemLoader(Path(templates.__file__).parent),
+        loader=FileSystemLoader(str(files("bwgen.templates"))),
         undefined=StrictUndefined,
         finalize=spell,
         trim_blocks=True,
@@ -52,9 +51,9 @@ def environment() -> Environment:
 
 
 @cache
-def _macro(kind: type[Op]) -> Callable[..., str]:
-    name = re.sub(r"(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
-    macro: Callable[..., str] = getattr(environment().get_template(f"{kind.family}.ptx.jinja").module, name)
+def _macro(family: str, kind: str) -> Callable[..., str]:
+    name = re.sub(r"(?<=.)(?=[A-Z])", "_", kind).lower()
+    macro: Callable[..., str] = getattr(environment().get_template(f"{family}.ptx.jinja").module, name)
     return macro
 
 
@@ -89,7 +88,7 @@ def name_registers(inputs: Iterable[Reg], body: list[Op]) -> list[str]:
 def ptx_lines(body: list[Op], indent: str = _INDENT) -> Iterator[str]:
     """A macro with a body marks its place with a line that holds `...`."""
     for op in body:
-        for line in _macro(type(op))(op).splitlines():
+        for line in _macro(op.family, type(op).__name__)(op).splitlines():
             if line.strip() == "...":
                 yield from ptx_lines(vars(op)["body"], indent + line.removesuffix("..."))
             else:

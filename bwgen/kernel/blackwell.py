@@ -126,7 +126,7 @@ class _Tcgen05:
         )
 
     def copy_to_tmem(self, tile: Tile, step: Int, slots: dict[str, Int]) -> None:
-        """One thread's copies and MMAs reach tensor memory in order, so one set of columns serves every stage."""
+        """One thread's copies and MMAs keep their order, so one set of columns serves every stage."""
         k, b, group = self.k, self.b, self.geometry.cta_group
         if self.a.place is Place.TMEM_COPIED:
             unpack = {4: ".b8x16.b4x16_p64", 6: ".b8x16.b6x16_p32"}.get(self.a.format.bits, "")

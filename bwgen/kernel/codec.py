@@ -36,7 +36,7 @@ def decode(b: Builder, format: Format, word: Reg, shift: Int = 0) -> Reg:
     if format is E8M0:  # 0 is 2 ** -127, an f32 subnormal; 255 is NaN
         extreme = b.any(b.equals(code, 0), b.equals(code, 255))
         return b.compute("or.b32", Type.F32, code << _F32_FRACTION, b.select(extreme, 1 << 22, 0))
-    # Put in the low bits of an f32's exponent, the code is the value over a power of two, subnormals included.
+    # At the low end of an f32's exponent, the code is the value over a power of two, subnormals included.
     magnitude = (code & (1 << format.bits - 1) - 1) << _F32_FRACTION - format.fraction_bits
     tiny = b.compute("or.b32", Type.F32, magnitude, code << 32 - format.bits & _SIGN)
     return tiny * 2.0 ** (_F32_BIAS - _bias(format))

@@ -18,7 +18,7 @@ _LOADS_IN_FLIGHT = 64  # words of one thread
 
 
 def arrives_last(k: Kernel, counter: Reg, members: Int) -> Condition:
-    """Publishes what this warp has stored. The last of `members` warps sees what all stored, and resets the counter."""
+    """Publishes this warp's stores. The last of `members` warps sees them all, and resets the counter."""
     b = k.b
     earlier = b.variable("earlier", 0)
     b.sync_warp()

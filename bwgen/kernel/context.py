@@ -32,7 +32,7 @@ class Kernel:
         self.shared = b.register(Type.I32, "shared")
         self.thread = b.special("tid.x")
         self.lane = b.named("lane", self.thread & 31)
-        # The shuffle tells ptxas that a warp's lanes agree, so that it keeps what follows in uniform registers.
+        # The shuffle tells ptxas that the lanes agree, so that it keeps what follows in uniform registers.
         self.warp = b.named("warp", b.shuffle("idx", self.thread >> 5, 0))
         self.peers = Peers(b, plan.cluster, plan.fallback)
 

@@ -60,7 +60,7 @@ class _Copier:
         return whole_passes and tile.bytes <= _UNROLLED_COPIES * _THREADS * size
 
     def _pieces(self, size: int, unroll: bool = True) -> Iterator[tuple[Int, Int]]:
-        """This thread's pieces of the tile, as a line and a byte. Neighbouring threads take neighbouring bytes."""
+        """This thread's pieces, as a line and a byte. Neighbouring threads take neighbouring bytes."""
         tile = self.stream.tile
         if unroll and self._unrolls(size):
             across = tile.width // size
@@ -107,7 +107,7 @@ class _Copier:
             b.store("shared", place + operand_offset(tile, line, byte), *words, *padding)
 
     def _scales(self, depth: Int, place: Reg) -> None:
-        """Interleaves them as `blocked` scales are: four of a row to a word, and rows 32 apart side by side."""
+        """Lays them as `blocked` scales lie: four of a row to a word, and rows 32 apart side by side."""
         b, stream, blocks = self.b, self.stream, self.stream.blocks
         for number in range(blocks.bytes // blocks.groups // (4 * _THREADS)):
             lane, column = self.member // 4, self.member % 4

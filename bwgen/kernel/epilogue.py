@@ -34,7 +34,7 @@ class Finisher:
         return bool(self.reducers) or self.b.all(row < tile.end[Axis.M], column < tile.end[Axis.N])
 
     def prepare(self, tile: Tile) -> None:
-        """Starts the first inputs on their way before the sums exist, if this warp is sure to finish the tile."""
+        """Asks for the first inputs before the sums exist, if this warp is sure to finish the tile."""
         if self.inputs and not self.combiner:
             with self.b.when(self._has_work(tile), "prefetch"):
                 self.inputs.start(tile)

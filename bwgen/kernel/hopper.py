@@ -66,9 +66,9 @@ class _Wgmma:
             self.b.emit(ops.SyncThreads(2 - team, 64 * WARPGROUP, "arrive"))
 
     def _chained(self, tile: Tile, team: Int) -> RegisterSums:
-        """One stage's MMAs stay in flight while the next are issued, so each stage is released one step late."""
+        """A stage's MMAs stay in flight while the next are issued, so it is released one step late."""
         b, supply, (issues,) = self.b, self.supply, runs(self.k)
-        # Starting from zeros, not from what they held, frees each register as soon as the epilogue has read it.
+        # Starting from zeros frees each register as soon as the epilogue has read it.
         sums = [[self._accumulator(0) for _ in self.feeds] for _ in self.bands]
         lags = self.a.place is not Place.REGISTERS and all(
             r.pipeline.depth > 1 for r in supply.rings.values()

@@ -32,7 +32,7 @@ def stage_address(k: Kernel, slot: Int) -> Reg:
 
 
 def is_due(k: Kernel, tile: Tile, stream: Stream, step: Int) -> Condition:
-    """Whether this step's stage brings something of the stream. A range of K may start between two that do."""
+    """Whether this step brings something of the stream. A range of K may start between two that do."""
     on_beat = k.b.equals(step % stream.cadence, 0)
     return True if on_beat is True else k.b.any(on_beat, k.b.equals(step, tile.share.first))
 
@@ -60,7 +60,7 @@ def load(k: Kernel) -> None:
 
 def relay(k: Kernel) -> None:
     stages = Ring.relay(k, k.plan.pipeline("operands"))
-    with each_tile(k, Step.RELAY) as tile, tile.steps(), stages.next():
+    with each_tile(k, Step.RELAY) as tile, k.b.elected(), tile.steps(), stages.next():
         pass
 
 
@@ -77,7 +77,8 @@ class _Loader:
         b, other = self.b, Axis.N if self.stream.side is Axis.M else Axis.M
         readers = self.k.integer(f"units_{other.value}", Grid(self.k).units_along[other])
         once = b.compute("createpolicy.fractional.L2::evict_first.b64", Type.I64, 1.0)
-        return b.named(f"{self.stream.name}_policy", b.select(b.equals(readers, 1), once, _NO_POLICY))
+        policy = b.compute("selp.b64", Type.I64, once, _NO_POLICY, b.held(b.equals(readers, 1)))
+        return b.named(f"{self.stream.name}_policy", policy)
 
     def outer(self, tile: Tile) -> tuple[Int, ...]:
         """The coordinates that stay the same along K: the row, then the outer axes."""
@@ -85,7 +86,7 @@ class _Loader:
         indices = [tile.at().index(index) for index in self.box.outer]
         if not isinstance(self.stream.layout, Blocks):
             return row, *indices
-        # Past its edge TMA reads zeros, and metadata of 0 is illegal. Any block will do there, as the data is zero.
+        # Past the edge TMA reads zeros, which are illegal metadata. No result depends on the block there.
         leading: Int = 0
         for index, size in zip(indices, map(k.extent, self.stream.read.tensor.shape), strict=False):
             leading = b.scaled(leading, size) + b.most(b.least(index, size - 1), 0)

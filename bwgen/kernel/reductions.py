@@ -24,7 +24,7 @@ _LEVELS = 8  # enough for 2 ** 32 parts
 
 
 class Tree:
-    """Vectors of partial results, in groups. The vectors of a group meet sixteen at a time until one is left."""
+    """Groups of vectors of partial results. Those of a group meet sixteen at a time until one is left."""
 
     def __init__(self, k: Kernel, reduction: Reduction, groups: Term, most_parts: Term, length: int) -> None:
         self.k, self.b, self.reduction, self.length = k, k.b, reduction, length

@@ -149,6 +149,7 @@ class Ring:
 
     def _arrive(self, end: End, slot: Int, expect: Int | None = None) -> None:
         base, guard = self._target(end)
+        guard = self.b.one_thread or guard
         barrier = base + self.k.plan.shared_at[f"{self.pipeline.name}.{self._tells}"] + slot * 8
         self.b.emit(ops.Arrive(at(barrier), end.is_remote(self.k.plan.cluster), expect, guard))
 

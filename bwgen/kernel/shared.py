@@ -77,7 +77,7 @@ class Descriptors:
         return Descriptors(k, name, leading, stride, tile.swizzle)
 
     def at(self, start: Reg, offset: int) -> Reg:
-        # A 64-bit addition is one uniform instruction, where a new low word and a copy of the high one are two.
+        # A 64-bit addition is one uniform instruction; a new low word and a copy of the high one are two.
         return self.b.compute("mov.b64", Type.I64, (self._low + start, self._high)) + offset // _UNIT
 
 

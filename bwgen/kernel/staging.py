@@ -19,8 +19,8 @@ from bwgen.plan.shared import SharedTile
 _DETOURS = {(False, 128): (4, 16), (False, 64): (8, 8), (True, 64): (1, 1)}
 
 
-def _matrices(k: Kernel, tile: SharedTile) -> Iterator[tuple[Int, int]]:
-    """For each ldmatrix or stmatrix: the offset of the line that this lane names, and how many 8 x 8 it moves."""
+def matrix_accesses(k: Kernel, tile: SharedTile) -> Iterator[tuple[Int, int]]:
+    """For each ldmatrix or stmatrix: the offset of this lane's line, and how many 8 x 8 it moves."""
     lane, wide = k.lane, tile.columns > 8
     right = lane // 16 * 8 if wide else 0
     down, across = (lane & 8, lane % 8 + right) if tile.transposed else (lane % 16, right)
@@ -29,8 +29,8 @@ def _matrices(k: Kernel, tile: SharedTile) -> Iterator[tuple[Int, int]]:
             yield element_offset(tile, down + row, across + column), 4 if wide else 2
 
 
-def _accesses(k: Kernel, tile: SharedTile) -> Iterator[tuple[Int, range, Condition, int]]:
-    """For each plain access: its offset, the sums it moves, and when it moves instead those so many further on."""
+def plain_accesses(k: Kernel, tile: SharedTile) -> Iterator[tuple[Int, range, Condition, int]]:
+    """For each plain access: its offset, its sums, and when it moves instead those so many further on."""
     places, count = cells(tile.rows // 16, tile.columns), 1 if tile.transposed else 2
     bit, flip = _DETOURS.get((tile.transposed, tile.width), (0, 0)) if tile.bits == 32 else (0, 0)
     detours = k.b.equals(k.lane & bit, bit) if bit else False
@@ -45,14 +45,14 @@ def write(k: Kernel, staged: Staged, buffer: Reg, values: Sequence[Reg]) -> None
     b, tile, format = k.b, staged.tile, staged.read.tensor.format
     if format.bits == 16:
         words = iter(codec.encode(b, format, values))
-        for offset, count in _matrices(k, tile):
+        for offset, count in matrix_accesses(k, tile):
             b.emit(
                 ops.StoreMatrices(
                     at(buffer + offset), tuple(next(words) for _ in range(count)), tile.transposed
                 )
             )
         return
-    for offset, numbers, detours, distance in _accesses(k, tile):
+    for offset, numbers, detours, distance in plain_accesses(k, tile):
         chosen = [b.select(detours, values[n + distance], values[n]) for n in numbers]
         b.store(
             "shared", buffer + offset, *codec.encode(b, format, chosen), size=len(numbers) * format.bits // 8
@@ -63,12 +63,12 @@ def read(k: Kernel, staged: Staged, buffer: Reg) -> list[Reg]:
     b, tile, format = k.b, staged.tile, staged.read.tensor.format
     values: list[Reg] = []
     if format.bits == 16:
-        for offset, count in _matrices(k, tile):
+        for offset, count in matrix_accesses(k, tile):
             words = b.registers(count, Type.I32)
             b.emit(ops.LoadMatrices(words, at(buffer + offset), tile.transposed))
             values += [codec.decode(b, format, word, shift) for word in words for shift in (0, 16)]
         return values
-    accesses = list(_accesses(k, tile))
+    accesses = list(plain_accesses(k, tile))
     for offset, numbers, _, _ in accesses:
         words = b.load("shared", buffer + offset, len(numbers) * format.bits // 8)
         bits = range(0, len(numbers) * format.bits, format.bits)

@@ -1,4 +1,4 @@
-"""One load, two readers: threads reduce an operand along K from the stages that the tensor cores are reading."""
+"""One load, two readers: threads reduce an operand along K from the stages that the tensor cores read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from bwgen.kernel.tiles import Grid, Tile
 from bwgen.kernel.work import each_tile
 from bwgen.plan.operands import Stream
 from bwgen.plan.roles import Step
-from bwgen.spec.problem import Axis, Reduction
+from bwgen.spec.problem import Axis, Expr, Reduction
 
 _THREADS = 128
 _UNROLLED_LOADS = 8
@@ -42,8 +42,11 @@ def tally(k: Kernel) -> None:
 
 
 class _Tally:
-    """Up to 128 rows of one stream. A thread loads 16 bytes at a time: of one row along K, or, from a transposed
-    tile, of `width` rows, whose K it then shares with as many lanes."""
+    """Up to 128 rows of one stream.
+
+    A thread loads 16 bytes at a time: of one row along K, or, from a transposed tile, of `width` rows, whose
+    K it then shares with as many lanes.
+    """
 
     def __init__(self, k: Kernel, reduction: Reduction, stream: Stream, first: int) -> None:
         self.k, self.b, self.reduction, self.stream, grid = k, k.b, reduction, stream, Grid(k)
@@ -75,7 +78,7 @@ class _Tally:
                 for number, field in enumerate(read_fields(k, stream, stage, row, column, self.count, down)):
                     depth = step * k.geometry.k + column + number * (not down)
                     places = {stream.side: first_row(k, tile, stream) + row + number * down, Axis.K: depth}
-                    known = {stream.read: codec.decode(b, stream.read.tensor.format, *field)}
+                    known: dict[Expr, Reg] = {stream.read: codec.decode(b, stream.read.tensor.format, *field)}
                     value = Position(k, tile.origin | places, tile.run, known=known).value(
                         self.reduction.value
                     )

@@ -41,7 +41,7 @@ def transform(k: Kernel) -> None:
 
 
 def _chunks(k: Kernel, member: Reg, lines: int, chunks: int) -> Iterator[tuple[Int, Int]]:
-    """Neighbouring threads take the same chunk of neighbouring lines, which the swizzle puts in different banks."""
+    """Neighbouring threads take a chunk of neighbouring lines, which the swizzle puts in different banks."""
     abreast = _THREADS // lines if _THREADS % lines == 0 else 1
     for first_line in range(0, lines, _THREADS):
         line = member % lines if abreast > 1 else member + first_line

@@ -18,7 +18,7 @@ from bwgen.plan.work import Source
 
 @contextmanager
 def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda: None) -> Iterator[Tile]:
-    """The whole warp runs this. Work is named by a CTA of the grid, so it does not matter how CTAs were clustered."""
+    """The whole warp runs this. Work is named by a CTA of the grid, whichever cluster shape came of it."""
     b, cluster, decoder = k.b, k.plan.cluster, Decoder(k, Grid(k))
     responses = Ring.consumer(k, "work", step) if Step.SCHEDULE in k.plan.roles else None
     x, y = b.variable("work_x", b.special("ctaid.x")), b.variable("work_y", b.special("ctaid.y"))
@@ -75,7 +75,7 @@ def _cancel(k: Kernel, requests: Ring) -> None:
 
 
 def _count(k: Kernel, requests: Ring) -> None:
-    """Every cluster is refused once, so a launch counts to its number of units, where the counter wraps to 0."""
+    """Each cluster is refused once, so a launch counts to its number of units, where the counter wraps."""
     b, size, counter = k.b, k.plan.cluster.size, k.counters(1)
     k.follow_earlier_kernel()
     with requests.next(expect=4) as slot:

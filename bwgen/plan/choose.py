@@ -117,7 +117,7 @@ class Planner:
                 fix=fix,
             )
         blamed = [key for key in refusal.keys if key in given] or list(given)
-        fixes = [fix for key in blamed if (fix := self._fix(call, key, given[key]))][:_FIXES]
+        fixes = [keys for key in blamed if (keys := self._fix(call, key, given[key]))][:_FIXES]
         fixes = fixes or [self._fewest_changes(call, list(dict.fromkeys([*blamed, *given])))]
         error = ScheduleError(
             refusal.message,

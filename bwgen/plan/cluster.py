@@ -42,7 +42,7 @@ class Cluster:
     def neighbours(self) -> int:
         """The CTAs that load into one CTA, itself included.
 
-        Only these hear when it frees a stage. It does not wait for any other, and could lap that one's barrier.
+        Only these hear when it frees a stage. It waits for no other, and could lap that one's barrier.
         """
         return self.sharers(Axis.M) + self.sharers(Axis.N) - 1
 

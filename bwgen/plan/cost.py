@@ -92,7 +92,7 @@ class Workload:
                 call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
             )
 
-        values = [each.value for each in (*problem.stores, *problem.reductions)]
+        values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
         functions = {expr for value in values for expr in value.walk() if isinstance(expr, Apply)}
         stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
         return Workload(

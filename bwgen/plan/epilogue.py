@@ -37,7 +37,8 @@ class Epilogue:
 def plan_epilogue(memory: Memory, fragment: Fragment, columns: int, depth: int) -> Epilogue:
     problem = memory.problem
     outgoing, incoming = Allocator(), Allocator()
-    outputs, inputs = [], []
+    outputs: list[Staged] = []
+    inputs: list[Staged] = []
     run_axis = problem.run.axis if problem.run else None
 
     def tile_of(read: Read) -> SharedTile:

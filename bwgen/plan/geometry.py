@@ -130,7 +130,7 @@ def _run_steps(target: Target, method: Method, steps: int, wanted: int | None) -
 def _check_n(n: int, parts: int, legal: tuple[int, ...], **keys: str) -> None:
     if n % parts or n // parts not in legal:
         step = legal[-1] - legal[-2]
-        cause = f"here an instruction's N is a multiple of {step} up to {legal[-1]}, and a tile is one or two wide"
+        cause = f"an instruction's N is a multiple of {step} up to {legal[-1]} here, and a tile has 1 or 2"
         raise Refusal("tile-shape", f"a tile cannot be {n} wide", cause, tile="", **keys)
 
 

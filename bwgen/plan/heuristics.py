@@ -35,7 +35,8 @@ _SHAPES = {
         Shape(128, 160, (2, 1), accumulators=2, handicap=1.025),
         Shape(128, 128, accumulators=2, handicap=1.02),
         Shape(128, 64, box=32),
-        Shape(64, 64, swap=1, depth=2),
+        Shape(64, 128, depth=2),
+        Shape(64, 64, depth=2),
         Shape(64, 32, swap=1, depth=2),
         Shape(64, 16, swap=1, depth=2),
         Shape(128, 16, swap=1, depth=2),
@@ -48,8 +49,6 @@ _SHAPES = {
         Shape(128, 256, handicap=1.1),
         Shape(128, 128, handicap=1.1),
         Shape(128, 128, swap=1, handicap=1.1),
-        Shape(64, 128, depth=2, handicap=1.15),
-        Shape(64, 64, depth=2, handicap=1.1),
         Shape(64, 32, handicap=1.2),
     ),
     # What published kernels found fastest on a B200 leads, and gives way only where it would leave SMs idle.
@@ -93,14 +92,17 @@ def _schedule(
     width, depth = (min(shape.n, 128), 1) if _splits(method) else (shape.n, shape.depth)
     share = 1 << (len(problem.b) - 1).bit_length()
     n = max(width // share // 8 * 8, 64 if method.hardware_scale else 16)
-    cluster = shape.cluster
-    if problem.run and problem.run.axis is Axis.M and shape.cta_group == 1:
+    cluster, group = shape.cluster, shape.cta_group
+    if wanted.tile and target.unit == "tcgen05":
+        group = wanted.cta_group or (2 if wanted.tile[0] > 128 else 1)  # a pair only where it is needed
+        cluster = (group, 1)
+    if problem.run and problem.run.axis is Axis.M and group == 1:
         cluster = cluster[1], cluster[0]  # each run's last unit is part empty, so units are kept short
     if wanted.cta_group == 2 or wanted.fallback_cluster:
         cluster = wanted.fallback_cluster or (2, 1)
     schedule = Schedule(
         (shape.m, n, stage_depth(method) * depth),
-        shape.cta_group,
+        group,
         cluster,
         accumulators=shape.accumulators,
         scheduler=shape.scheduler,

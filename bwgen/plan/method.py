@@ -175,8 +175,8 @@ def _check_promoted_scales(problem: Problem, method: Method) -> None:
                     problem,
                     f"a scale cannot change every {operand.block} elements of this sum",
                     Label(operand.scale.span, f"one instruction sums {method.k}"),
-                    cause="the tensor cores themselves apply only e8m0 scales per 32 elements, or e4m3 or e8m0 "
-                    "scales per 16 of e2m1, on both operands alike; other scales apply between instructions",
+                    cause="the tensor cores apply only e8m0 scales per 32 elements, or e4m3 or e8m0 "
+                    "scales per 16 of e2m1, on both operands alike; others apply between instructions",
                     fix=f"use blocks of a multiple of {method.k}",
                 )
 

@@ -1,4 +1,4 @@
-"""The way of each operand: as a stream from global memory into a stage, then as a feed of the tensor cores."""
+"""Each operand's way: as a stream from global memory into a stage, then as a feed of the tensor cores."""
 
 from __future__ import annotations
 

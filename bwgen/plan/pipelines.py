@@ -1,4 +1,4 @@
-"""Rings of full and empty barriers. Counts, fences and draining all follow from the agents at the two ends."""
+"""Rings of full and empty barriers. Counts, fences and draining follow from the agents at the two ends."""
 
 from __future__ import annotations
 

@@ -211,7 +211,7 @@ def _fit_shared(
         )
         return pipelines, _shared_regions(wiring, epilogue, pipelines)
 
-    options = []
+    options: list[tuple[int, int, int, Epilogue]] = []
     for epilogue in _epilogues(wiring, memory, schedule.slice):
         others = lay_out(epilogue, _MOST_STAGES)[1][-1].end - _MOST_STAGES * stage_bytes
         fitting = (SHARED_BYTES - others) // stage_bytes

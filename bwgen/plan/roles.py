@@ -68,7 +68,7 @@ class Roles:
 
     @property
     def widest_wgmma(self) -> int:
-        """ptxas wants one instruction's registers to fit in those of the launch, whatever `setmaxnreg` adds."""
+        """ptxas wants one instruction to fit in the launch's registers, whatever `setmaxnreg` adds."""
         return 2 * (self.launch_registers - _LEAST_SPARE)
 
     def __contains__(self, step: Step) -> bool:

@@ -75,7 +75,7 @@ class SharedTile:
 
 @dataclass(frozen=True, slots=True)
 class Blocks:
-    """Scales or sparse metadata, in the blocks that one `tcgen05.cp` turns into four columns of tensor memory."""
+    """Scales or metadata, in blocks that one `tcgen05.cp` turns into four columns of tensor memory."""
 
     rows: int
     row_blocks: int

@@ -57,7 +57,7 @@ class Wiring:
         return {step for step, wanted in needed.items() if wanted}
 
     def _multiplier(self, reach: Reach, touch: Touch) -> End:
-        """ "Release when my reads retire" is a commit on Blackwell, and follows `wgmma.wait_group` on Hopper."""
+        """It releases a slot when its reads retire: by a commit, or after `wgmma.wait_group`."""
         if self.in_tmem:
             return End(Step.MULTIPLY, Signal.COMMIT, reach, touch)
         return End(Step.MATH, Signal.WARP, reach, touch, self.geometry.fragment.warps)

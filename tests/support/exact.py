@@ -1,5 +1,8 @@
 """Runs a kernel on small integers, between guard zones, and demands the reference's very values."""
 
+from dataclasses import dataclass
+from importlib.resources import files
+
 import numpy as np
 
 import bwgen
@@ -66,3 +69,38 @@ def assert_exact(
     if device == "sim" and kernel.last_report:
         assert not kernel.last_report.notes
     return plan
+
+
+@dataclass(frozen=True)
+class Machine:
+    arch: str
+    device: str
+
+    @property
+    def has_pairs(self):
+        return self.arch != "sm_90a"
+
+    def two_ctas(self, n=64, k=64):
+        """A schedule that spreads 256 rows over a pair, or on Hopper over a cluster."""
+        if self.has_pairs:
+            return {"tile": (256, n, k), "cta_group": 2, "cluster": (2, 1)}
+        return {"tile": (128, n, k), "cluster": (2, 1)}
+
+    def build(self, spec, schedule=None, dims=None, seed=0):
+        return bwgen.build(spec, self.arch, self.device, schedule, dims, seed=seed, sms=8)
+
+    def exact(self, spec, schedule=None, dims=None, **options):
+        return assert_exact(spec, self.arch, schedule, dims, device=self.device, **options)
+
+
+def sample(name):
+    return (files("bwgen.samples") / f"{name}.bwk").read_text(encoding="utf-8")
+
+
+def spec_of(*lines, dims="M = 130, N = 72, K = 136"):
+    return "\n".join(["kernel test {", f"dim {dims}", *lines, "}"])
+
+
+def gemm(a="bf16", b=None, d="f32", *options):
+    tensors = f"in a: {a}[M, K]; in b: {b or a}[N, K]; out d: {d}[M, N]"
+    return spec_of(*options, tensors, "d[m, n] = sum(k, a[m, k] * b[n, k])")

@@ -1,0 +1,118 @@
+"""The spec's expression, its reductions, and the way of results through shared memory."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from bwgen.ir.builder import Builder
+from bwgen.kernel import staging
+from bwgen.plan.shared import SharedTile
+from bwgen.spec.expressions import FLOAT_FUNCTIONS
+from tests.support.exact import sample, spec_of
+
+UNARY = sorted(set(FLOAT_FUNCTIONS) - {"maximum", "minimum", "where"})
+
+
+def applying(expression, type="f32"):
+    return spec_of(
+        f"in a: bf16[M, K]; in b: bf16[N, K]; in c: f32[M, N]; out d: {type}[M, N]",
+        "let x[m, n] = sum(k, a[m, k] * b[n, k]) + c[m, n]",
+        f"d[m, n] = {expression}",
+        dims="M = 32, N = 16, K = 8",
+    )
+
+
+def telling_inputs(kernel):
+    """The product is zero, so that the expression sees `c` with no error of summation to hide behind."""
+    sizes = np.concatenate([np.linspace(0, 12, 192), np.geomspace(1e-20, 80, 64)])
+    inputs = kernel.example_inputs()
+    inputs["a"][...] = 0
+    return inputs | {"c": np.concatenate([sizes, -sizes]).astype(np.float32).reshape(32, 16)}
+
+
+@pytest.mark.parametrize("function", UNARY)
+def test_each_function_is_right_from_its_tails_to_zero(machine, function):
+    kernel = machine.build(applying(f"{function}(x[m, n])"))
+    verdict = kernel.check(**telling_inputs(kernel))
+    assert verdict.passed, verdict.text
+
+
+@pytest.mark.parametrize(
+    "format", ["f16", "bf16", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "i4", "u4", "i8", "u8", "i32"]
+)
+def test_a_cast_rounds_to_nearest_even_and_saturates(machine, format):
+    kernel = machine.build(applying(f"{format}(x[m, n])"))
+    inputs = telling_inputs(kernel)
+    inputs["c"][:8] = np.arange(128).reshape(8, 16) / 16  # with many ties
+    np.testing.assert_array_equal(kernel(**inputs), kernel.reference(**inputs))
+
+
+@pytest.mark.parametrize("over, kept", [("m", "n"), ("n", "m")])
+@pytest.mark.parametrize("function", ["sum", "max"])
+def test_a_reduction_over_more_parts_than_meet_at_once_is_exact(machine, function, over, kept):
+    spec = spec_of(
+        f"in a: bf16[M, K]; in b: bf16[N, K]; out r: f32[{kept.upper()}]",
+        f"r[{kept}] = {function}({over}, sum(k, a[m, k] * b[n, k]) - 100)",
+    )
+    machine.exact(spec, {"tile": (64, 16, 64)}, {over.upper(): 300, kept.upper(): 20, "K": 8})
+
+
+@pytest.mark.parametrize("name, dims", [("residual_norm", {"M": 24}), ("weight_grad", {"N": 24, "K": 24})])
+def test_reductions_give_the_same_bits_in_any_order_of_events(machine, name, dims):
+    kernels = [
+        machine.build(sample(name), {"tile": (64, 32, 64), "split_k": 2}, dims, seed) for seed in range(3)
+    ]
+    runs = [kernel(**kernel.example_inputs())[1].view(np.uint32) for kernel in kernels]
+    assert all((run == runs[0]).all() for run in runs)
+
+
+def test_a_bias_gradient_is_summed_from_the_loads_that_the_tensor_cores_read(machine):
+    plan = machine.exact(sample("weight_grad"), machine.two_ctas(), {"T": 200, "N": 264, "K": 72})
+    assert [stream.read.tensor.name for stream in plan.operands.streams] == ["dy", "x"]
+    assert "tally" in [end.step for end in plan.pipeline("operands").consumers]
+
+
+class Lane:
+    """Stands for a kernel in which the lane is a known number, so that every offset is one too."""
+
+    def __init__(self, lane):
+        self.lane, self.b = lane, Builder()
+
+
+def banks_collide(offsets, size):
+    """Shared memory serves 128 bytes of a warp's access at a time, and each bank one word."""
+    together = min(128 // size, 32)
+    for first in range(0, len(offsets), together):
+        words = {
+            word
+            for offset in offsets[first : first + together]
+            for word in range(offset // 4, (offset + size + 3) // 4)
+        }
+        if len({word % 32 for word in words}) < len(words):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [16, 32])
+@pytest.mark.parametrize("columns", [8, 16, 32, 64])
+def test_a_slice_goes_through_shared_memory_without_bank_conflicts(bits, transposed, rows, columns):
+    tile = SharedTile.of(rows, columns, bits, transposed)
+    accesses = staging.matrix_accesses if bits == 16 else staging.plain_accesses
+    size = 16 if bits == 16 else bits // 8 * (1 if transposed else 2)
+    for access in zip(*(accesses(Lane(lane), tile) for lane in range(32)), strict=True):
+        assert not banks_collide([offset for offset, *_ in access], size)
+
+
+def test_the_check_for_bank_conflicts_sees_one():
+    assert banks_collide([128 * (lane // 4) + 8 * (lane % 4) for lane in range(32)], 8)
+
+
+def test_an_e8m0_read_outside_its_tensor_is_zero_though_the_format_has_none(machine):
+    spec = spec_of(
+        "in a: bf16[M, K]; in b: bf16[N, K]; in s: e8m0[M]; out d: f32[M, N]",
+        "d[m, n] = sum(k, a[m, k] * b[n, k]) * s[m + 1]",
+        dims="M = 8, N = 8, K = 8",
+    )
+    machine.exact(spec, inputs={"s": np.full(8, 2, ml_dtypes.float8_e8m0fnu)})

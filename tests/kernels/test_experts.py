@@ -1,0 +1,49 @@
+"""Gathered rows and runs of rows."""
+
+from itertools import accumulate
+
+import numpy as np
+import pytest
+
+from bwgen.plan.roles import Step
+from tests.support.exact import sample, spec_of
+
+
+def with_runs(machine, runs, rows, schedule):
+    dims = {"T": 50, "M": rows, "N": 72, "K": 72, "E": len(runs)}
+    return machine.exact(
+        sample("moe"), schedule, dims, inputs={"ends": np.array([*accumulate(runs)], np.int32)}
+    )
+
+
+@pytest.mark.parametrize("scheduler", ["static", "dynamic", "stream_k"])
+def test_no_cluster_spans_two_runs(machine, scheduler):
+    with_runs(machine, [384, 128], 512, machine.two_ctas() | {"scheduler": scheduler})
+
+
+@pytest.mark.parametrize(
+    "runs, rows", [([0, 0, 0], 0), ([0, 0, 0], 9), ([0, 5, 0, 130], 135), ([1] * 40, 50)]
+)
+def test_runs_may_be_empty_and_rows_in_no_run_are_zero(machine, runs, rows):
+    with_runs(machine, runs, rows, {"tile": (64, 80, 128)})
+
+
+def test_a_gathered_row_outside_the_tensor_is_zero(machine):
+    token = np.array([-1, 0, 49, 50, 2**31 - 1, -(2**31), 7, 7], np.int32)
+    machine.exact(sample("moe"), None, {"T": 50, "M": 8, "N": 8}, inputs={"token": token})
+
+
+@pytest.mark.parametrize("gather", [False, True])
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("spread", [False, True])
+def test_counts_and_registers_add_up_with_a_gather_an_input_and_two_ctas(machine, gather, residual, spread):
+    spec = spec_of(
+        "in x: bf16[M, K]; in w: bf16[N, K]; out y: bf16[M, N]",
+        "in token: i32[M]" * gather,
+        "in c: bf16[M, N]" * residual,
+        f"y[m, n] = sum(k, x[{'token[m]' if gather else 'm'}, k] * w[n, k])" + " + c[m, n]" * residual,
+    )
+    plan = machine.exact(
+        spec, (machine.two_ctas(256) if spread else {"tile": (128, 256, 64)}) | {"stages": 2}
+    )
+    assert (Step.COPY in plan.roles, bool(plan.epilogue.inputs)) == (gather, residual)

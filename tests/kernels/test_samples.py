@@ -1,0 +1,48 @@
+"""Every sample, on its own example inputs."""
+
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+import bwgen
+from bwgen.runtime.driver import find_gpu
+from tests.support.exact import gemm, sample
+
+NAMES = sorted(
+    path.name.removesuffix(".bwk") for path in files("bwgen.samples").iterdir() if path.name.endswith(".bwk")
+)
+BLACKWELL_ONLY = {"mxfp8", "nvfp4", "sparse"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_sample_passes_with_every_check_and_no_note(machine, name):
+    if name in BLACKWELL_ONLY and not machine.has_pairs:
+        pytest.skip("Hopper lacks the instruction")
+    kernel = machine.build(sample(name))
+    verdict = kernel.check(**kernel.example_inputs())
+    assert verdict.passed, verdict.text
+    assert machine.device == "gpu" or not kernel.last_report.notes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec",
+    [
+        gemm("bf16"),
+        gemm("f16"),
+        gemm("f16", None, "f16", "accumulate = f16"),
+        gemm("e4m3", "e5m2"),
+        gemm("f32"),
+        gemm("f32", None, "f32", "precision = tf32"),
+        sample("fp8_blockwise"),
+    ],
+    ids=["bf16", "f16", "f16 sums", "fp8", "bf16x9", "tf32", "fp8_blockwise"],
+)
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_the_simulator_gives_the_bits_that_the_gpu_does(spec, split_k):
+    arch, dims = find_gpu().target.name, {"M": 136, "N": 264, "K": 1024}
+    schedule = {"tile": (128, 64, 64), "cluster": (2, 1), "split_k": split_k}
+    real, simulated = (bwgen.build(spec, arch, device, schedule, dims) for device in ("gpu", "sim"))
+    inputs = real.example_inputs()
+    np.testing.assert_array_equal(real(**inputs).view(np.uint8), simulated(**inputs).view(np.uint8))

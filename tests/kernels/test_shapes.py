@@ -1,0 +1,85 @@
+"""Tiles, clusters and sizes at their edges."""
+
+import pytest
+
+import bwgen
+from bwgen.errors import ScheduleError
+from tests.support.exact import Guarded, gemm, sample, spec_of
+
+
+@pytest.mark.parametrize("m", [1, 128, 384])
+def test_a_partner_with_no_rows_still_loads_its_share_and_stores_nothing(machine, m):
+    machine.exact(gemm(), machine.two_ctas(), {"M": m})
+
+
+@pytest.mark.parametrize("cluster", [(4, 1), (2, 2), (4, 2), (2, 4), (2, 3)])
+def test_masks_and_byte_counts_follow_the_cluster(machine, cluster):
+    schedule = machine.two_ctas(32) | {"cluster": cluster, "stages": 2}
+    plan = machine.exact(gemm(), schedule, {"M": 520, "N": 136, "K": 200})
+    assert plan.operands.multicast_sides
+
+
+def test_one_stage_is_exact(machine):
+    machine.exact(gemm(), machine.two_ctas() | {"stages": 1}, {"M": 600, "K": 200}, sms=2)
+
+
+@pytest.mark.parametrize("k", [1, 8, 63, 64, 65, 136])
+def test_k_below_a_tile_or_just_past_one_is_exact(machine, k):
+    def padded(name, array):
+        return Guarded(array, padding=-array.shape[-1] % 8)
+
+    machine.exact(gemm(), {"tile": (128, 64, 64)}, {"K": k}, place=padded)
+
+
+@pytest.mark.parametrize("empty", ["M", "N", "K"])
+@pytest.mark.parametrize("name", ["gemm", "residual_norm", "weight_grad", "fast_f32"])
+def test_an_empty_sum_is_zero_and_nothing_else_is_written(machine, name, empty):
+    sizes = {"M": 40, "N": 24, "K": 16, empty: 0}
+    machine.exact(
+        sample(name), None, {"T" if name == "weight_grad" and d == "M" else d: n for d, n in sizes.items()}
+    )
+
+
+def test_a_tile_512_wide_is_two_instructions(blackwell):
+    plan = blackwell.exact(gemm(), blackwell.two_ctas(512), {"N": 520, "K": 72})
+    assert (len(plan.operands.b), plan.geometry.instruction_n, plan.tmem_columns) == (2, 256, 512)
+
+
+@pytest.mark.parametrize("swizzle", [32, 64, 128])
+@pytest.mark.parametrize("a, b", [("m, k", "k, n"), ("k, m", "n, k")])
+def test_each_swizzle_serves_both_majors(machine, swizzle, a, b):
+    spec = spec_of(
+        f"in a: f16[{a.upper()}]; in b: f16[{b.upper()}]; out d: f16[M, N]",
+        f"d[m, n] = sum(k, a[{a}] * b[{b}])",
+        dims="M = 136, N = 72, K = 72",
+    )
+    plan = machine.exact(spec, {"tile": (128, 64, 64), "swizzle": swizzle})
+    assert [(f.tile.width, f.tile.transposed) for f in plan.operands.feeds] == [
+        (swizzle, a[0] == "k"),
+        (swizzle, b[0] == "k"),
+    ]
+
+
+def widths(quick):
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 513, 8)]
+
+
+@pytest.mark.parametrize("n", widths({8, 40, 208, 264, 272}))
+@pytest.mark.parametrize("name", ["gemm", "fp8_rowwise"])
+def test_every_tile_width_is_exact_over_three_tiles_or_refused(machine, name, n):
+    schedule, dims = {"tile": (64, n, 64)}, {"M": 8, "N": 2 * n + 8, "K": 80}
+    try:
+        bwgen.compile(sample(name), machine.arch, schedule)
+    except ScheduleError as error:
+        assert n > 256 or (name, machine.arch) == ("fp8_rowwise", "sm_90a"), error
+        assert error.suggestions
+    else:
+        machine.exact(sample(name), schedule, dims)
+
+
+@pytest.mark.parametrize("n", [64, 128, 192, 256])
+@pytest.mark.parametrize("name, k", [("mxfp8", 128), ("nvfp4", 256)])
+@pytest.mark.parametrize("m, group", [(128, 1), (256, 2), (128, 2)])
+def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n, m, group):
+    schedule = {"tile": (m, n, k), "cta_group": group}
+    blackwell.exact(sample(name), schedule, {"M": 136, "N": 2 * n + 8, "K": k})
