@@ -38,12 +38,13 @@ def jobs_of(suites):
 def run(jobs, seconds=60):
     """Rows as they come. A child process does the work, and is replaced after a fault or a hang."""
     arch = find_gpu().target.name
-    assemble_all(
-        partial(bwgen.compile, case.spec, arch, schedule, case.dims)
+    compilations = {
+        (case.spec, str(schedule or case.dims)): partial(bwgen.compile, case.spec, arch, schedule, case.dims)
         for job in jobs
         if job.case != HOST and (case := cases.find(job.case))
         for schedule in job.schedules
-    )
+    }
+    assemble_all(compilations.values())
     for job, rows in in_children(_work, jobs, seconds, reuse=True):
         yield from (
             [_failed(job.case, asked, rows) for asked in job.schedules] if isinstance(rows, Failure) else rows
@@ -92,8 +93,13 @@ def measure(card, case, schedules=({},), effort=FULL):
     return rows
 
 
+@cache
+def _built(card, spec, keys):
+    return bwgen.build(spec, card.target.name, schedule=dict(keys), sms=card.sms)
+
+
 def _checked(card, case, asked, inputs, exact):
-    kernel = bwgen.build(case.spec, card.target.name, schedule=asked, dims=case.dims, sms=card.sms)
+    kernel = _built(card, case.spec, tuple(asked.items()))
     results = results_of(kernel, inputs)
     (result,) = results.values()
     schedule = kernel.compiled_for(**inputs).plan.schedule.keys()

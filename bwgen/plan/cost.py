@@ -185,7 +185,7 @@ class Estimate:
             time += costs.meeting + self.sums * (costs.shared_sum * sharing + costs.gathered_sum * parts)
         return time
 
-    def _divisions(self) -> Iterator[tuple[str, int, float]]:
+    def divisions(self) -> Iterator[tuple[str, int, float]]:
         schedule = self.schedule
         plain = schedule.scheduler or ("dynamic" if self.load.in_tmem else "static")
         yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
@@ -198,7 +198,7 @@ class Estimate:
     def best_division(self) -> tuple[float, dict[str, object]]:
         time, scheduler, parts = min(
             (self.time(parts, scheduler == "stream_k") * handicap, scheduler, parts)
-            for scheduler, parts, handicap in self._divisions()
+            for scheduler, parts, handicap in self.divisions()
         )
         return time, {"scheduler": scheduler, "split_k": parts}
 
