@@ -19,7 +19,7 @@ def schedule_text(keys):
     return " ".join(
         f"{key}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}".removeprefix("tile=")
         for key, value in keys.items()
-        if value != _USUAL.get(key)
+        if value != _USUAL.get(key) and key != "edge"
     )
 
 

@@ -1,6 +1,6 @@
 """Times the heuristics' candidates on seeded shapes, none of them a suite's, for `benchmarks.fit`.
 
-python -m benchmarks.sweep FILE [SHAPES]
+python -m benchmarks.sweep FILE [SHAPES [SEED]]
 """
 
 import json
@@ -24,9 +24,9 @@ _NEAR, _MOST = 1.35, 12  # times the best prediction; schedules for one shape
 _EFFORT = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)
 
 
-def shapes(count):
+def shapes(count, seed):
     """Layers of common widths on any number of rows. Every eighth has rows that are only 16-byte aligned."""
-    random = Random(0)
+    random = Random(seed)
     for number in range(count):
         m = round(2 ** (13 * math.sqrt((number + random.random()) / count)))
         grain = random.choice([1, 16, 128, 256]) if m > 256 else 1
@@ -56,11 +56,11 @@ def _near_the_best(shape, target, sms):
     return tuple(keys for time, keys in timed[:_MOST] if time < _NEAR * timed[0][0])
 
 
-def main(path, count=96):
+def main(path, count=96, seed=0):
     card = find_gpu()
     jobs = [
         gpu.Job(f"dense {shape}", _near_the_best(shape, card.target, card.sms), _EFFORT)
-        for shape in shapes(int(count))
+        for shape in shapes(int(count), int(seed))
     ]
     with Path(path).open("w") as file:
         for row in gpu.run(jobs):

@@ -53,7 +53,7 @@ def _map(name: str, tensor_map: TensorMap) -> tuple[str, ...]:
         f"`{name}`",
         "store" if tensor_map.written else "load",
         f"{tensor_map.data_type} ({ELEMENT_BITS[tensor_map.data_type]} bits)",
-        written(tensor_map.box),
+        written(tuple(n if isinstance(n, int) else "lines up to or past the edge" for n in tensor_map.box)),
         str(tensor_map.swizzle),
         f"{32 << promotion} bytes" if promotion else "none",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import chain, count
 
 from bwgen.ir import ops
 from bwgen.ir.builder import Builder
@@ -38,9 +39,8 @@ class Kernel:
 
     def _parameter(self, name: str, value: _Argument, type: Type) -> Reg:
         if value not in self.parameters:
-            name = identifier(name)
-            while any(name == parameter.name for parameter, _ in self.parameters.values()):
-                name += "x"
+            stem, taken = identifier(name), {parameter.name for parameter, _ in self.parameters.values()}
+            name = next(n for n in chain([stem], (f"{stem}_{i}" for i in count(2))) if n not in taken)
             self.parameters[value] = Parameter(name, value), self.b.register(type, name)
         return self.parameters[value][1]
 
@@ -73,9 +73,9 @@ class Kernel:
     def tensor_map(self, value: launch.TensorMap) -> Reg:
         return self._parameter(f"map_{value.base.tensor}", value, Type.I64)
 
-    def counters(self, count: Term) -> Reg:
+    def counters(self, words: Term) -> Reg:
         """Reserves words in global memory that are zero at launch, and must be left so."""
-        start, self.counter_bytes = self.counter_bytes, self.counter_bytes + count * 4
+        start, self.counter_bytes = self.counter_bytes, self.counter_bytes + words * 4
         return self._workspace(launch.Workspace("counters"), start)
 
     def scratch(self, size: Term) -> Reg:

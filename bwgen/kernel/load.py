@@ -11,6 +11,7 @@ from bwgen.kernel.ring import Ring
 from bwgen.kernel.shared import panels
 from bwgen.kernel.tiles import Grid, Tile
 from bwgen.kernel.work import each_tile
+from bwgen.plan.launch import TensorMap
 from bwgen.plan.memory import Box
 from bwgen.plan.operands import Stream
 from bwgen.plan.roles import Step
@@ -20,7 +21,7 @@ from bwgen.spec.problem import Axis
 # What CUTLASS passes for no hint. The policy `evict_normal` is not the same: on an H100 it cost a quarter of
 # the speed of kernels that L2 bounds.
 _NO_POLICY = 1 << 60
-_Copy = tuple[Int, tuple[Int, ...]]  # an offset within the stream's place in a stage, and coordinates
+_Copy = tuple[TensorMap, Int, tuple[Int, ...]]  # with an offset in the stream's place, and coordinates
 
 
 def first_row(k: Kernel, tile: Tile, stream: Stream) -> Int:
@@ -94,12 +95,12 @@ class _Loader:
         return b.least(row // 128, last), *[leading][: len(indices)]
 
     def fetch(self, tile: Tile, outer: tuple[Int, ...], step: Int, slot: Int) -> None:
-        k, box, stages = self.k, self.box, self.stages
+        k, stages = self.k, self.stages
         place, barrier = stage_address(k, slot) + self.stream.offset, at(stages.filling(slot))
         cta_group = 2 if stages.fills_leader(stages.ends[0]) else 1
         copies = self._blocks if isinstance(self.stream.layout, Blocks) else self._slices
-        for offset, coordinates in copies(outer, step):
-            tensor_map = k.tensor_map(box.map)
+        for tiling, offset, coordinates in copies(outer, step):
+            tensor_map = k.tensor_map(tiling)
             k.b.emit(
                 ops.LoadBox(
                     at(place + offset), tensor_map, coordinates, barrier, self.mask, cta_group, self.policy
@@ -110,7 +111,8 @@ class _Loader:
         blocks = self.stream.blocks
         for number in range(blocks.row_blocks):
             group = step // blocks.cadence * blocks.groups
-            yield number * blocks.groups * blocks.block_bytes, (0, group, outer[0] + number, *outer[1:])
+            offset = number * blocks.groups * blocks.block_bytes
+            yield self.box.map, offset, (0, group, outer[0] + number, *outer[1:])
 
     def _slices(self, outer: tuple[Int, ...], step: Int) -> Iterator[_Copy]:
         """The CTAs that need a tile each load some slices of it for all."""
@@ -126,14 +128,20 @@ class _Loader:
         for number in range(-(-box.slices // fewest)):
             piece = turn + b.scaled(number, sharers)
             with b.when(even or piece < box.slices, f"{self.stream.name}_slice"):
-                line = piece * (tile.lines // box.slices)
-                for offset, along, across in panels(tile, box, outer[0], step * k.geometry.k, line):
-                    inner = (
-                        (self._inside(along), across) if tile.transposed else (along, self._inside(across))
-                    )
-                    yield offset, (*inner, *outer[1:])
+                lines = tile.lines // box.slices
+                yield from self._panels(box.map, outer, step, piece * lines)
+                if box.rest:
+                    head = k.integer(f"lines_{side.value}", box.map.box[1])
+                    with b.when(head < lines, f"{self.stream.name}_rest"):
+                        yield from self._panels(box.rest, outer, step, piece * lines + head)
+
+    def _panels(self, tiling: TensorMap, outer: tuple[Int, ...], step: Int, line: Int) -> Iterator[_Copy]:
+        tile = self.stream.tile
+        for offset, along, across in panels(tile, self.box, outer[0], step * self.k.geometry.k, line):
+            inner = (self._inside(along), across) if tile.transposed else (along, self._inside(across))
+            yield tiling, offset, (*inner, *outer[1:])
 
     def _inside(self, row: Int) -> Int:
-        """TMA fills a row past the edge several times slower than it loads one, and its sums go nowhere. So a
-        box that lies wholly outside loads the first rows instead."""
+        """TMA fills a row past the edge more slowly than it loads one, and its sums go nowhere. So a box that
+        lies wholly outside loads the first rows instead."""
         return self.b.select(self.b.within(row, self.k.size(self.stream.side)), row, 0)

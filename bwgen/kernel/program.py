@@ -90,7 +90,8 @@ def _set_up(k: Kernel) -> None:
         s.box for s in plan.epilogue.inputs + plan.epilogue.outputs
     ]
     with b.when(_is_warp(k, _MAP_WARP), "maps"), b.elected():
-        for tensor_map in dict.fromkeys(box.map for box in transports if isinstance(box, Box)):
+        maps = (each for box in transports if isinstance(box, Box) for each in (box.map, box.rest) if each)
+        for tensor_map in dict.fromkeys(maps):
             b.emit(ops.PrefetchMap(k.tensor_map(tensor_map)))
     with b.when(_is_warp(k, _BARRIER_WARP), "barriers"), b.elected():
         init_barriers(k)

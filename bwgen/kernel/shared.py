@@ -45,7 +45,7 @@ def panels(
     for panel in range(tile.panels):
         yield (
             panel * tile.panel_bytes + line * tile.width,
-            along // box.packing + panel * box.map.box[0],
+            along // box.packing + panel * box.length,
             across + line,
         )
 

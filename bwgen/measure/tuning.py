@@ -71,7 +71,8 @@ def _details(plan: Plan) -> Iterator[Keys]:
         "raster": (1, 4, 8, 16, 32),
         "stages": (stages - 1, stages + 1, stages + 4),
         "l2_promotion": (0, 128, 256),
-        "evict_first": ("none", "a", "b"),
+        "l2_hint": ("none", "streaming"),
+        "edge": ("fill", "cut"),
     }
     yield from ({key: value} for key, options in values.items() for value in options)
     yield from (_FITTED | {"slice": columns} for columns in (16, 32, 64))

@@ -9,6 +9,7 @@ from math import prod
 from bwgen.isa.mma import K_BYTES, MAX_N
 from bwgen.isa.targets import Target
 from bwgen.plan.call import Call
+from bwgen.plan.memory import LEAST_SAVED, MOST_CUT
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
 from bwgen.spec.problem import Apply, Axis, Operand, Problem
@@ -26,30 +27,37 @@ _SPLIT_HANDICAP, _STREAM_HANDICAP = 1.02, 1.04
 class Costs:
     """In nanoseconds, for one of whatever the name says."""
 
-    launch: float = 1550.0
-    crowded_launch: float = 101.0  # on over half of the SMs, where the next kernel cannot set up beside it
-    clustered_launch: float = 231.0
-    mma_cycle: float = 0.499
-    hot_cycle: float = 0.227  # more, if every SM multiplies: the clock then drops to the power limit
-    sm_byte: float = 0.00697
-    filled_byte: float = 0.00577  # past a tensor's edge
-    l2_byte: float = 7.71e-05
-    straddle: float = 1.18  # a factor: the extra cost of a row that lies across two lines of L2
-    unshared: float = 0.775  # a factor: that of loading tiles that are at different steps
-    dram_byte: float = 0.000326
-    apart: float = 0.501  # a factor: that of bytes which a few clusters, not neighbours, fetch at once
-    twice: float = 0.164  # a factor: that of bytes which a few neighbours fetch at once
-    overlap: float = 5.48  # the exponent with which these four times are added
-    exposed_sum: float = 0.024
-    meeting: float = 755.0
-    shared_sum: float = 0.11
-    gathered_sum: float = 0.0296
+    launch: float = 864.0
+    crowded_launch: float = 390.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 288.0
+    mma_cycle: float = 0.412
+    hot_cycle: float = 0.252  # more, if every SM multiplies: the clock then drops to the power limit
+    sm_byte: float = 0.00918
+    filled_byte: float = 0.00511  # past a tensor's edge
+    l2_byte: float = 5.91e-05
+    straddle: float = 2.05  # a factor: the extra cost of a row that lies across two lines of L2
+    unshared: float = 1.46  # a factor: that of loading tiles that are at different steps
+    dram_byte: float = 0.00031
+    twice: float = 0.166  # a factor: that of bytes which several clusters fetch at once
+    uneven_dram: float = 0.204  # a factor: on just over half of the SMs, loads are slower than on half or all
+    uneven_l2: float = 0.511
+    overlap: float = 4.52  # the exponent with which these four times are added
+    exposed_sum: float = 0.0319
+    swapped_sum: float = 0.031  # more, for a store of short rows
+    meeting: float = 1120.0
+    shared_sum: float = 0.119
+    gathered_sum: float = 0.0361
 
 
 HOPPER = Costs()
 # Not fitted. From published peak rates; the handicaps of the candidates keep the published tile in front.
 _BLACKWELL = replace(
-    HOPPER, dram_byte=HOPPER.dram_byte * 0.42, l2_byte=HOPPER.l2_byte / 2, sm_byte=HOPPER.sm_byte / 1.5
+    HOPPER,
+    dram_byte=HOPPER.dram_byte * 0.42,
+    l2_byte=HOPPER.l2_byte / 2,
+    sm_byte=HOPPER.sm_byte / 1.5,
+    uneven_dram=0,
+    uneven_l2=0,
 )
 
 
@@ -125,19 +133,24 @@ class Estimate:
         self.sums = rows * columns
         self.cycles = self._cycles(rows, columns, k, group)
         a, b = rows * k * load.m.bytes, columns // group * k * load.n.bytes
-        self.sm_bytes, box = a + b, schedule.box or 256
+        self.sm_bytes = a + b
         waves = -(-self.units // self.clusters)
         self.filled_bytes = max(
-            size * _filled(side, extent, box) / min(waves, _units(side, extent))
-            for size, side, extent in ((a / y, load.m, rows), (b / pairs, load.n, n // group))
+            size * _filled(side, extent // sharers, not load.in_tmem) / min(waves, _units(side, extent))
+            for size, side, extent, sharers in (
+                (a / y, load.m, rows, y),
+                (b / pairs, load.n, n // group, pairs),
+            )
         )
         a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
         self.l2_bytes = a / y + b / pairs
-        weights = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
+        of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1)
+        of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
         if m * pairs < load.m.count and not load.m.run_ends:
-            weights *= 1 + (costs.apart if y > 1 else costs.twice)
-        inputs = (load.m.count * load.m.bytes * max(load.n.run_ends, 1) + weights) * load.k
-        self.dram_bytes = load.batches * (inputs + 2 * load.m.count * load.n.count)
+            of_b *= 1 + costs.twice
+        if n * y < load.n.count and not load.n.run_ends:
+            of_a *= 1 + costs.twice
+        self.dram_bytes = load.batches * ((of_a + of_b) * load.k + 2 * load.m.count * load.n.count)
 
     def _cycles(self, rows: int, columns: int, k: int, group: int) -> float:
         """Of one stage. An instruction is as slow as the tensor core, or as reading its operands."""
@@ -170,15 +183,19 @@ class Estimate:
             steps, sharing = waves * -(-self.steps // parts), busy / clusters * waves
         all_steps = units * self.size * self.steps
         heat = all_steps / (steps * load.sms)
+        share = busy * self.size / load.sms
+        uneven = 2 * (1 - share) if share > 0.5 else 0
+        l2_factor = 1 + costs.unshared * unshared + costs.uneven_l2 * uneven
         bounds = (
             steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
             steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
-            all_steps * self.l2_bytes * costs.l2_byte * (1 + costs.unshared * unshared),
-            self.dram_bytes * costs.dram_byte,
+            all_steps * self.l2_bytes * costs.l2_byte * l2_factor,
+            self.dram_bytes * costs.dram_byte * (1 + costs.uneven_dram * uneven),
         )
         time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
         hidden = load.in_tmem or self.schedule.accumulators == 2
-        time += self.sums * costs.exposed_sum * load.finishing * (1 if hidden else waves)
+        exposed = costs.exposed_sum + (costs.swapped_sum if self.schedule.swap else 0)
+        time += self.sums * exposed * load.finishing * (1 if hidden else waves)
         time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
         time += costs.clustered_launch * (self.size > 1)
         if parts > 1:
@@ -203,9 +220,12 @@ class Estimate:
         return time, {"scheduler": scheduler, "split_k": parts}
 
 
-def _filled(rows: Rows, extent: int, box: int) -> float:
-    """The share of the last tile's rows that TMA has to fill."""
-    return -rows.count % extent % min(extent, box) / extent
+def _filled(rows: Rows, lines: int, cuts: bool) -> float:
+    """The share of the last slice's lines that TMA has to fill."""
+    past = -rows.count % max(lines, 1)
+    if cuts and rows.count <= MOST_CUT and min(past, rows.count) >= LEAST_SAVED:
+        past = max(past - rows.count, past % 8)
+    return past / max(lines, 1)
 
 
 def _units(rows: Rows, extent: int) -> int:

@@ -23,30 +23,35 @@ class Shape:
     swap: int = 0
     depth: int = 1  # of a stage, in swizzled rows of 128 bytes
     scheduler: str | None = None
-    box: int = 64
     for_straddling: bool = False  # rows that are not aligned to lines of L2
     handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
 
 
 _SHAPES = {
     "wgmma": (
-        Shape(128, 256, (2, 1)),
+        Shape(128, 256, (2, 1), handicap=1.01),
         Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic"),
-        Shape(128, 160, (2, 1), accumulators=2, handicap=1.025),
+        Shape(128, 160, accumulators=2),
+        Shape(128, 128, (2, 1), accumulators=2),
         Shape(128, 128, accumulators=2, handicap=1.02),
-        Shape(128, 64, box=32),
-        Shape(64, 128, depth=2),
-        Shape(64, 64, depth=2),
-        Shape(64, 32, swap=1, depth=2),
-        Shape(64, 16, swap=1, depth=2),
-        Shape(128, 16, swap=1, depth=2),
-        # For loads that L2 or DRAM bounds.
-        Shape(128, 208, (2, 1), accumulators=2, handicap=1.02, for_straddling=True),
-        Shape(128, 128, (2, 1), accumulators=2, handicap=1.035),
-        Shape(128, 64, (2, 1), box=32, handicap=1.06),
+        Shape(128, 96),
+        Shape(128, 96, (1, 2), handicap=1.02),
+        Shape(128, 64, (2, 1), handicap=1.02),
+        Shape(64, 128, depth=2, handicap=1.02),
+        Shape(64, 64, (2, 1), depth=2),
+        Shape(128, 32, swap=1, depth=2, handicap=1.05),
+        Shape(64, 32, swap=1, depth=2, handicap=1.05),
+        # Rows that straddle lines of L2 make its traffic the bound, which larger tiles lower.
+        Shape(128, 208, (2, 1), accumulators=2, for_straddling=True),
+        Shape(128, 160, (2, 1), accumulators=2, for_straddling=True),
+        Shape(192, 192, (1, 2), for_straddling=True, handicap=1.03),
+        Shape(256, 160, (1, 2), for_straddling=True),
+        Shape(128, 32, (2, 1), swap=1, depth=2, for_straddling=True),
+        Shape(64, 64, (1, 2), depth=2, for_straddling=True),
         # For sums that are promoted, operands that are converted, and what fits nothing above.
         Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.005),
         Shape(128, 256, handicap=1.1),
+        Shape(128, 128, (2, 1), handicap=1.05),
         Shape(128, 128, handicap=1.1),
         Shape(128, 128, swap=1, handicap=1.1),
         Shape(64, 32, handicap=1.2),
@@ -107,6 +112,5 @@ def _schedule(
         accumulators=shape.accumulators,
         scheduler=shape.scheduler,
         swap=swap,
-        box=shape.box if target.unit == "wgmma" else None,  # it was measured only there
     )
     return schedule.updated(wanted.keys())

@@ -31,6 +31,12 @@ class Formula:
     def __mod__(self, other: Term) -> Term:
         return 0 if other == 1 else Binary("%", self, other)
 
+    def __rsub__(self, other: int) -> Term:
+        return Binary("-", other, self)
+
+    def __rfloordiv__(self, other: int) -> Term:
+        return Binary("/", other, self)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -136,7 +142,7 @@ class TensorMap:
     data_type: int
     sizes: tuple[Term, ...]
     strides: tuple[Term, ...]
-    box: tuple[int, ...]
+    box: tuple[Term, ...]
     swizzle: Swizzle
     l2_promotion: int
     written: bool = False

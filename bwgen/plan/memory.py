@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bwgen.isa.descriptors import Swizzle
 from bwgen.plan.call import Call
@@ -23,6 +23,7 @@ from bwgen.plan.shared import Blocks, SharedTile, power_dividing
 from bwgen.spec.problem import Axis, Coordinate, Expr, Problem, Read, Tensor
 
 MATRIX_AXES = frozenset({Axis.M, Axis.N, Axis.K})
+LEAST_SAVED, MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor
 _MAX_RANK = 5
 _MAX_BOX = 256
 _MOST_DIVISOR = 128
@@ -42,6 +43,29 @@ class Box:
     packing: int = 1  # of the spec's elements along a line, to one of the map's
     slices: int = 1  # of the lines; the CTAs that need them take turns to load one for all
     multicast: bool = False
+    rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
+
+    @property
+    def length(self) -> int:
+        """Of a line, in the map's elements."""
+        assert isinstance(length := self.map.box[0], int)
+        return length
+
+    def cut_at_edge(self, size: Term) -> Box:
+        """Cuts every slice where the last one meets the tensor's edge, so that no box lies across it.
+
+        TMA fills a line past the edge more slowly than it loads one, and more boxes are slower too. So the
+        cut is made only if it saves a few lines, and the edge is in a good share of the tiles.
+        """
+        along, lines, *outer = self.map.box
+        assert isinstance(lines, int)
+        if lines <= LEAST_SAVED:
+            return self
+        past = (ceiling(size, lines) * lines - size) // 8 * 8  # a box starts where the swizzle does
+        saves = least(least(past, size) // LEAST_SAVED, 1)
+        past = past * saves * least(MOST_CUT // most(size, 1), 1)
+        head, rest = (replace(self.map, box=(along, n, *outer)) for n in (lines - past, most(past, 8)))
+        return replace(self, map=head, rest=rest)
 
 
 def memory_facts(problem: Problem, call: Call) -> Hashable:

@@ -11,13 +11,12 @@ from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
 from bwgen.plan.cluster import Cluster
 from bwgen.plan.geometry import Geometry
+from bwgen.plan.launch import extent
 from bwgen.plan.memory import Box, Memory
 from bwgen.plan.method import Conversion, Method, Side
 from bwgen.plan.schedule import Refusal, Schedule
 from bwgen.plan.shared import Allocator, Blocks, SharedTile
 from bwgen.spec.problem import Axis, Operand, Read
-
-_MOST_SLICES = 8  # of one stream, for one CTA
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,15 +260,17 @@ class OperandPlanner:
         # Rounding on the way in would also round what a reduction along K reads.
         rounds = format is TF32 and not any(r.over is Axis.K for r in memory.problem.reductions)
         # A slice starts where the swizzle does, and each CTA that shares the tile must have one to load.
-        whole, most_lines = tile.alignment // tile.width, 256 if tile.transposed else self.schedule.box or 256
+        whole = tile.alignment // tile.width
         cuts = [n for n in range(1, tile.lines + 1) if n == 1 or tile.lines % (whole * n) == 0]
         multicast = 1 < sharers <= cuts[-1]
         takers = sharers if multicast else 1
         slices = min(
-            (n for n in cuts if n >= takers and tile.lines // n <= 256),
-            key=lambda n: (tile.lines // n > most_lines or n > _MOST_SLICES * takers, n % takers > 0, n),
+            (n for n in cuts if n >= takers and tile.lines // n <= 256), key=lambda n: (n % takers > 0, n)
         )
         if box := memory.box(read, tile, (side, Axis.K), tile.lines // slices, rounds=rounds):
+            run = memory.problem.run  # which starts anywhere, so that the edge may fall anywhere in a slice
+            if self.schedule.edge == "cut" and not tile.transposed and not (run and run.axis is side):
+                box = box.cut_at_edge(extent(memory.problem.sizes[side]))
             return replace(box, slices=slices, multicast=multicast)
         if read.tensor.sparse:
             raise ArgumentError(

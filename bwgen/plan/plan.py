@@ -91,6 +91,8 @@ def make_plan(
     if schedule.a_source is None:
         near = "tmem" if in_tmem else "registers"
         schedule = schedule.updated({"a_source": "smem" if method.a.conversion is Conversion.KEEP else near})
+    if schedule.edge is None:  # cutting was measured only on Hopper
+        schedule = schedule.updated({"edge": "fill" if in_tmem else "cut"})
     cluster, fallback = plan_clusters(target, schedule)
     geometry = plan_geometry(target, method, len(problem.b), schedule, widest)
     work = plan_work(target, schedule, cluster, fallback)

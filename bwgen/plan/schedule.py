@@ -30,7 +30,7 @@ class Schedule:
     promote_every: int | None = None
     swap: int | None = None
     slice: int | None = None
-    box: int | None = None
+    edge: str | None = None
     l2_promotion: int | None = None
     l2_hint: str | None = None
 
@@ -79,7 +79,7 @@ KEYS = {
     "promote_every": Key(1, range(65)),
     "swap": Key(0, (0, 1)),
     "slice": Key(32, (8, 16, 32, 64)),
-    "box": Key(64, (16, 32, 64, 128, 256)),
+    "edge": Key("fill", ("fill", "cut")),
     "l2_promotion": Key(128, (0, 64, 128, 256)),
     "l2_hint": Key("none", ("none", "streaming")),
 }

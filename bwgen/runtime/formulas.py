@@ -36,6 +36,7 @@ class Extents:
     offset: int | None  # None if the tensor is empty, and the map is of a spare buffer
     sizes: list[int]
     strides: list[int]
+    box: list[int]
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Evaluator:
         return value % (1 << integer.bits)
 
     def extents(self, tensor_map: TensorMap) -> Extents:
-        sizes = [self(size) for size in tensor_map.sizes]
+        sizes, box = list(map(self, tensor_map.sizes)), list(map(self, tensor_map.box))
         if all(sizes) and self.views[tensor_map.base].size:
-            return Extents(self(tensor_map.offset), sizes, [self(stride) for stride in tensor_map.strides])
+            return Extents(self(tensor_map.offset), sizes, list(map(self, tensor_map.strides)), box)
         outer = len(sizes) - 1
-        return Extents(None, [SPARE_ELEMENTS] + [1] * outer, [SPARE_BYTES] * outer)
+        return Extents(None, [SPARE_ELEMENTS] + [1] * outer, [SPARE_BYTES] * outer, box)

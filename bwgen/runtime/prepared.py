@@ -141,7 +141,7 @@ def _encode(gpu: Gpu, place: int, tensor_map: TensorMap, base: int, extents: Ext
         c_void_p(base),
         (c_uint64 * rank)(*extents.sizes),
         (c_uint64 * rank)(*extents.strides),
-        (c_uint32 * rank)(*tensor_map.box),
+        (c_uint32 * rank)(*extents.box),
         (c_uint32 * rank)(*[1] * rank),
         0,  # no interleave
         tensor_map.swizzle.value,

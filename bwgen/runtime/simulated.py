@@ -90,7 +90,7 @@ def _argument(
             else:
                 view = replace(evaluate.views[value.base], writable=value.written)
                 array = view.span().array()[extents.offset - view.reach[0] :]
-            numbers_of_map = extents.sizes, extents.strides, value.box, value.swizzle.value
+            numbers_of_map = extents.sizes, extents.strides, extents.box, value.swizzle.value
             return sim.TensorMap(array, value.data_type, *numbers_of_map, l2_promotion=value.l2_promotion)
 
 

@@ -40,6 +40,7 @@ def random_schedule(rng, spec, arch):
         "slice": [8, 16, 32],
         "l2_hint": ["none"],
         "fallback_cluster": [(group, 1)] if blackwell else ["auto"],
+        "edge": ["cut" if blackwell else "fill"],
     }
     schedule |= {key: rng.choice(values) for key, values in optional.items() if rng.random() < 0.3}
     return schedule
