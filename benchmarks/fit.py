@@ -72,9 +72,7 @@ def main(path):
     print(*(f"{name}: float = {value:.3g}" for name, value in asdict(fitted).items()), sep="\n")
     for name, costs in (("today's", HOPPER), ("these", fitted)):
         regrets = np.expm1([shape.regret(costs) for shape in shapes])
-        print(
-            f"With {name} costs the choice loses {regrets.mean():.1%} to the best, and {regrets.max():.1%} at most."
-        )
+        print(f"With {name} costs the choice loses {regrets.mean():.1%}, and {regrets.max():.1%} at most.")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,7 @@ _SHARED_BYTES_PER_CYCLE = 128
 _MOST_PARTS = 16
 _TAIL_PARTS = 4
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
-# Each takes a kernel of its own, which a near tie is not worth.
-_SPLIT_HANDICAP, _STREAM_HANDICAP = 1.02, 1.04
+_DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,9 +207,9 @@ class Estimate:
         yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
         if schedule.split_k is None and plain != "stream_k":
             filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
-            yield from ((plain, parts, _SPLIT_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
+            yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
             if schedule.scheduler is None and not self.load.in_tmem and self.units > self.clusters:
-                yield "stream_k", _TAIL_PARTS, _STREAM_HANDICAP
+                yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
 
     def best_division(self) -> tuple[float, dict[str, object]]:
         time, scheduler, parts = min(

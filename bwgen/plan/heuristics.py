@@ -42,10 +42,9 @@ _SHAPES = {
         Shape(128, 32, swap=1, depth=2, handicap=1.05),
         Shape(64, 32, swap=1, depth=2, handicap=1.05),
         # Rows that straddle lines of L2 make its traffic the bound, which larger tiles lower.
-        Shape(128, 208, (2, 1), accumulators=2, for_straddling=True),
+        Shape(128, 208, (2, 1), accumulators=2, for_straddling=True, handicap=1.02),
         Shape(128, 160, (2, 1), accumulators=2, for_straddling=True),
-        Shape(192, 192, (1, 2), for_straddling=True, handicap=1.03),
-        Shape(256, 160, (1, 2), for_straddling=True),
+        Shape(256, 160, (1, 2), for_straddling=True, handicap=1.04),
         Shape(128, 32, (2, 1), swap=1, depth=2, for_straddling=True),
         Shape(64, 64, (1, 2), depth=2, for_straddling=True),
         # For sums that are promoted, operands that are converted, and what fits nothing above.

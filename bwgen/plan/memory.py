@@ -48,7 +48,8 @@ class Box:
     @property
     def length(self) -> int:
         """Of a line, in the map's elements."""
-        assert isinstance(length := self.map.box[0], int)
+        length = self.map.box[0]
+        assert isinstance(length, int)
         return length
 
     def cut_at_edge(self, size: Term) -> Box:

@@ -83,3 +83,9 @@ def test_every_tile_width_is_exact_over_three_tiles_or_refused(machine, name, n)
 def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n, m, group):
     schedule = {"tile": (m, n, k), "cta_group": group}
     blackwell.exact(sample(name), schedule, {"M": 136, "N": 2 * n + 8, "K": k})
+
+
+@pytest.mark.parametrize("m, n", [(1, 8), (17, 200), (150, 97), (256, 128)])
+def test_boxes_that_are_cut_at_the_edge_load_the_same_tile(machine, m, n):
+    plan = machine.exact(gemm(), machine.two_ctas(128) | {"edge": "cut"}, {"M": m, "N": n, "K": 136})
+    assert all(stream.transport.rest for stream in plan.operands.streams)

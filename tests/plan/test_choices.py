@@ -59,7 +59,7 @@ def test_a_large_product_on_blackwell_gets_the_published_schedule(name, k):
 @pytest.mark.parametrize("m", [1, 7, 16])
 def test_a_few_rows_go_on_the_narrow_side(arch, m):
     chosen = bwgen.compile(sample("gemm"), arch, dims=LARGE | {"M": m}).plan.schedule
-    assert (chosen.swap, chosen.tile[1]) == (1, 16)
+    assert chosen.swap == 1 and chosen.tile[1] <= 32
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])

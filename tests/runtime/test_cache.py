@@ -91,8 +91,14 @@ def test_eight_processes_share_one_cold_cache(cache):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-def test_every_m_up_to_16384_takes_a_handful_of_compilations_and_none_after_a_restart(cache, assembled, arch):
-    a, b = np.empty((16384, 4096), BF16), np.empty((4096, 4096), BF16)
+@pytest.mark.parametrize("past_a_line", [0, 16])
+def test_every_m_up_to_16384_takes_a_handful_of_compilations_and_none_after_a_restart(
+    cache, assembled, arch, past_a_line
+):
+    memory = np.empty(16385 * 8192, np.uint8)
+    start = -memory.ctypes.data % 128 + past_a_line
+    a = memory[start : start + 16384 * 8192].view(BF16).reshape(-1, 4096)
+    b = a[:4096]
 
     def sweep():
         kernel = sample("gemm", arch=arch, device="sim")
