@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from random import Random
 
 import torch
 import torch.nn.functional as F
@@ -179,6 +181,7 @@ _DENSE = (
     *("8192x6144x4096", "8192x28672x4096", "8192x4096x14336", "4000x4104x4008", "512x4096x4096"),
 )
 _DECODE = ("1x4096x4096", "16x6144x4096", "16x4096x14336", "64x28672x4096", "128x4096x14336")
+_WIDTHS = (768, 1024, 1536, 2048, 2560, 3072, 4096, 4096, 5120, 6144, 7168, 8192, 11008, 13824)
 
 CASES = {
     case.name: case
@@ -195,6 +198,17 @@ CASES = {
         _SWIGLU,
     )
 }
+
+
+def seeded_shapes(count, seed):
+    """Layers of common widths on any number of rows. Every eighth has rows that are only 16-byte aligned."""
+    random = Random(seed)
+    for number in range(count):
+        m = round(2 ** (13 * math.sqrt((number + random.random()) / count)))
+        grain = random.choice([1, 16, 128, 256]) if m > 256 else 1
+        n, k = (random.choice(_WIDTHS) + (number % 8 == 7) * 8 * random.randrange(1, 30, 2) for _ in "nk")
+        if f"dense {(shape := f'{m // grain * grain}x{n}x{k}')}" not in CASES:
+            yield shape
 
 
 def find(name):

@@ -16,7 +16,9 @@ from bwgen.measure.tensors import bytes_of, largest_error, relative_error, resul
 from bwgen.measure.timing import FULL, Effort, compare, rotation
 from bwgen.runtime.driver import find_gpu
 
-HOST = "host"
+HOST, UNSEEN = "host", "unseen"
+BRIEF = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)
+_UNSEEN_SHAPES, _UNSEEN_SEED = 64, 1000  # never give this seed to `benchmarks.sweep`
 _card = cache(Card)
 
 
@@ -32,7 +34,11 @@ class Job:
 def jobs_of(suites):
     """With default schedules. The host's comes first, before torch.compile has started anything."""
     names = [name for name, case in cases.CASES.items() if case.suite in suites]
-    return [Job(name) for name in [HOST] * (HOST in suites) + names]
+    unseen = cases.seeded_shapes(_UNSEEN_SHAPES * (UNSEEN in suites), _UNSEEN_SEED)
+    return [
+        *(Job(name) for name in [HOST] * (HOST in suites) + names),
+        *(Job(f"{UNSEEN} {shape}", effort=BRIEF) for shape in unseen),
+    ]
 
 
 def run(jobs, seconds=60):

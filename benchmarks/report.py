@@ -37,13 +37,23 @@ def _gpu_cells(row):
     return row["suite"], row["case"], f"{row['seconds'] * 1e6:,.1f}", lines.rate_text(row), ratios, wanted
 
 
+def _listed(rows):
+    """Of the many unseen shapes: the failures, the three slowest, the median and the fastest."""
+    timed = [row for row in rows if row["suite"] == "unseen" and "ratios" in row]
+    timed.sort(key=lambda row: row["ratios"]["cuBLAS"])
+    shown = [row for place, row in enumerate(timed) if place in (0, 1, 2, len(timed) // 2, len(timed) - 1)]
+    return [row for row in rows if row not in timed] + shown
+
+
 def gpu_block(rows):
     means = [
         (suite, "geometric mean", "", "", f"**{mean:.3f}** cuBLAS", _target(least, mean >= least))
         for suite, mean in targets.means(rows).items()
         for least in [targets.MEANS[suite]]
     ]
-    cells = sorted([*map(_gpu_cells, rows), *means], key=lambda cells: targets.GPU_SUITES.index(cells[0]))
+    cells = sorted(
+        [*map(_gpu_cells, _listed(rows)), *means], key=lambda cells: targets.GPU_SUITES.index(cells[0])
+    )
     errors = [
         (row["suite"], row["case"], f"{row['error']:.2e}", lines.peer_errors_text(row))
         for row in rows
@@ -95,7 +105,7 @@ def plot(rows, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.get("ratios") and row["suite"] != "host"]
+    rows = [row for row in rows if row.get("ratios") and row["suite"] not in ("host", "unseen")]
     figure = Figure(figsize=(8, 1.2 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):

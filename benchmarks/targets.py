@@ -2,10 +2,10 @@
 
 from statistics import geometric_mean
 
-GPU_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host")
+GPU_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
-MEANS = {"dense": 1.03, "decode": 1.08}
+MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
 _RATIOS = {  # by suite or by case, then by peer
     "dense": {"cuBLAS": 0.97},
     "layouts": {"cuBLAS": 0.98},

@@ -1,7 +1,11 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+
+from bwgen.isa.targets import TARGETS
+from bwgen.plan.cost import HOPPER
 
 torch = pytest.importorskip("torch")
 
@@ -63,3 +67,22 @@ def test_the_report_fills_only_its_marked_blocks_and_names_the_card_and_what_mis
     ]
     assert "**1.000** cuBLAS" in page
     assert card.name in page and card.name in (tmp_path / "performance.svg").read_text()
+
+
+def test_no_unseen_shape_is_one_that_the_costs_were_fitted_to():
+    unseen = {job.case.split()[1] for job in gpu.jobs_of(["unseen"])}
+    fitted = {*cases.seeded_shapes(96, 0), *cases.seeded_shapes(64, 1)}
+    assert len(unseen) > 60 and not unseen & fitted
+
+
+def test_the_fit_recovers_the_costs_that_made_its_times():
+    pytest.importorskip("scipy")
+    from benchmarks import fit, sweep
+
+    true, shapes = replace(HOPPER, dram_byte=HOPPER.dram_byte * 1.3), []
+    for shape in cases.seeded_shapes(8, 0):
+        asked = sweep.near_the_best(shape, TARGETS["sm_90a"], 132)
+        rows = [{"case": shape, "sms": 132, "asked": keys, "seconds": 1} for keys in asked]
+        times = np.exp(fit.Shape(rows).predictions(true)) / 1e9
+        shapes.append(fit.Shape([row | {"seconds": time} for row, time in zip(rows, times, strict=True)]))
+    assert fit.fit(shapes).dram_byte == pytest.approx(true.dram_byte, rel=0.05)
