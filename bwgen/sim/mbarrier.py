@@ -9,7 +9,7 @@ from bwgen.sim.clocks import EVERY_LANE, FENCED, ORDER, VISIBLE, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import Cta, Strand, Warp, wake_all
-from bwgen.sim.ordering import Access, Path
+from bwgen.sim.ordering import COMMIT, Access, Path
 from bwgen.sim.values import WORD, Value
 
 LIMIT = (1 << 20) - 1  # of the counts
@@ -131,6 +131,10 @@ class Barrier:
             ):
                 message = f"{access.doer} races with {use.doer}, on {self.title}"
                 raise Fault("race", message).at(use.site, use.who)
+        # A later commit shows that the MMAs are over. The ISA does not order the two arrivals themselves.
+        if commit := next((use for use in unobserved if use.effect is COMMIT), None):
+            message = "no wait has seen this tcgen05.commit arrive before its mbarrier is invalidated"
+            self.cta.gpu.report.note("commit-wait", message, (commit.site, commit.who))
         if self.sleepers:
             raise Fault(
                 "race", f"{access.doer} reaches {self.title} while {self.sleepers[0].warp.name} waits on it"

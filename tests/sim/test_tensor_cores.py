@@ -80,7 +80,7 @@ PRODUCT = A.astype(np.float32) @ B.T
 def gemm(ptx, steps=2, seed=0):
     d = np.zeros((128, 8), np.float32)
     arguments = [A.copy(), B.copy(), d, np.uint32(steps)]
-    return d, sim.launch(ptx, arguments, block=128, shared_bytes=4368, seed=seed).notes
+    return d, sim.launch(ptx, arguments, block=128, shared_bytes=4376, seed=seed).notes
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -111,6 +111,19 @@ def test_a_b300_reduces_the_columns_that_it_loads():
 @pytest.mark.parametrize("tag", ["after barrier", "after wait", "before"])
 def test_a_missing_tcgen05_fence_is_a_note(tag):
     assert {note.code for note in gemm(without(BLACKWELL, tag))[1]} == {"tcgen05-fence"}
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_wait_for_a_later_commit_does_not_show_that_an_earlier_one_has_arrived(waits):
+    commit, other = "@%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64", "%s + 4368"
+    ptx = edited(BLACKWELL, "mov.u32 %r3, 0;", f"mov.u32 %r3, 0; @%p0 mbarrier.init.shared.b64 [{other}], 1;")
+    ptx = edited(ptx, commit, f"{commit} [{other}]; {commit}")
+    ptx = edited(
+        ptx,
+        "bar.sync 0; // done",
+        f"{wait(other, 0) * waits} bar.sync 0; @%p0 mbarrier.inval.shared.b64 [{other}];",
+    )
+    assert [note.code for note in gemm(ptx, steps=1)[1]] == ([] if waits else ["commit-wait"])
 
 
 BROKEN = {
