@@ -67,8 +67,9 @@ def _finish_from_tmem(k: Kernel, seat: Seat, tile: Tile, sums: Ring, lanes: Reg,
         k.b.assign(holds, False)
 
     finisher.finish(tile, TmemSums(k, seat, lanes + slot * k.plan.accumulator_columns, release))
-    with k.b.when(holds, "unread"):  # the warp lies outside the result, or another finishes its sums
-        sums.release(slot)
+    if not finisher.reads_every_tile:
+        with k.b.when(holds, "unread"):  # the warp lies outside the result, or another finishes its sums
+            sums.release(slot)
 
 
 def _promote(k: Kernel, seat: Seat, tile: Tile, sums: Ring, lanes: Reg) -> RegisterSums:

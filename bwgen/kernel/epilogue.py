@@ -28,6 +28,10 @@ class Finisher:
         self.combiner = Combiner(k, seat) if k.plan.work.combines else None
         self.reducers = [ResultReducer.of(k, seat, r) for r in k.problem.reductions if r.over is not Axis.K]
 
+    @property
+    def reads_every_tile(self) -> bool:
+        return bool(self.reducers) and not self.combiner
+
     def _has_work(self, tile: Tile) -> Condition:
         """A reduction counts on every warp, even one that lies outside the result."""
         row, column = self.seat.corner(tile)

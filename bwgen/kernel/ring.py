@@ -72,14 +72,14 @@ class Ring:
         yield slot
         self.release(slot)
 
-    def acquire(self) -> Int:
+    def acquire(self, touches: bool = True) -> Int:
         b, depth = self.b, self.pipeline.depth
         slot = self._first + (b.named("slot", b.held(self._slot)) if depth > 1 else 0)
         if self._waits_on in self.pipeline.barriers:
             barrier, passed = self._barrier(self._waits_on, slot), b.register(Type.PRED)
             with b.loop(f"wait_{self.pipeline.name}_{self._waits_on}", until=passed, unroll=True):
                 b.emit(ops.TryWait((passed,), at(barrier), self._parity))
-            if any(map(self.pipeline.fences_tmem, self.ends)):
+            if touches and any(map(self.pipeline.fences_tmem, self.ends)):
                 b.emit(ops.FenceTmem("after"))
         if depth == 1:
             b.update(self._parity, "xor.b32", self._parity, 1)
@@ -113,7 +113,7 @@ class Ring:
         """The first producer stays until every slot has come back."""
         if self.pipeline.drains(self.k.plan.cluster) and self.pipeline.producers[0] in self.ends:
             with self.b.count("drain", 0, self.pipeline.depth):
-                self.acquire()
+                self.acquire(touches=False)
 
     def filling(self, slot: Int) -> Reg:
         """The barrier on which a copy into this slot counts its bytes."""
