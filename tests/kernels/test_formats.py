@@ -81,6 +81,13 @@ def test_a_narrow_weight_is_widened_with_its_group_scales_on_either_side(machine
     machine.exact(spec, {"swap": swap})
 
 
+def test_an_integer_sum_wraps_and_does_not_saturate(machine):
+    k = 33_056  # the first multiple of 32 at which the sum passes 2 ** 31
+    a = np.full((1, k), 255, np.uint8)
+    result = machine.build(gemm("u8", None, "i32"), {"split_k": 1})(a, a)
+    assert result.item() == k * 255 * 255 - 2**32
+
+
 @pytest.mark.parametrize("precision", ["bf16x9", "bf16x6"])
 @pytest.mark.parametrize("draw", ["standard_normal", "random"])
 def test_f32_from_pieces_is_within_4e_7_at_k_of_4096(machine, precision, draw):

@@ -30,7 +30,7 @@ RULES = [
     Rule(
         "A later `tcgen05.wait` covers the access before its columns are handed on",
         r"deleted: tcgen05\.wait::(ld|st)",
-        below=any_but(*HANDS_OVER) + r"tcgen05\.wait::\1",
+        below=any_but("tcgen05.fence::before", "bar.sync", "barrier") + r"tcgen05\.wait::\1",
     ),
     Rule(REPEATED, r"deleted: (fence\.proxy\.async)", below=any_but(*HANDS_OVER) + r"\1"),
     Rule(REPEATED, r"deleted: (bar\.warp\.sync)", below=any_but(*HANDS_OVER, "st", "ld") + r"\1"),
@@ -59,9 +59,21 @@ RULES = [
         r"never run: griddepcontrol\.wait",
         below=any_but("ld.global", "st.global", "atom", "cp.async") + r"mbarrier\.try_wait",
     ),
+    Rule(
+        "The next wait is for the stage's pieces, whose writers waited for the same stage",
+        r"math_wait_operands_full, passes at once",
+        below=r"mbarrier\.try_wait",
+    ),
+    Rule(
+        "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",
+        r"another value: .*// saturate = 0",
+    ),
 ]
 
 UNUSED_OFFSET = "A swizzled operand that is one swizzle wide does not use the leading offset"
+UNUSED_BY_BLOCKS = (
+    "Scales and metadata are unswizzled and 16 bytes wide, so they use no leading or base offset"
+)
 
 
 def steps(lines):
@@ -77,10 +89,21 @@ def ignores_leading_offset(mutant):
     return wgmma_a or (offset[1] == "16" and "swizzle = none" not in fields)
 
 
+def is_unused_by_blocks(mutant):
+    above = "\n".join(mutant.lines[: mutant.index])
+    return (
+        re.search(r"// (leading|base_offset) =", mutant.statement)
+        and above.rpartition("descriptor of ")[2].startswith("blocks\n")
+        and not any("tcgen05.cp" in line and "x128b" not in line for line in mutant.lines)
+    )
+
+
 def excuse(mutant):
     """The reason that a surviving mutant is harmless, or None."""
     if ignores_leading_offset(mutant):
         return UNUSED_OFFSET
+    if is_unused_by_blocks(mutant):
+        return UNUSED_BY_BLOCKS
     above, below = steps(reversed(mutant.lines[: mutant.index])), steps(mutant.lines[mutant.index + 1 :])
     for rule in RULES:
         if match := re.search(rule.mutation, f"{mutant.label}, {mutant.change}: {mutant.statement}"):

@@ -116,6 +116,7 @@ def paired(sample, **keys):
 
 
 BATCHES, DEEP = {"L": 4, "M": 200, "N": 248, "K": 192}, {"M": 328, "N": 128, "K": 512}
+WAVES = {"M": 328, "N": 384, "K": 256}  # four whole waves, and one tile to share
 CUT = {"M": 160, "N": 224}  # far enough short of a tile that the boxes are cut at the edge
 SUBJECTS = {
     **{
@@ -130,7 +131,7 @@ SUBJECTS = {
     **{f"weight_grad-{arch}": plain("weight_grad", arch, split_k=2) for arch in TARGETS},  # so that sums meet
     **{f"{sample}-sm_100a-pair": paired(sample) for sample in ("fast_f32", "moe", "mxfp8")},
     **{f"gemm-{arch}-split_k": gemm(arch, 2, DEEP, split_k=2) for arch in TARGETS},
-    **{f"gemm-{arch}-stream_k": gemm(arch, 2, DEEP, scheduler="stream_k") for arch in TARGETS},
+    **{f"gemm-{arch}-stream_k": gemm(arch, 2, WAVES, scheduler="stream_k") for arch in TARGETS},
     "gemm-sm_90a-dynamic": gemm(
         "sm_90a", 2, {"M": 1040, "N": 96, "K": 192}, scheduler="dynamic", cluster=(2, 1)
     ),
