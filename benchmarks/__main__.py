@@ -21,7 +21,7 @@ from bwgen.measure.children import Failure
 from bwgen.runtime.driver import find_gpu
 
 _GROUPS = {"gpu": GPU_SUITES, "cpu": OTHER_SUITES}
-_MODULES = {"compile": "compile_time", "simulator": "simulator_time"}
+_MODULES = {"compile": "compile_time"}
 
 
 def _gpu_rows(suites):

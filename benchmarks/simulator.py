@@ -1,7 +1,5 @@
 """The simulator's time and memory on a bf16 GEMM, with every check on. It needs no GPU.
 
-    python benchmarks/simulator.py
-
 Each case runs in a fresh process, so its time includes parsing the PTX and compiling the arithmetic, and its
 memory is the whole process's peak. The simulator uses one core, and the time is CPU time.
 The result is compared with NumPy's afterwards.
@@ -15,22 +13,13 @@ import time
 import numpy as np
 
 import bwgen
-from bwgen.cli.options import samples
 
-BASE = {"M": 1024, "N": 1024, "K": 1024}
 FIXED = {"tile": (128, 128, 64), "cluster": (1, 1), "scheduler": "static"}  # so that only the size changes
-CASES = {
-    "1024³, default schedule": (BASE, None),
-    "1024³": (BASE, FIXED),
-    "10 x the rows": (BASE | {"M": 10240}, FIXED),
-    "10 x the depth": (BASE | {"K": 10240}, FIXED),
-}
-MOST_SECONDS, MOST_BYTES, MOST_GROWTH = 5, 1e9, 11
 
 
 def measure(arch, dims, schedule):
     """Seconds, and peak bytes."""
-    kernel = bwgen.build(samples()["gemm"], arch=arch, device="sim", dims=dims, schedule=schedule)
+    kernel = bwgen.build(bwgen.sample("gemm"), arch=arch, device="sim", dims=dims, schedule=schedule)
     a, b = kernel.example_inputs().values()
     start = time.process_time()
     result = kernel(a, b)
@@ -41,21 +30,18 @@ def measure(arch, dims, schedule):
     return seconds, peak
 
 
-def main():
-    print("| Target | Size | Seconds | Peak MB |\n|---|---|---|---|")
-    met = True
+def _row(case, value, unit, most):
+    return {"case": case, "value": value, "unit": unit, "most": most}
+
+
+def rows(size=1024):
+    dims = dict.fromkeys("MNK", size)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for arch in ("sm_100a", "sm_90a"):
-            results = {name: pool.apply(measure, (arch, *case)) for name, case in CASES.items()}
-            for name, (seconds, peak) in results.items():
-                print(f"| {arch} | {name} | {seconds:.1f} | {peak / 1e6:.0f} |")
-                most = MOST_SECONDS if CASES[name][0] is BASE else MOST_GROWTH * results["1024³"][0]
-                met &= seconds <= most and peak <= MOST_BYTES
-    if not met:
-        sys.exit(
-            f"missed: {MOST_SECONDS} s and {MOST_BYTES / 1e9:g} GB, or ten times the work in linear time"
-        )
-
-
-if __name__ == "__main__":
-    main()
+            seconds, peak = pool.apply(measure, (arch, dims, None))
+            yield _row(f"{arch}, {size}³", seconds, "s", 5)
+            yield _row(f"{arch}, {size}³, memory", peak / 1e9, "GB", 1)
+            base, _ = pool.apply(measure, (arch, dims, FIXED))
+            for name, dim in ("rows", "M"), ("depth", "K"):
+                seconds, _ = pool.apply(measure, (arch, dims | {dim: 10 * size}, FIXED))
+                yield _row(f"{arch}, 10 x the {name}", seconds / base, "times as long", 11)
