@@ -9,6 +9,7 @@ import time
 from functools import partial
 
 import bwgen
+from benchmarks.targets import bounded_row
 from bwgen.runtime.nvrtc import assemble
 from bwgen.runtime.samples import samples
 
@@ -40,15 +41,11 @@ def _process_seconds(path):
         return _seconds(run)
 
 
-def _row(case, seconds, most):
-    return {"case": case, "value": seconds, "unit": "s", "most": most}
-
-
 def rows():
     gemm = samples()["gemm"]
     _to_cubin(gemm)  # for the imports
     times = {name: _seconds(partial(_to_cubin, path)) for name, path in samples().items()}
     slowest = max(times, key=times.get)
-    yield _row("spec to cubin, gemm", times["gemm"], 0.3)
-    yield _row(f"spec to cubin, the slowest sample ({slowest})", times[slowest], 1.0)
-    yield _row("the whole `bwgen compile` process", _process_seconds(gemm), 0.6)
+    yield bounded_row("spec to cubin, gemm", times["gemm"], "s", 0.3)
+    yield bounded_row(f"spec to cubin, the slowest sample ({slowest})", times[slowest], "s", 1.0)
+    yield bounded_row("the whole `bwgen compile` process", _process_seconds(gemm), "s", 0.6)

@@ -13,6 +13,7 @@ import time
 import numpy as np
 
 import bwgen
+from benchmarks.targets import bounded_row
 
 FIXED = {"tile": (128, 128, 64), "cluster": (1, 1), "scheduler": "static"}  # so that only the size changes
 
@@ -30,18 +31,14 @@ def measure(arch, dims, schedule):
     return seconds, peak
 
 
-def _row(case, value, unit, most):
-    return {"case": case, "value": value, "unit": unit, "most": most}
-
-
 def rows(size=1024):
     dims = dict.fromkeys("MNK", size)
+    cases = (dims, None), (dims, FIXED), (dims | {"M": 10 * size}, FIXED), (dims | {"K": 10 * size}, FIXED)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for arch in ("sm_100a", "sm_90a"):
-            seconds, peak = pool.apply(measure, (arch, dims, None))
-            yield _row(f"{arch}, {size}³", seconds, "s", 5)
-            yield _row(f"{arch}, {size}³, memory", peak / 1e9, "GB", 1)
-            base, _ = pool.apply(measure, (arch, dims, FIXED))
-            for name, dim in ("rows", "M"), ("depth", "K"):
-                seconds, _ = pool.apply(measure, (arch, dims | {dim: 10 * size}, FIXED))
-                yield _row(f"{arch}, 10 x the {name}", seconds / base, "times as long", 11)
+            times, peaks = zip(*(pool.apply(measure, (arch, *case)) for case in cases), strict=True)
+            default, fixed, taller, deeper = times
+            yield bounded_row(f"{arch}, {size}³", max(default, fixed), "s", 5)
+            yield bounded_row(f"{arch}, the most memory at any size", max(peaks) / 1e9, "GB", 1)
+            yield bounded_row(f"{arch}, 10 x the rows", taller / fixed, "times as long", 11)
+            yield bounded_row(f"{arch}, 10 x the depth", deeper / fixed, "times as long", 11)

@@ -31,6 +31,10 @@ def compares_errors(row):
     return row["suite"] in _ERRORS and bool(row.get("peer_errors"))
 
 
+def bounded_row(case, value, unit, most):
+    return {"case": case, "value": value, "unit": unit, "most": most}
+
+
 def is_met(row):
     if "failure" in row or row.get("spill_bytes"):
         return False
