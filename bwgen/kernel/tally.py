@@ -60,7 +60,7 @@ class _Tally:
         self.has_rows: Condition = self.rows == _THREADS or self.member < self.rows
         self.warps = k.geometry.cta_group * _THREADS // 32
         self.tree = Tree(
-            k, reduction, grid.batches * grid.tiles_along(stream.side) * self.warps, grid.most_parts, 32
+            k, reduction, grid.batches * grid.tiles_along(stream.side) * self.warps, grid.parts, 32
         )
 
     def start(self, tile: Tile) -> Condition:

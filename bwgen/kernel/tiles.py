@@ -1,4 +1,4 @@
-"""From the number of a unit of work to this CTA's tile and its range of K."""
+"""From the number of a unit of work to this CTA's tile."""
 
 from __future__ import annotations
 
@@ -6,27 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from bwgen.ir.values import Condition, Int
+from bwgen.ir.values import Int
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.expressions import Position
 from bwgen.kernel.runs import Runs
+from bwgen.kernel.shares import Share, Split, Stream
 from bwgen.plan.launch import Resident, Term, ceiling, extent, least, most, product
 from bwgen.plan.work import Source
 from bwgen.spec.problem import Axis
 
 SIDES = (Axis.M, Axis.N)
-
-
-@dataclass(frozen=True)
-class Share:
-    """A range of a tile's steps along K, and where the parts of that tile meet."""
-
-    first: Int
-    end: Int
-    part: Int = 0
-    parts: Int = 1
-    meeting: Int = 0
-    first_slot: Int = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +65,6 @@ class Grid:
         streamed = plan.work.source is Source.STREAM_K
         self.meetings = self.clusters if streamed else self.whole_units
         self.slots = self.clusters * 2 if streamed else self.units
-        self.most_parts = self.parts + int(streamed)
 
     def tiles_along(self, axis: Axis) -> Term:
         return self.units_along[axis] * self.tiles_in_unit[axis]
@@ -86,56 +74,16 @@ class Decoder:
     def __init__(self, k: Kernel, grid: Grid) -> None:
         self.k, self.b, self.grid = k, k.b, grid
         b, run = k.b, k.problem.run
-        self.steps = k.integer("steps", grid.steps)
-        self.parts = k.integer("parts", grid.parts)
-        self.clusters = b.named("clusters", b.special("nctaid.x") // k.plan.cluster.x)
+        steps, parts = k.integer("steps", grid.steps), k.integer("parts", grid.parts)
         self.units_along = {axis: k.integer(f"units_{axis.value}", grid.units_along[axis]) for axis in SIDES}
         self.runs = Runs(k, run, grid.tile[run.axis] * grid.tiles_in_unit[run.axis]) if run else None
         if run and self.runs:
             found = b.most(self.runs.units(), 1) if k.problem.reductions else self.runs.units()
             self.units_along[run.axis] = b.least(found, self.units_along[run.axis])
         self.per_batch = self.units_along[Axis.M] * self.units_along[Axis.N]
-        self.whole_units = self.per_batch * k.integer("batches", grid.batches)
-        self.streamed = k.plan.work.source is Source.STREAM_K
-        self.left_over = self.whole_units % self.clusters
-        self.in_waves = self.whole_units - self.left_over
-        # After its whole waves, a cluster's quota of steps touches at most two tiles.
-        self.limit = self.in_waves + self.clusters * 2 if self.streamed else self.whole_units * self.parts
-
-    def share(self, unit: Int) -> tuple[Int, Share, Condition]:
-        """The whole unit that this one is a part of, which part, and whether there is anything in it."""
-        if self.streamed:
-            return self._streamed(unit)
-        whole, part = unit // self.parts, unit % self.parts
-        first, end = (self.b.scaled(n, self.steps) // self.parts for n in (part, part + 1))
-        return whole, Share(first, end, part, self.parts, whole, unit - part), True
-
-    def _streamed(self, unit: Int) -> tuple[Int, Share, Condition]:
-        b, steps, clusters = self.b, self.steps, self.clusters
-        # If there are clusters enough, every tile is cut at the same steps, since tiles that are at the same
-        # step share their loads in L2. Otherwise the steps of all the tiles are dealt out end to end.
-        cuts = b.least(clusters // b.most(self.left_over, 1), self.parts)
-        aligned = b.any(cuts > 1, b.equals(self.parts, 1))
-        even = (self.left_over * steps + clusters - 1) // clusters
-        quota = b.named("quota", b.select(aligned, (steps + cuts - 1) // cuts, even))
-        pitch = b.select(aligned, quota * cuts, steps)
-        cluster = b.special("ctaid.x") // self.k.plan.cluster.x
-        in_waves = unit < self.in_waves
-        tile = cluster * quota // pitch + b.select(unit >= self.in_waves + clusters, 1, 0)
-        start = tile * pitch
-        first, end = b.most(cluster * quota - start, 0), b.least((cluster + 1) * quota - start, steps)
-        opener = start // quota
-        parts = (start + steps - 1) // quota - opener + 1
-        share = Share(
-            b.select(in_waves, 0, first),
-            b.select(in_waves, steps, end),
-            b.select(in_waves, 0, cluster - opener),
-            b.select(in_waves, 1, parts),
-            tile,
-            opener + tile,
-        )
-        exists = b.any(in_waves, b.all(tile < self.left_over, first < end))
-        return b.select(in_waves, unit, self.in_waves + tile), share, exists
+        whole_units = self.per_batch * k.integer("batches", grid.batches)
+        division = Stream if k.plan.work.source is Source.STREAM_K else Split
+        self.division = division(k, whole_units, steps, parts)
 
     def tile(self, whole: Int, share: Share, x: Int, y: Int) -> Tile:
         """(x, y) is this CTA's place in the unit."""

@@ -26,10 +26,10 @@ def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda
         column = b.held(x)
         unit = b.named("unit", column // cluster.x)
         if responses is None:
-            b.leave(done, unit >= decoder.limit)
-        whole, share, exists = decoder.share(unit)
+            b.leave(done, unit >= decoder.division.limit)
+        whole, share, exists = decoder.division.share(unit)
         if responses and k.problem.run:  # the grid is then an upper bound
-            exists = unit < decoder.limit
+            exists = unit < decoder.division.limit
         place = (column % cluster.x, b.held(y)) if k.plan.fallback else (k.peers.x, k.peers.y)
         with b.when(exists, "tile"):
             yield decoder.tile(whole, share, *place)

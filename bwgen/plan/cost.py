@@ -12,6 +12,7 @@ from bwgen.plan.call import Call
 from bwgen.plan.memory import LEAST_SAVED, MOST_CUT
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
+from bwgen.plan.work import HANDOVER_STEPS
 from bwgen.spec.problem import Apply, Axis, Operand, Problem
 
 _LINE = 128  # bytes of L2
@@ -35,7 +36,6 @@ class Costs:
     filled_byte: float = 0.00511  # past a tensor's edge
     l2_byte: float = 5.91e-05
     straddle: float = 2.05  # a factor: the extra cost of a row that lies across two lines of L2
-    unshared: float = 1.46  # a factor: that of loading tiles that are at different steps
     dram_byte: float = 0.00031
     twice: float = 0.166  # a factor: that of bytes which several clusters fetch at once
     uneven_dram: float = 0.204  # a factor: on just over half of the SMs, loads are slower than on half or all
@@ -167,16 +167,17 @@ class Estimate:
 
     def time(self, parts: int, streamed: bool) -> float:
         costs, load, units, clusters = self.costs, self.load, self.units, self.clusters
-        parts, unshared = min(parts, self.steps), 0.0
+        parts = min(parts, self.steps)
         if streamed:
             waves, left = divmod(units, clusters)
-            parts = min(clusters // left, parts) if left else 1
-            tail = -(-self.steps // parts) if parts > 1 else -(-self.steps * left // clusters)
-            steps, sharing = waves * self.steps + tail, min(left * max(parts, 2), clusters) / clusters
-            if left and parts == 1:
-                parts, unshared, waves = 2, tail / steps, waves + 1
-            waves += bool(left)
-            busy = clusters if units > clusters or unshared else left * parts
+            turns = (clusters - 1) // (clusters - left)
+            parts, divisible = min(clusters // left, parts) if left else 1, parts > 1
+            ending = max(self.steps - turns * HANDOVER_STEPS, 0) // (turns + 1) * (parts == 1 and divisible)
+            steps, working = waves * self.steps, left * parts
+            if left:
+                steps, waves = steps + -(-self.steps // parts) - ending, waves + 1
+                parts, working = (2, clusters) if ending else (parts, working)
+            busy, sharing = clusters if units > clusters else working, working / clusters
         else:
             waves, busy = -(-units * parts // clusters), min(units * parts, clusters)
             steps, sharing = waves * -(-self.steps // parts), busy / clusters * waves
@@ -184,7 +185,7 @@ class Estimate:
         heat = all_steps / (steps * load.sms)
         share = busy * self.size / load.sms
         uneven = 2 * (1 - share) if share > 0.5 else 0
-        l2_factor = 1 + costs.unshared * unshared + costs.uneven_l2 * uneven
+        l2_factor = 1 + costs.uneven_l2 * uneven
         bounds = (
             steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
             steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),

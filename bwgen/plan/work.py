@@ -10,6 +10,7 @@ from bwgen.plan.cluster import Cluster
 from bwgen.plan.schedule import Refusal, Schedule
 
 DEFAULT_RASTER = 8
+HANDOVER_STEPS = 6  # along K, that take as long as storing a tile's partial sums; measured on an H100
 _STREAM_K_PARTS = 8
 
 

@@ -75,6 +75,33 @@ def test_parts_of_k_meet_in_f32_with_the_same_bits_on_every_run(machine, schedul
     assert kernels[0].check(**inputs).passed
 
 
+# Five clusters, and a K so long that the spare ones are worth handing the tiles' endings to.
+SPARING = {"tile": (64, 32, 64), "cluster": (1, 1), "scheduler": "stream_k", "max_sms": 5}
+LONG = 64 * 40
+
+
+@pytest.mark.parametrize("tiles", [3, 4, 9])
+def test_under_stream_k_spare_clusters_do_the_endings_of_several_tiles(machine, tiles):
+    machine.exact(ADDING, SPARING, {"M": 64 * tiles, "N": 32, "K": LONG})
+
+
+@pytest.mark.parametrize(
+    ("name", "dims"),
+    [
+        ("weight_grad", {"N": 192, "K": 32, "T": LONG}),
+        ("residual_norm", {"M": 192, "N": 32, "K": LONG}),
+        ("moe", {"M": 100, "N": 32, "K": LONG, "E": 2}),
+    ],
+)
+def test_a_spare_cluster_shares_in_reductions_and_runs(machine, name, dims):
+    assert machine.build(sample(name), SPARING, dims).check().passed
+
+
+def test_a_spare_cluster_has_peers(machine):
+    schedule = machine.two_ctas(16) | {"scheduler": "stream_k", "max_sms": 6}
+    machine.exact(ADDING, schedule, {"M": 500, "N": 16, "K": LONG // 2})
+
+
 def test_parts_of_k_are_rounded_once(machine):
     """The parts are 261, 257, 257 and 257. Rounded to bf16 one by one, they would come to 1024."""
     kernel = machine.build(
