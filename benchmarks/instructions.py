@@ -18,8 +18,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import bwgen
-from bwgen.cli.options import samples
 from bwgen.runtime.nvrtc import assemble
+from bwgen.runtime.samples import samples
 from bwgen.spec import load
 
 CUTLASS = {"gemm": 41, "nvfp4": 83}

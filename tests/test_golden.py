@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import bwgen
-from bwgen.cli.options import samples
 from bwgen.isa.targets import TARGETS
 from bwgen.runtime.nvrtc import assemble
+from bwgen.runtime.samples import samples
 from bwgen.spec import load
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -10,7 +10,7 @@ import typer
 
 from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Error, SpecError
-from bwgen.runtime.samples import samples as samples
+from bwgen.runtime.samples import samples
 
 if TYPE_CHECKING:
     from bwgen.spec import Spec

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import bwgen
-from bwgen.cli.options import WRONG, samples, write
+from bwgen.cli.options import WRONG, write
+from bwgen.runtime.samples import samples
 
 if TYPE_CHECKING:
     from bwgen.isa.targets import Target

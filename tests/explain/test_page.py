@@ -9,13 +9,13 @@ import pytest
 
 import bwgen
 from bwgen.cli import main
-from bwgen.cli.options import samples
 from bwgen.explain import explain
 from bwgen.explain.graph import graph
 from bwgen.explain.page import page
 from bwgen.explain.timeline import timeline
 from bwgen.explain.trial import trial
 from bwgen.isa.targets import TARGETS
+from bwgen.runtime.samples import samples
 from tests.support.random_specs import random_spec
 
 SAMPLES = samples()

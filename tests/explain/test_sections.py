@@ -8,10 +8,10 @@ from rich.console import Console
 
 import bwgen
 from bwgen.cli import main
-from bwgen.cli.options import samples
 from bwgen.explain import explain
 from bwgen.explain.document import Map, Table
 from bwgen.explain.terminal import show
+from bwgen.runtime.samples import samples
 
 SAMPLES = samples()
 PAIRS = {"tile": (256, 256, 64), "cta_group": 2, "cluster": (4, 2), "scheduler": "static", "stages": 4}

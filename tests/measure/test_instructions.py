@@ -2,7 +2,7 @@ import pytest
 
 import bwgen
 from benchmarks import instructions
-from bwgen.cli.options import samples
+from bwgen.runtime.samples import samples
 
 LISTING = """
         /*0000*/  UTCHMMA peeled ;
