@@ -3,7 +3,7 @@
     python -m benchmarks.report [DIR ...]
 
 A suite in a later folder replaces the same suite in an earlier one. The GPU's tables, or the others, are
-left as they are if no folder has figures for them.
+left as they are if no folder has figures for them. Figures for only some of their suites are refused.
 """
 
 import json
@@ -132,12 +132,16 @@ def _filled(page, mark, block):
     return re.sub(between, lambda _: "\n".join(block) + "\n", page, flags=re.DOTALL)
 
 
+def _all_or_none(files, suites):
+    missing = [suite for suite in suites if suite not in files]
+    if 0 < len(missing) < len(suites):
+        sys.exit(f"the page would lose rows; first run python -m benchmarks --suite {' '.join(missing)}")
+    return [row for suite in suites if suite in files for row in json.loads(files[suite].read_text())]
+
+
 def render(folders, docs=DOCS):
     files = {file.stem: file for folder in folders for file in Path(folder).glob("*.json")}
-    on_gpu, others = (
-        [row for suite in suites if suite in files for row in json.loads(files[suite].read_text())]
-        for suites in (targets.GPU_SUITES, targets.OTHER_SUITES)
-    )
+    on_gpu, others = _all_or_none(files, targets.GPU_SUITES), _all_or_none(files, targets.OTHER_SUITES)
     if not on_gpu + others:
         sys.exit(f"there are no figures in {', '.join(map(str, folders))}")
     path = docs / "performance.md"

@@ -55,7 +55,8 @@ def test_the_report_fills_only_its_marked_blocks_and_names_the_card_and_what_mis
     pytest.importorskip("matplotlib")
     row = gpu.measure(card, small("dense 1024x1024x1024"))[0] | {"machine": card.name}
     rows = [row | {"case": case, "ratios": {"cuBLAS": ratio}} for case, ratio in (("slow", 0.5), ("fast", 2))]
-    (tmp_path / "dense.json").write_text(json.dumps(rows))
+    for suite in targets.GPU_SUITES:
+        (tmp_path / f"{suite}.json").write_text(json.dumps(rows if suite == "dense" else []))
     marks = "<!-- {0} figures -->\nold {0}\n<!-- /{0} figures -->\n"
     (tmp_path / "performance.md").write_text(f"prose\n{marks.format('gpu')}{marks.format('other')}")
     report.render([tmp_path], tmp_path)
@@ -67,6 +68,16 @@ def test_the_report_fills_only_its_marked_blocks_and_names_the_card_and_what_mis
     ]
     assert "**1.000** cuBLAS" in page
     assert card.name in page and card.name in (tmp_path / "performance.svg").read_text()
+
+
+def test_the_report_refuses_a_run_that_would_erase_other_suites(tmp_path):
+    row = targets.bounded_row("gemm", 0.1, "s", 0.3) | {"suite": "compile", "machine": "2 cores"}
+    (tmp_path / "compile.json").write_text(json.dumps([row]))
+    page = "<!-- other figures -->\nold\n<!-- /other figures -->\n"
+    (tmp_path / "performance.md").write_text(page)
+    with pytest.raises(SystemExit, match="--suite simulator instructions"):
+        report.render([tmp_path], tmp_path)
+    assert (tmp_path / "performance.md").read_text() == page
 
 
 def test_no_unseen_shape_is_one_that_the_costs_were_fitted_to():
