@@ -170,13 +170,8 @@ class Estimate:
         parts = min(parts, self.steps)
         if streamed:
             waves, left = divmod(units, clusters)
-            turns = (clusters - 1) // (clusters - left)
-            parts, divisible = min(clusters // left, parts) if left else 1, parts > 1
-            ending = max(self.steps - turns * HANDOVER_STEPS, 0) // (turns + 1) * (parts == 1 and divisible)
-            steps, working = waves * self.steps, left * parts
-            if left:
-                steps, waves = steps + -(-self.steps // parts) - ending, waves + 1
-                parts, working = (2, clusters) if ending else (parts, working)
+            tail, parts, working = self._last_wave(left, parts)
+            steps, waves = waves * self.steps + tail, waves + bool(left)
             busy, sharing = clusters if units > clusters else working, working / clusters
         else:
             waves, busy = -(-units * parts // clusters), min(units * parts, clusters)
@@ -201,6 +196,17 @@ class Estimate:
         if parts > 1:
             time += costs.meeting + self.sums * (costs.shared_sum * sharing + costs.gathered_sum * parts)
         return time
+
+    def _last_wave(self, left: int, most_parts: int) -> tuple[int, int, int]:
+        """Its steps, a tile's parts and the clusters at work, as `kernel.shares.Stream` cuts `left` units."""
+        if not left:
+            return 0, 1, 0
+        cuts = min(self.clusters // left, most_parts)
+        turns = (self.clusters - 1) // (self.clusters - left)
+        ending = max(self.steps - turns * HANDOVER_STEPS, 0) // (turns + 1)
+        if cuts == 1 and most_parts > 1 and ending:
+            return self.steps - ending, 2, self.clusters
+        return -(-self.steps // cuts), cuts, left * cuts
 
     def divisions(self) -> Iterator[tuple[str, int, float]]:
         schedule = self.schedule
