@@ -14,7 +14,7 @@ from bwgen.kernel.shared import byte_offset, panels
 from bwgen.kernel.sums import Seat, Slice, Sums, cells
 from bwgen.kernel.tiles import Tile
 from bwgen.plan.epilogue import Staged
-from bwgen.plan.memory import Box
+from bwgen.plan.memory import STORED_PIECE, Box
 from bwgen.plan.roles import Step
 from bwgen.spec.problem import Axis, Expr
 
@@ -160,18 +160,26 @@ class _Outputs:
                         b.emit(ops.StoreBox(k.tensor_map(staged.box.map), coordinates, at(place)))
             b.emit(ops.CommitBoxes())
         for staged in plan.outputs:
+            buffer = slot + staged.offset
             if not staged.box:
-                self._store_by_threads(tile, staged, slot + staged.offset, corner)
+                self._store_by_threads(tile, staged, buffer, corner, 0, staged.tile.line_bytes)
+            elif staged.box.ragged_at != -1:
+                edge = k.integer(f"ragged_{staged.read.tensor.name}", staged.box.ragged_at)
+                first, size = edge - corner[not staged.tile.transposed], staged.tile.bits // 8
+                with b.when(b.within(first, staged.tile.line_bytes // size), "ragged_edge"):
+                    self._store_by_threads(tile, staged, buffer, corner, first * size, STORED_PIECE)
 
-    def _store_by_threads(self, tile: Tile, staged: Staged, buffer: Reg, corner: tuple[Int, Int]) -> None:
-        """Neighbouring lanes store neighbouring vectors."""
+    def _store_by_threads(
+        self, tile: Tile, staged: Staged, buffer: Reg, corner: tuple[Int, Int], first: Int, width: int
+    ) -> None:
+        """`width` bytes of each line, from the `first`. Neighbouring lanes store neighbouring vectors."""
         k, b, layout, size = self.k, self.b, staged.tile, staged.vector
-        across, vectors = layout.line_bytes // size, layout.bytes // size
+        across, vectors = width // size, layout.lines * width // size
         with (
             b.when(vectors >= 32 or k.lane < vectors, "has_vector"),
             b.count("vector", k.lane, vectors, 32) as vector,
         ):
-            line, byte = vector // across, vector % across * size
+            line, byte = vector // across, vector % across * size + first
             along = byte // (layout.bits // 8)
             row, column = (along, line) if layout.transposed else (line, along)
             places = {Axis.M: corner[0] + row, Axis.N: corner[1] + column}

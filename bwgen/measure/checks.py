@@ -9,7 +9,8 @@ from pathlib import Path
 from bwgen.isa.targets import Target
 
 _DIMS = {
-    "gemm": {"M": 600, "N": 520, "K": 328},  # several tiles and K steps, with a part of one left over
+    # Several tiles and K steps, with a part of one left over, and rows that end within 16 bytes.
+    "gemm": {"M": 600, "N": 523, "K": 328},
     "fast_f32": {"K": 128},  # nine products make it slow to simulate
 }
 

@@ -15,6 +15,7 @@ from bwgen.isa.targets import Target
 from bwgen.measure.card import Card, usable_torch
 from bwgen.measure.checks import Check
 from bwgen.measure.children import Failure, in_children
+from bwgen.measure.guards import guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
 from bwgen.plan.method import choose_method
@@ -61,15 +62,18 @@ def run_check(target: Target, check: Check) -> Row:
         return Row(check, "skipped", error.message)
     kernel = build(spec, target.name, "gpu", check.schedule, check.dims)
     inputs = kernel.example_inputs()
-    plan, outputs = kernel.compiled_for(**inputs).plan, _outputs(kernel, inputs)
+    outputs, stray = guarded_call(kernel, inputs)
+    plan = kernel.compiled_for(**inputs | outputs).plan
     row = partial(Row, check, schedule=plan.schedule.keys())
-    if not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=plan.sum_bits)):
-        return row("wrong", f"at {kernel.dims}, {verdict}")
+    if stray or not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=plan.sum_bits)):
+        return row("wrong", f"at {kernel.dims}, {stray or verdict}")
     dims = kernel.dims | dims_at(spec, LARGE)
     many = kernel.example_inputs(1, **dims)
-    compiled = kernel.compiled_for(**many)
-    if not (verdict := judge_sample(compiled, dims, many, _outputs(kernel, many))):
-        return row("wrong", f"at {dims}, of those judged, {verdict}", schedule=compiled.plan.schedule.keys())
+    results, stray = guarded_call(kernel, many)
+    compiled = kernel.compiled_for(**many | results)
+    if stray or not (verdict := judge_sample(compiled, dims, many, results)):
+        text = stray or f"of those judged, {verdict}"
+        return row("wrong", f"at {dims}, {text}", schedule=compiled.plan.schedule.keys())
     return row(*_against_simulator(kernel, inputs, outputs))
 
 
@@ -77,20 +81,19 @@ def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
     return {dim: size for axis, size in sizes.items() if (dim := spec.problem.sizes[axis].dim)}
 
 
-def _outputs(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    written = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
-    results = kernel(**{**inputs, **{t.name: inputs[t.name].copy() for t in written if t.role == "inout"}})
-    return dict(zip((t.name for t in written), results if len(written) > 1 else [results], strict=True))
-
-
 def _against_simulator(
     kernel: Kernel, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> tuple[str, str]:
-    compiled = kernel.compiled_for(**inputs)
+    """Neither may change a byte but the outputs' own, so with those equal, all of their memory is."""
+    compiled = kernel.compiled_for(**{**inputs, **outputs})
     if found := _UNREPEATABLE.search(compiled.ptx):
         return "ok", f"right; bits not compared, because of `{found[0].lstrip('.')}`"
     keys, sms = compiled.plan.schedule.keys(), kernel.call_for(**inputs).sms
-    simulated = _outputs(build(kernel.spec, kernel.arch, "sim", keys, kernel.dims, sms=sms), inputs)
+    simulated, stray = guarded_call(
+        build(kernel.spec, kernel.arch, "sim", keys, kernel.dims, sms=sms), inputs
+    )
+    if stray:
+        return "bits", f"right, but in the simulator {stray}"
     for name, got in outputs.items():
         bits = f"u{got.itemsize}"
         if len(places := np.argwhere(got.view(bits) != simulated[name].view(bits))):

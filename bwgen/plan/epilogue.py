@@ -20,7 +20,7 @@ class Staged:
     read: Read
     tile: SharedTile
     offset: int  # within a slot
-    box: Box | None  # None: threads store it
+    box: Box | None  # threads store what it leaves
     vector: int  # bytes that a thread stores at once
 
 
@@ -47,7 +47,7 @@ def plan_epilogue(memory: Memory, fragment: Fragment, columns: int, depth: int) 
     for number, store in enumerate(problem.stores):
         read, name = store.target, f"out{number}"
         tile, along = tile_of(read), memory.along(read)
-        # TMA stops at the tensor's edge, but not at the end of a run.
+        # TMA stops at the edge of its map, but not at the end of a run.
         box = None if run_axis else memory.box(read, tile, _RESULT, tile.lines, written=True)
         vector = size = tile.bits // 8
         if box is None and along is not None and along is not run_axis:

@@ -27,6 +27,7 @@ LEAST_SAVED, MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor
 _MAX_RANK = 5
 _MAX_BOX = 256
 _MOST_DIVISOR = 128
+STORED_PIECE = 16  # bytes: a TMA store writes all of one that a line ends in
 # CUtensorMapDataType: unsigned integers by their bits, then 4- and 6-bit types padded to a byte each.
 _RAW_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}
 _PADDED_TYPES = {4: 14, 6: 15}
@@ -44,6 +45,7 @@ class Box:
     slices: int = 1  # of the lines; the CTAs that need them take turns to load one for all
     multicast: bool = False
     rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
+    ragged_at: Term = -1  # where a written map stops short of the end of each line, if it does
 
     @property
     def length(self) -> int:
@@ -161,6 +163,8 @@ class Memory:
         inner = self.adjacent[tensor.name]
         assert inner is not None
         length = stored_extent(tensor, inner) // (2 if tile.bits == 4 else 1)
+        ragged = length % (STORED_PIECE * 8 // bits) if written else 0
+        length -= ragged
         size, stride, offset = line_axis
         tensor_map = TensorMap(
             Address(tensor.name),
@@ -173,7 +177,8 @@ class Memory:
             0 if written else self.l2_promotion,
             written,
         )
-        return Box(tensor_map, tuple(index for _, index in reversed(outer)), packing)
+        indices = tuple(index for _, index in reversed(outer))
+        return Box(tensor_map, indices, packing, ragged_at=(length + 1) * least(ragged, 1) - 1)
 
     def _line_axis(
         self, tensor: Tensor, across: Axis, crossing: list[tuple[int, Expr]]

@@ -75,10 +75,8 @@ class Tiling:
             raise Fault("illegal", f"illegal tensor map: {problem}")
         if self.interleave or self.swizzle > Swizzle.B128_ATOM32.value:
             raise Fault("unsupported", "interleaved tensor maps and swizzles 5 and 6 are not simulated")
-        if self.swizzle and 16 * self.pieces != self.mode.width:
-            raise Fault(
-                "unsupported", "the row pitch of a box that is narrower than its swizzle is not known"
-            )
+        if self.mode is Swizzle.B128_ATOM32 and self.pitch != self.pieces:
+            raise Fault("unsupported", "a box narrower than a swizzle of 32-byte atoms is not simulated")
 
     def _shape_problem(self) -> str | None:
         rank = len(self.dims)
@@ -136,6 +134,11 @@ class Tiling:
     def pieces(self) -> int:
         """In one row of the box."""
         return self.box[0] * self.bits // 8 // self.piece_bytes
+
+    @cached_property
+    def pitch(self) -> int:
+        """Pieces from one row to the next in shared memory. A narrow row still takes the swizzle's width."""
+        return self.mode.width // 16 if self.swizzle else self.pieces
 
     @cached_property
     def count(self) -> int:

@@ -2,10 +2,10 @@
 
 from importlib.resources import files
 
-import numpy as np
 import pytest
 
 import bwgen
+from bwgen.measure.guards import guarded_call
 from bwgen.runtime.driver import find_gpu
 from tests.support.exact import gemm, sample
 
@@ -41,8 +41,10 @@ def test_a_sample_passes_with_every_check_and_no_note(machine, name):
 )
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_the_simulator_gives_the_bits_that_the_gpu_does(spec, split_k):
-    arch, dims = find_gpu().target.name, {"M": 136, "N": 264, "K": 1024}
+    arch, dims = find_gpu().target.name, {"M": 136, "N": 261, "K": 1024}
     schedule = {"tile": (128, 64, 64), "cluster": (2, 1), "split_k": split_k}
     real, simulated = (bwgen.build(spec, arch, device, schedule, dims) for device in ("gpu", "sim"))
     inputs = real.example_inputs()
-    np.testing.assert_array_equal(real(**inputs).view(np.uint8), simulated(**inputs).view(np.uint8))
+    (got, stray), (expected, simulated_stray) = (guarded_call(each, inputs) for each in (real, simulated))
+    assert not stray and not simulated_stray
+    assert [array.tobytes() for array in got.values()] == [array.tobytes() for array in expected.values()]

@@ -1,10 +1,12 @@
 """Tiles, clusters and sizes at their edges."""
 
+import numpy as np
 import pytest
 
 import bwgen
 from bwgen.errors import ScheduleError
-from tests.support.exact import Guarded, gemm, sample, spec_of
+from bwgen.measure.guards import Guarded
+from tests.support.exact import gemm, sample, spec_of
 
 
 @pytest.mark.parametrize("m", [1, 128, 384])
@@ -29,6 +31,36 @@ def test_k_below_a_tile_or_just_past_one_is_exact(machine, k):
         return Guarded(array, padding=-array.shape[-1] % 8)
 
     machine.exact(gemm(), {"tile": (128, 64, 64)}, {"K": k}, place=padded)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "d, length", [("bf16", 20), ("bf16", 3), ("bf16", 65), ("f32", 127), ("f32", 130), ("e4m3", 143)]
+)
+def test_tma_stores_a_ragged_output_and_leaves_the_bytes_beside_it(machine, d, length, transposed):
+    def in_wider_rows(name, array):
+        order = (1, 0) if transposed and name == "d" else (0, 1)
+        return Guarded(array, order, padding=-array.shape[order[1]] % 16 + 16)
+
+    dims = {"M": length, "N": 40, "K": 16} if transposed else {"M": 40, "N": length, "K": 16}
+    plan = machine.exact(gemm(d=d), {"tile": (128, 128, 64)}, dims, place=in_wider_rows)
+    assert plan.epilogue.outputs[0].box
+
+
+@pytest.mark.parametrize("schedule", [{}, {"split_k": 2}, {"swap": 1}], ids=str)
+def test_an_update_of_a_slice_of_a_flat_buffer_leaves_its_neighbours(machine, schedule):
+    spec = spec_of(
+        "in a: bf16[M, K]; in b: bf16[N, K]; inout g: f32[M, N]",
+        "g[m, n] = g[m, n] + sum(k, a[m, k] * b[n, k])",
+    )
+    machine.exact(spec, schedule, {"M": 1, "N": 5})
+
+
+def test_a_kernel_built_for_whole_rows_serves_ragged_ones():
+    """An exported kernel takes any size, so it cannot leave the ragged edge out."""
+    kernel = bwgen.build(gemm(), "sm_90a", "sim", {"tile": (128, 128, 64)}, {"N": 128})
+    ragged = Guarded(np.zeros((130, 21), np.float32), padding=107).view
+    assert kernel.compiled_for(**kernel.example_inputs(N=21), d=ragged).ptx == kernel.compiled.ptx
 
 
 @pytest.mark.parametrize("empty", ["M", "N", "K"])

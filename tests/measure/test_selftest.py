@@ -1,10 +1,11 @@
+import ctypes
 import sys
 
 import pytest
 
 import bwgen
 from bwgen.isa.targets import SM_90A, TARGETS
-from bwgen.measure import report, selftest
+from bwgen.measure import guards, report, selftest
 from bwgen.measure.checks import Check, checks_for
 from bwgen.measure.children import Failure
 from bwgen.runtime import driver
@@ -17,7 +18,7 @@ GEMM = Check(samples()["gemm"], ("tile=64x64x64",), {"M": 64, "N": 64, "K": 64})
 @pytest.fixture
 def simulated_gpu(monkeypatch):
     """The simulator stands in for the GPU. What is put in the list is done to each of that GPU's results."""
-    damage, build, outputs = [], selftest.build, selftest._outputs
+    damage, build, outputs = [], selftest.build, selftest.guarded_call
 
     def build_simulated(spec, arch, device, *others, **options):
         kernel = build(spec, arch, "sim", *others, **options)
@@ -25,13 +26,13 @@ def simulated_gpu(monkeypatch):
         return kernel
 
     def damaged(kernel, inputs):
-        results = outputs(kernel, inputs)
+        results, stray = outputs(kernel, inputs)
         for change in kernel.damage:
             change(results)
-        return results
+        return results, stray
 
     monkeypatch.setattr(selftest, "build", build_simulated)
-    monkeypatch.setattr(selftest, "_outputs", damaged)
+    monkeypatch.setattr(selftest, "guarded_call", damaged)
     monkeypatch.setattr(selftest, "LARGE", {Axis.M: 136, Axis.N: 72})
     return damage
 
@@ -65,6 +66,17 @@ def test_a_right_result_a_last_bit_that_differs_and_a_wrong_result_are_told_apar
     assert row.status == "bits" and "d[3, 5]" in row.text
     simulated_gpu[:] = [lambda results: results["d"][100:].fill(0)]  # which only the larger run has
     assert selftest.run_check(SM_90A, GEMM).status == "wrong"
+
+
+@pytest.mark.parametrize("name, byte", [("d", 2 * 61), ("d", -1), ("a", 0)])
+def test_a_stray_byte_in_any_allocation_is_a_wrong_result(simulated_gpu, monkeypatch, name, byte):
+    def stray(kernel, given, launch=guards.launch_with_guards):
+        launch(kernel, given)
+        ctypes.c_uint8.from_address(given[name].ctypes.data + byte).value ^= 1
+
+    monkeypatch.setattr(guards, "launch_with_guards", stray)
+    row = selftest.run_check(SM_90A, Check(GEMM.spec, GEMM.settings, GEMM.dims | {"N": 61}))
+    assert row.status == "wrong" and f"from byte {byte} of {name}" in row.text
 
 
 def test_bits_are_not_compared_after_an_approximate_instruction(simulated_gpu):

@@ -213,11 +213,11 @@ def numbered(rows=8):
     return np.arange(1, 1 + rows * 32, dtype=np.uint32).reshape(rows, 32)
 
 
-def test_tma_fills_outside_the_tensor_and_clips_a_store_to_the_byte():
+def test_tma_fills_outside_the_tensor_and_clips_a_store_to_16_bytes():
     source, result = numbered(), np.full((8, 32), 999, np.uint32)
-    move_tile(tile_kernel("-4, 3"), source[:, :23], result[:7, :30])
+    move_tile(tile_kernel("-4, 3"), source[:, :23], result[:7, :28])
     expected = np.full((8, 32), 999)
-    expected[:7, :30] = 0
+    expected[:7, :28] = 0
     expected[:5, 4:27] = source[3:, :23]
     assert (result == expected).all()
 

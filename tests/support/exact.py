@@ -6,34 +6,10 @@ from importlib.resources import files
 import numpy as np
 
 import bwgen
+from bwgen.measure.guards import Guarded, launch_with_guards
 from bwgen.spec.examples import example_inputs
 from bwgen.spec.numbers import rounded
 from bwgen.spec.reference import reference
-
-_GUARD = 0xFF  # NaN in every float format that has one
-_MARGIN = 256  # bytes
-
-
-class Guarded:
-    """An array as a view into a larger buffer: transposed, with padded rows, or off its alignment."""
-
-    def __init__(self, array, order=None, padding=0, shift=0):
-        order = list(order if order is not None else range(array.ndim))
-        shape = [array.shape[axis] for axis in order]
-        padded = [*shape[:-1], shape[-1] + padding] if shape else []
-        size = int(np.prod(padded)) * array.itemsize
-        self.buffer = np.full(size + 3 * _MARGIN, _GUARD, np.uint8)
-        start = _MARGIN - self.buffer.ctypes.data % _MARGIN + shift * array.itemsize + _MARGIN // 2
-        whole = self.buffer[start : start + size].view(array.dtype).reshape(padded)
-        self.view = whole[..., : shape[-1]].transpose(np.argsort(order)) if shape else whole
-        self.view[...] = array
-
-    def guards_are_whole(self):
-        kept = self.view.copy()
-        self.view[...] = np.full(self.view.itemsize, _GUARD, np.uint8).view(self.view.dtype)[0]
-        whole = (self.buffer == _GUARD).all()
-        self.view[...] = kept
-        return whole
 
 
 def dense(name, array):
@@ -56,7 +32,7 @@ def assert_exact(
             placed[tensor.name] = place(tensor.name, given[tensor.name])
     arguments = given | {name: guarded.view for name, guarded in placed.items()}
     plan = kernel.compiled_for(**arguments).plan
-    kernel(**arguments)
+    launch_with_guards(kernel, arguments)
 
     for tensor in kernel.spec.tensors:
         if tensor.role != "in":
@@ -65,7 +41,9 @@ def assert_exact(
             np.testing.assert_array_equal(
                 result, wanted, err_msg=f"{tensor.name} under {plan.schedule.keys()}"
             )
-            assert placed[tensor.name].guards_are_whole(), f"{tensor.name} under {plan.schedule.keys()}"
+        if tensor.name in placed:
+            stray = placed[tensor.name].stray(written=tensor.role != "in")
+            assert not stray.size, f"bytes {stray} of {tensor.name} changed under {plan.schedule.keys()}"
     if device == "sim" and kernel.last_report:
         assert not kernel.last_report.notes
     return plan

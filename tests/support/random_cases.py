@@ -4,10 +4,11 @@ import random
 
 from bwgen.compiler import find_target
 from bwgen.errors import ScheduleError
+from bwgen.measure.guards import Guarded
 from bwgen.plan.heuristics import stage_depth
 from bwgen.plan.method import choose_method
 from bwgen.spec import load
-from tests.support.exact import Guarded, assert_exact
+from tests.support.exact import assert_exact
 from tests.support.random_specs import FAMILIES, FEATURES, random_spec
 
 

@@ -55,7 +55,7 @@ class Pieces:
         if self.bytes is not None:
             touch(warp, self.region, self.bytes, 1, access)
 
-    def read(self, fill: Array | int = 0) -> Array:
+    def read(self, fill: int = 0) -> Array:
         found = self.region.data.reshape(-1, 16).take(self.cells, axis=0)
         if self.lengths is None:
             return found
@@ -76,6 +76,20 @@ class Pieces:
 def put(memory: Array, cells: Array, data: Array) -> None:
     """memory.reshape(-1, 16)[cells] = data, several times faster."""
     memory.view(np.complex128)[cells] = data.view(np.complex128).ravel()
+
+
+def reduction(action: str, type_name: str, flushes: bool = False) -> Update:
+    """The ISA says that a bulk sum of f32 flushes subnormals. On a GPU only a tensor map's type can."""
+    update = updater(action, type_name, flushes)
+
+    def keeping_nans(old: Array, operand: Array) -> Array:
+        result = update(old, operand).view(np.uint64)
+        result[np.isnan(result.view(np.float64))] = 0xFFF8 << 48
+        for source in (old, operand):
+            result = np.where(np.isnan(source.view(np.float64)), source.view(np.uint64), result)
+        return result.view(np.uint8)
+
+    return keeping_nans if type_name == "f64" else update
 
 
 class Signal:
@@ -202,7 +216,7 @@ def _copy(d: Decoding) -> Step:
     destination, source, amount, *rest = d.take(3, 6)
     to, origin, slot = d.address(destination, d.space()), d.address(source, d.space()), d.source(amount)
     d.has("noftz")
-    update = updater(d.pick(*REDUCTIONS), d.type()[0], True) if d.instruction.opcode[1] == "reduce" else None
+    update = reduction(d.pick(*REDUCTIONS), d.type()[0]) if d.instruction.opcode[1] == "reduce" else None
     site, signal = d.site, None
     if to.space == "global":
         d.has("bulk_group", "L2::cache_hint")
@@ -213,8 +227,10 @@ def _copy(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> None:
         for lane in issuers(s, r, [to.slot, origin.slot, slot], once=not (signal or update)):
             size = s.at(r[slot], lane, "the size of a copy")
-            if size % 16 or not size:
-                raise Fault("illegal", f"a bulk copy moves a positive multiple of 16 bytes, not {size}")
+            if size % 16:  # a GPU quietly drops the rest
+                raise Fault("illegal", f"a bulk copy moves a multiple of 16 bytes, not {size}")
+            if not size:
+                continue
             target, at = locate(s, r, to, lane, size, 16, "bulk copy")
             region, start = locate(s, r, origin, lane, size, 16, "bulk copy")
             steps = np.arange(0, size, 16)

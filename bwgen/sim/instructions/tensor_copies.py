@@ -12,8 +12,8 @@ from bwgen.sim.accesses import locate, require_written, touch_cells
 from bwgen.sim.clocks import MAP_ACQUIRED, MAP_RELEASED
 from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, family
 from bwgen.sim.faults import Fault
-from bwgen.sim.instructions.atomics import REDUCTIONS, updater
-from bwgen.sim.instructions.bulk import Load, Pieces, Signal, Update, issuers, start_load, store
+from bwgen.sim.instructions.atomics import REDUCTIONS
+from bwgen.sim.instructions.bulk import Load, Pieces, Signal, Update, issuers, reduction, start_load, store
 from bwgen.sim.instructions.fences import scope_of
 from bwgen.sim.machine import Strand
 from bwgen.sim.memory import JUNK
@@ -22,13 +22,14 @@ from bwgen.sim.syntax import Address
 from bwgen.sim.tensormaps import IMAGE, Tiling
 from bwgen.sim.values import Array, Value, lanes_of, signed
 
-_INTEGER_TYPES = ("u32", "s32", "u64", "s64")
+_INTEGER_TYPES = ("u32", "s32", "u64")
 _REDUCIBLE = {
-    "add": ("u32", "s32", "u64", "f32", "f16", "bf16"),
-    **dict.fromkeys(("min", "max"), (*_INTEGER_TYPES, "f16", "bf16")),
+    "add": (*_INTEGER_TYPES, "f16", "bf16", "tf32", "f32", "f64"),
+    **dict.fromkeys(("min", "max"), (*_INTEGER_TYPES, "s64", "f16", "bf16")),
     **dict.fromkeys(("inc", "dec"), ("u32",)),
     **dict.fromkeys(("and", "or", "xor"), _INTEGER_TYPES),
 }
+_FLUSHING = (10, 12)  # CUtensorMapDataType: f32 and tf32 whose sums lose subnormals
 _NAN_FILL = np.full(8, 0x7FF7, np.uint16).view(np.uint8)  # a NaN in every floating-point type
 _MAP_CELLS = np.arange(8)
 
@@ -47,27 +48,33 @@ def _tiling(s: Strand, r: list[Value], pointer: Pointer, lane: int, rank: int) -
     return tiling
 
 
-def _box(s: Strand, tiling: Tiling, corner: list[int], four: bool, what: str) -> Pieces:
+def _box(s: Strand, tiling: Tiling, corner: list[int], four: bool, loads: bool) -> Pieces:
     offsets, lengths = tiling.four_rows(corner[0], corner[1:]) if four else tiling.footprint(corner)
     if lengths is None and tiling.padded:
         lengths = np.full(len(offsets), tiling.piece_bytes)
+    if lengths is not None and not loads:  # a store stops only at the end of the piece that the edge is in
+        lengths = np.where(lengths, tiling.piece_bytes, 0)
     region = s.warp.gpu.memory.find(tiling.address)
+    what = "TMA load" if loads else "TMA store, which writes whole 16 bytes,"
     return Pieces(region, offsets + (tiling.address - region.origin), lengths, what)
 
 
 @lru_cache(maxsize=1024)
-def _shared_cells(offset: int, count: int, mode: Swizzle) -> Array:
-    return layouts.swizzle(offset + 16 * np.arange(count), mode) >> 4
+def _shared_cells(offset: int, rows: int, pieces: int, pitch: int, mode: Swizzle) -> Array:
+    cells = np.add.outer(pitch * np.arange(rows), np.arange(pieces)).ravel()
+    return layouts.swizzle(offset + 16 * cells, mode) >> 4
 
 
 def _fetch(pieces: Pieces, tiling: Tiling) -> Array:
-    data = pieces.read(_NAN_FILL if tiling.fill else 0)
+    data = pieces.read()
     if tiling.padded:
         data[:, tiling.piece_bytes :] = JUNK
     elif tiling.element == "tf32":  # rounds to nearest even
         words = data.view(np.uint32)
         is_nan = words & 0x7FFF_FFFF > 0x7F80_0000
         words[:] = np.where(is_nan, 0x7FFF_E000, words + 0xFFF + (words >> 13 & 1) & 0xFFFF_E000)
+    if tiling.fill and pieces.lengths is not None:
+        return np.where(np.arange(16) < pieces.lengths[:, None], data, _NAN_FILL)
     return data
 
 
@@ -80,7 +87,7 @@ def _pack_sixes(data: Array) -> Array:
 def _reduction(action: str, tiling: Tiling) -> Update:
     if tiling.element not in _REDUCIBLE[action]:
         raise Fault("illegal", f"a TMA reduction cannot {action} elements of type {tiling.element}")
-    return updater(action, tiling.element, tiling.dtype == 10)
+    return reduction(action, tiling.element.replace("tf32", "f32"), tiling.dtype in _FLUSHING)
 
 
 @family("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
@@ -108,9 +115,10 @@ def _copy(d: Decoding) -> Step:
         for lane in issuers(s, r, slots, once=not (signal or action)):
             tiling = _tiling(s, r, map_pointer, lane, rank)
             corner = [signed(s.at(r[slot], lane, "a coordinate")) for slot in coordinates]
-            pieces = _box(s, tiling, corner, four, what)
-            shared, offset = locate(s, r, pointer, lane, 16 * pieces.count, 128, what)
-            cells = _shared_cells(offset, pieces.count, tiling.mode)
+            pieces = _box(s, tiling, corner, four, loads=signal is not None)
+            rows = pieces.count // tiling.pieces
+            shared, offset = locate(s, r, pointer, lane, 16 * rows * tiling.pitch, 128, what)
+            cells = _shared_cells(offset, rows, tiling.pieces, tiling.pitch, tiling.mode)
             if signal and shared.cta:
                 size, fetch = pieces.count * tiling.piece_bytes, partial(_fetch, pieces, tiling)
                 start_load(s, r, lane, Load(pieces, shared.cta, cells, size, fetch), signal)
