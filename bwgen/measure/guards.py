@@ -51,7 +51,7 @@ class Guarded:
 
 def guarded_call(kernel: Kernel, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], str]:
     """The outputs, in rows that TMA can store, and where the kernel wrote outside them, if it did."""
-    dims, placed, given = kernel.call_for(**inputs).dims, {}, dict(inputs)
+    dims, placed, given = kernel.call_for(**inputs).dims, dict[str, Guarded](), dict(inputs)
     for tensor in kernel.spec.tensors:
         name, value = tensor.name, inputs.get(tensor.name)
         if tensor.role == "out":
