@@ -111,6 +111,8 @@ def _ending(plan: Plan, pipeline: Pipeline) -> Iterator[str]:
         yield "A warp is both ends of its own ring, so it needs no `empty` barrier."
     if pipeline.relay:
         yield "The MMAs wait on `ready`, to which `relay` passes each full stage."
+    if pipeline.throttle:
+        yield f"A unit is asked for only when `{pipeline.throttle.step}` starts on the one before it."
     if pipeline.drains(plan.cluster):
         yield f"`{pipeline.producers[0].step}` exits only when every slot is back, so no release comes late."
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from math import gcd
 
 from bwgen.ir.values import Int, Reg, Type, split
@@ -36,6 +37,29 @@ def read_fields(
 class Converter:
     def __init__(self, k: Kernel, feed: Feed, tile: Tile, step: Int, stage: Reg) -> None:
         self.k, self.b, self.feed, self.tile, self.step, self.stage = k, k.b, feed, tile, step, stage
+        self._clears = False
+        self._joined: dict[Hashable, tuple[Reg, ...]] = {}
+
+    def cases(self) -> Iterator[Converter]:
+        """Zeros past the end of K times an infinite scale are NaN, so that step has code of its own."""
+        if not self.feed.scale:
+            yield self
+            return
+        whole = self.step < self.k.size(Axis.K) // self.k.geometry.k
+        with self.b.when(whole, "whole_step"):
+            yield self
+        self._clears = True
+        with self.b.when(self.b.negation(whole), "last_step"):
+            yield self
+
+    def joined(self, key: Hashable, words: tuple[Reg, ...]) -> tuple[Reg, ...]:
+        """Registers that hold the words after whichever case has run."""
+        if not self.feed.scale:
+            return words
+        variables = self._joined.setdefault(key, tuple(self.b.variable("fragment") for _ in words))
+        for variable, word in zip(variables, words, strict=True):
+            self.b.assign(variable, word)
+        return variables
 
     def words(self, row: Int, column: Int, count: int, down: bool = False) -> list[tuple[Reg, ...]]:
         """For each piece, the words that hold `count` elements from (row, column) on."""
@@ -50,8 +74,12 @@ class Converter:
         if feed.conversion is Conversion.SPLIT:
             return self._split(values)
         if feed.scale:
-            places = ((row + n * down, column + n * (not down)) for n in range(count))
+            places = [(row + n * down, column + n * (not down)) for n in range(count)]
             values = [value * self._scale(*place, count) for value, place in zip(values, places, strict=True)]
+            if self._clears:
+                left = self.k.size(Axis.K) - self.step * self.k.geometry.k
+                pairs = zip(values, places, strict=True)
+                values = [b.held(b.select(depth < left, value, 0.0)) for value, (_, depth) in pairs]
         return [codec.encode(b, feed.format, values)]
 
     def _split(self, values: list[Reg]) -> list[tuple[Reg, ...]]:

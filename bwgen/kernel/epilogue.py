@@ -12,7 +12,7 @@ from bwgen.kernel.reductions import ResultReducer
 from bwgen.kernel.ring import Ring
 from bwgen.kernel.shared import byte_offset, panels
 from bwgen.kernel.sums import Seat, Slice, Sums, cells
-from bwgen.kernel.tiles import Tile
+from bwgen.kernel.tiles import SIDES, Tile
 from bwgen.plan.epilogue import Staged
 from bwgen.plan.memory import STORED_PIECE, Box
 from bwgen.plan.roles import Step
@@ -69,7 +69,8 @@ class Finisher:
         positions = []
         for number, (row, column) in enumerate(cells(seat.fragment.blocks, self.plan.columns)):
             places = tile.origin | {Axis.M: first_row + row, Axis.N: first_column + column}
-            owned = places[k.problem.run.axis] < tile.end[k.problem.run.axis] if k.problem.run else True
+            # Past the end of a run, or of an axis that a tensor lacks, lie elements that others write.
+            owned = b.all(*(b.within(places[axis], tile.end[axis]) for axis in SIDES))
             known = {read: values[number] for read, values in loaded.items()}
             products = [b.held(values[number]) for values in slice.values]
             positions.append(Position(k, places, tile.run, products, known, owned))

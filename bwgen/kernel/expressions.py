@@ -9,7 +9,7 @@ from bwgen.isa.formats import E8M0
 from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.functions import FUNCTIONS, floor_divide
-from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Expr, Number, Product, Read, Run, Tensor
+from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Expr, Extent, Number, Product, Read, Run, Tensor
 
 
 class Position:
@@ -34,6 +34,8 @@ class Position:
                 return value
             case Run():
                 return self.run
+            case Extent(size=size):
+                return self.k.extent(size)
             case Coordinate(axis=axis, times=times, plus=plus, over=over):
                 place = self.places[axis] * times + plus
                 signed = plus < 0 and over > 1 and isinstance(place, Reg)

@@ -147,11 +147,12 @@ class _Wgmma:
                 for s, piece in wanted
             }
         stage, row = stage_address(k, slots["operands"]), seat.warp * 16 + top
-        converter = Converter(k, self.a, tile, step, stage)
-        steps = dict.fromkeys(s for s, _ in wanted)
-        return {
-            (s, n): piece for s in steps for n, piece in enumerate(self._fragments(converter, stage, row, s))
-        }
+        fragments: _A = {}
+        for converter in Converter(k, self.a, tile, step, stage).cases():
+            for s in dict.fromkeys(s for s, _ in wanted):
+                for n, words in enumerate(self._fragments(converter, stage, row, s)):
+                    fragments[s, n] = converter.joined((s, n), words)
+        return fragments
 
     def _fragments(self, converter: Converter, stage: Reg, row: Int, step: int) -> list[tuple[Reg, ...]]:
         """For each piece, the four registers that hold 32 bytes of each of a warp's 16 rows."""

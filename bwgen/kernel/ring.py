@@ -62,6 +62,14 @@ class Ring:
         assert pipeline.relay
         return Ring(k, pipeline, [pipeline.relay], "full", "ready", 0)
 
+    @staticmethod
+    def throttle(k: Kernel, pipeline: Pipeline, step: Step) -> Ring | None:
+        """The end that says when a slot is wanted, or the producer's, which waits for that."""
+        assert pipeline.throttle
+        if step is pipeline.throttle.step:
+            return Ring(k, pipeline, [pipeline.throttle], "", "wanted", 0)
+        return Ring(k, pipeline, [], "wanted", "", 0) if step is pipeline.producers[0].step else None
+
     @contextmanager
     def next(self, expect: Int = 0) -> Iterator[Int]:
         """Waits for the next slot, yields its number, and passes it on. Copies will bring `expect` bytes."""

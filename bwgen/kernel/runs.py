@@ -12,6 +12,8 @@ from bwgen.kernel.context import Kernel
 from bwgen.kernel.expressions import element_address
 from bwgen.spec.problem import Run
 
+_SCAN = (1, 2, 4, 8, 16)
+
 
 @dataclass(frozen=True)
 class _Lanes:
@@ -37,21 +39,25 @@ class Runs:
         b = self.b
         address, _ = element_address(self.k, self.ends, [run])
         (stored,) = b.load("global", address, guard=b.within(run, self.count))
-        return b.select(
-            run >= self.count, b.held(self.rows), b.binary("min", b.binary("max", stored, 0), self.rows)
-        )
+        return b.select(run >= self.count, b.held(self.rows), b.binary("min", stored, self.rows))
 
     @contextmanager
     def _scan(self, total: Reg) -> Iterator[_Lanes]:
         b, lane = self.b, self.k.lane
+        reached = b.variable("rows_so_far", 0)
         with b.count("first_run", 0, self.count + 1, 32) as first:
-            start, end = self._end(lane + first - 1), self._end(lane + first)
-            running = units = (b.binary("max", end - start, 0) + (self.unit_rows - 1)) // self.unit_rows
-            for distance in (1, 2, 4, 8, 16):
+            # An end below an earlier one makes an empty run, or two CTAs would have the same rows.
+            end = b.binary("max", self._end(lane + first), reached)
+            for distance in _SCAN:  # a lane with none that far below gets its own
+                end = b.binary("max", end, b.shuffle("up", end, distance))
+            start = b.select(lane > 0, b.shuffle("up", end, 1), b.held(reached))
+            running = units = (end - start + (self.unit_rows - 1)) // self.unit_rows
+            for distance in _SCAN:
                 running += b.select(lane >= distance, b.shuffle("up", running, distance), 0)
             lanes = _Lanes(first, start, end, units, running + total)
             yield lanes
             b.assign(total, b.shuffle("idx", lanes.units_so_far, 31))
+            b.assign(reached, b.shuffle("idx", end, 31))
 
     def units(self) -> Reg:
         total = self.b.variable("units_so_far", 0)

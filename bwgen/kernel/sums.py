@@ -16,6 +16,8 @@ from bwgen.kernel.tiles import Tile
 from bwgen.plan.roles import WARPGROUP
 from bwgen.spec.problem import Axis, Coordinate, Read
 
+_NOWHERE = -(1 << 30)
+
 
 def cells(blocks: int, columns: int) -> list[tuple[int, int]]:
     """The row and column of each of a thread's sums, from the first."""
@@ -134,6 +136,10 @@ class RegisterSums:
         scales = [operand.scale for operand in k.plan.method.promoted_scales[product] if operand.scale]
         top, left = seat.corner(tile, band, part)
         shared = self._columns_sharing(scales)
+        length = k.geometry.run_steps * k.plan.method.k
+        if length < min(k.geometry.k, max(k.plan.method.promoted_blocks, default=0)):
+            # A run past the end of K is zeros, which an infinite scale would make NaN: it reads none.
+            depth = k.b.select(depth < k.size(Axis.K), depth, _NOWHERE)
         factors: list[Reg | None] = []
         for row, column in cells(seat.fragment.blocks, columns):
             across = left + (first + column) // shared * shared + (seat.lane_column if shared == 1 else 0)

@@ -32,11 +32,11 @@ def transform(k: Kernel) -> None:
     ):
         for feed in k.plan.operands.transformed:
             k.b.comment(f"{feed.stream.name}, {feed.conversion.value}, goes {feed.place.value.split(',')[0]}")
-            converter = Converter(k, feed, tile, step, stage_address(k, stage))
-            if lanes is not None and feed.place is Place.TMEM_STORED:
-                _to_tmem(k, converter, member, lanes + slot * k.plan.operands.piece_columns)
-            else:
-                _to_shared(k, converter, member, k.region("pieces") + slot * k.plan.operands.piece_bytes)
+            for converter in Converter(k, feed, tile, step, stage_address(k, stage)).cases():
+                if lanes is not None and feed.place is Place.TMEM_STORED:
+                    _to_tmem(k, converter, member, lanes + slot * k.plan.operands.piece_columns)
+                else:
+                    _to_shared(k, converter, member, k.region("pieces") + slot * k.plan.operands.piece_bytes)
     pieces.drain()
 
 

@@ -21,8 +21,12 @@ def each_tile(k: Kernel, step: Step, before_waiting: Callable[[], None] = lambda
     """The whole warp runs this. Work is named by a CTA of the grid, whichever cluster shape came of it."""
     b, cluster, decoder = k.b, k.plan.cluster, Decoder(k, Grid(k))
     responses = Ring.consumer(k, "work", step) if Step.SCHEDULE in k.plan.roles else None
+    throttle = responses and Ring.throttle(k, responses.pipeline, step)
     x, y = b.variable("work_x", b.special("ctaid.x")), b.variable("work_y", b.special("ctaid.y"))
     with b.loop("tiles") as done:
+        if throttle:
+            with b.when(b.equals(k.peers.rank, 0), "throttle"):
+                throttle.release(throttle.acquire())
         column = b.held(x)
         unit = b.named("unit", column // cluster.x)
         if responses is None:
@@ -60,8 +64,12 @@ def _read_response(k: Kernel, response: Reg, x: Reg, y: Reg) -> Condition:
 
 
 def schedule(k: Kernel) -> None:
-    """Asks for the next unit as soon as a slot is free, and stops at the first refusal."""
+    """Asks for the next unit when the loader starts on this one, and stops at the first refusal.
+
+    Any sooner, and a cluster that starts early would take tiles from SMs that are about to be free.
+    """
     with k.b.when(k.b.equals(k.peers.rank, 0), "first_cta"):
+        k.follow_earlier_kernel()
         requests = Ring.producer(k, "work", Step.SCHEDULE)
         ask = _count if k.plan.work.source is Source.COUNTER else _cancel
         with each_tile(k, Step.SCHEDULE, lambda: ask(k, requests)):
@@ -77,7 +85,6 @@ def _cancel(k: Kernel, requests: Ring) -> None:
 def _count(k: Kernel, requests: Ring) -> None:
     """Each cluster is refused once, so a launch counts to its number of units, where the counter wraps."""
     b, size, counter = k.b, k.plan.cluster.size, k.counters(1)
-    k.follow_earlier_kernel()
     with requests.next(expect=4) as slot:
         taken = b.variable("taken", 0)
         with b.when(b.equals(k.lane, 0), "count"):

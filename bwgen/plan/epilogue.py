@@ -48,7 +48,9 @@ def plan_epilogue(memory: Memory, fragment: Fragment, columns: int, depth: int) 
         read, name = store.target, f"out{number}"
         tile, along = tile_of(read), memory.along(read)
         # TMA stops at the edge of its map, but not at the end of a run.
-        box = None if run_axis else memory.box(read, tile, _RESULT, tile.lines, written=True)
+        # And threads read a vector, so a store through another proxy would need a fence.
+        by_threads = run_axis or (read.tensor.role == "inout" and not read.axes >= set(_RESULT))
+        box = None if by_threads else memory.box(read, tile, _RESULT, tile.lines, written=True)
         vector = size = tile.bits // 8
         if box is None and along is not None and along is not run_axis:
             aligned = memory.alignment(read.tensor, min(16, tile.width))

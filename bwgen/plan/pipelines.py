@@ -80,6 +80,8 @@ class Pipeline:
     relay: End | None = None
     # More than one: each warp has a ring to itself, and being both of its ends needs no empty barriers.
     rings: int = 1
+    # Holds the producer back: a slot is filled only when this agent has said that it will soon be `wanted`.
+    throttle: End | None = None
 
     @property
     def barriers(self) -> dict[str, tuple[End, ...]]:
@@ -87,6 +89,8 @@ class Pipeline:
         arrays = {"full": self.producers}
         if self.relay:
             arrays["ready"] = (self.relay,)
+        if self.throttle:
+            arrays["wanted"] = (self.throttle,)
         if self.rings == 1:
             arrays["empty"] = self.consumers
         return arrays

@@ -128,4 +128,6 @@ class Wiring:
             )
             for role in roles.all
         )
-        return Pipeline("work", _WORK_DEPTH, (scheduler,), tuple(readers))
+        loader = roles[Step.LOAD if Step.LOAD in roles else Step.COPY]
+        throttle = End(loader.step, Signal.WARP, Reach.OWN, Touch.NOTHING, loader.warps)
+        return Pipeline("work", _WORK_DEPTH, (scheduler,), tuple(readers), throttle=throttle)

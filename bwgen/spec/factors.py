@@ -10,7 +10,7 @@ from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
 from bwgen.spec import limits
 from bwgen.spec.problem import Apply, Cast, Expr, Number, Operand, Read
 from bwgen.spec.refusal import refusal
-from bwgen.spec.terms import Index, Reduce, affine, indices_in
+from bwgen.spec.terms import Group, Index, Reduce, affine, indices_in
 
 _PRODUCT = "`sum(k, a[m, k] * b[n, k])`"
 
@@ -22,6 +22,12 @@ class Factors:
     operands: tuple[Operand, Operand]
     multipliers: tuple[Expr, ...]
     divisors: tuple[Expr, ...]
+
+    @property
+    def group(self) -> Group | None:
+        """The runs of rows, if an operand or a scale depends on them."""
+        reads = (read for operand in self.operands for read in (operand.read, operand.scale) if read)
+        return next((node for read in reads for node in read.walk() if isinstance(node, Group)), None)
 
 
 def is_widened(weight: Read, other: Read) -> bool:

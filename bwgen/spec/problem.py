@@ -103,6 +103,11 @@ class Run(Expr):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Extent(Expr):
+    size: Size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Read(Expr):
     """An element, or zero where an index is out of range."""
 

@@ -89,12 +89,8 @@ class Scope:
         self, total: Reduce, factors: Factors, each: Callable[[Values], Values] = np.asarray
     ) -> Values:
         """The sum of the operands' products, one run of rows at a time. `each` is applied to the operands."""
-        reads = [read for operand in factors.operands for read in (operand.read, operand.scale) if read]
-        pending = (node for read in reads for node in read.walk() if isinstance(node, Group))
-        group = next(
-            (node for node in pending if node.index in self.grid and self.value(node).size > 1), None
-        )
-        if group is None:
+        group = factors.group
+        if group is None or self.value(group).size <= 1:
             inside, (x, y) = self.inside(total), factors.operands
             inside._values |= {node: v for node, v in self._values.items() if isinstance(node, Group)}
             return _contracted(each(inside._operand(x, y)), each(inside._operand(y, x)))
@@ -135,6 +131,8 @@ class Scope:
         for function, others in (("*", factors.multipliers), ("/", factors.divisors)):
             for other in others:
                 value = applied(function, value, self.value(other))
+        if group := factors.group:
+            return np.where(self.value(group) < len(self.arrays[group.ends.name]), value, 0)
         return value
 
     def _operand(self, operand: Operand, other: Operand) -> Values:

@@ -66,6 +66,16 @@ def test_reductions_give_the_same_bits_in_any_order_of_events(machine, name, dim
     assert all((run == runs[0]).all() for run in runs)
 
 
+@pytest.mark.parametrize("schedule", [{}, {"swap": 0}, {"swap": 1}, {"cluster": (2, 2)}], ids=str)
+def test_only_its_owner_reads_an_element_of_a_vector_that_is_updated(machine, schedule):
+    spec = spec_of(
+        "in a: bf16[M, K]; in x: bf16[K]; inout y: f32[M]; out s: f32[]",
+        "let h[m] = sum(k, a[m, k] * x[k]); y[m] = y[m] + h[m]; s[] = sum(m, h[m])",
+        dims="M = 16, K = 64",
+    )
+    machine.exact(spec, schedule)
+
+
 def test_a_bias_gradient_is_summed_from_the_loads_that_the_tensor_cores_read(machine):
     plan = machine.exact(sample("weight_grad"), machine.two_ctas(), {"T": 200, "N": 264, "K": 72})
     assert [stream.read.tensor.name for stream in plan.operands.streams] == ["dy", "x"]

@@ -28,6 +28,42 @@ def test_runs_may_be_empty_and_rows_in_no_run_are_zero(machine, runs, rows):
     with_runs(machine, runs, rows, {"tile": (64, 80, 128)})
 
 
+@pytest.mark.parametrize("schedule", [{}, {"swap": 1}, {"split_k": 2}], ids=str)
+@pytest.mark.parametrize(
+    "format, scales, factors",
+    [
+        ("bf16", "", ""),
+        ("bf16", "in s: f32[M]", "* s[m]"),
+        ("e4m3", "in s: f32[M, K / 128]", "* s[m, k / 128]"),
+    ],
+)
+def test_a_row_in_no_run_sums_to_zero_whatever_it_holds(machine, schedule, format, scales, factors):
+    spec = spec_of(
+        f"in x: {format}[M, K]; in w: {format}[E, N, K]; in ends: i32[E]; out y: f32[M, N]",
+        scales,
+        f"y[m, n] = sum(k, x[m, k] * w[group(m, ends), n, k] {factors}) + 1",
+        dims="M = 40, N = 24, K = 256, E = 2",
+    )
+    kernel = machine.build(spec, schedule)
+    inputs = {name: np.ones_like(value) for name, value in kernel.example_inputs().items()}
+    for value in (inputs[name] for name in ("x", "s") if name in inputs):
+        value[30:] = np.nan
+    inputs["ends"][:] = 10, 30
+    for y in (kernel(**inputs), kernel.reference(**inputs)):
+        assert (y[:30] == 257).all() and (y[30:] == 1).all()
+    assert kernel.check(**inputs)
+
+
+@pytest.mark.parametrize("scheduler", ["static", "dynamic"])
+@pytest.mark.parametrize(
+    "ends", [[100, 30, 70], [-5, 2**31 - 1, 9], [90, -(2**31), 120], [140, *[3] * 40, 150, 20]], ids=str
+)
+def test_an_end_below_an_earlier_one_makes_an_empty_run(machine, ends, scheduler):
+    dims = {"T": 50, "M": 200, "N": 24, "K": 24, "E": len(ends)}
+    schedule = {"tile": (64, 32, 64), "scheduler": scheduler}
+    machine.exact(sample("moe"), schedule, dims, inputs={"ends": np.array(ends, np.int32)})
+
+
 def test_a_gathered_row_outside_the_tensor_is_zero(machine):
     token = np.array([-1, 0, 49, 50, 2**31 - 1, -(2**31), 7, 7], np.int32)
     machine.exact(sample("moe"), None, {"T": 50, "M": 8, "N": 8}, inputs={"token": token})

@@ -81,6 +81,36 @@ def test_a_narrow_weight_is_widened_with_its_group_scales_on_either_side(machine
     machine.exact(spec, {"swap": swap})
 
 
+def sums_of_ones_with_infinite_scales(kernel):
+    inputs = {name: np.ones_like(value) for name, value in kernel.example_inputs().items()}
+    inputs["s"][...] = np.inf
+    return kernel(**inputs)
+
+
+@pytest.mark.parametrize("k", [1, 71, 72, 128])
+@pytest.mark.parametrize("swap", [0, 1])
+@pytest.mark.parametrize(
+    "weight, scale", [("i4[N, K]", "n, k / 32"), ("i8[K, N]", "n, k / 32"), ("e4m3[N, K]", "n")]
+)
+def test_an_infinite_scale_does_not_meet_the_zeros_past_the_end_of_k(machine, weight, scale, swap, k):
+    spec = spec_of(
+        f"in x: bf16[M, K]; in w: {weight}; in s: f32[{scale.upper()}]; out y: f32[M, N]",
+        f"y[m, n] = sum(k, x[m, k] * w{weight[-6:].lower()} * s[{scale}])",
+        dims=f"M = 8, N = 16, K = {k}",
+    )
+    assert np.isposinf(sums_of_ones_with_infinite_scales(machine.build(spec, {"swap": swap}))).all()
+
+
+@pytest.mark.parametrize("k", [32, 144])
+def test_nor_does_one_that_is_applied_to_the_sums(machine, k):
+    spec = spec_of(
+        "in a: e4m3[M, K]; in b: e4m3[N, K]; in s: f32[M, K / 128]; in t: f32[N, K / 32]; out y: f32[M, N]",
+        "y[m, n] = sum(k, a[m, k] * s[m, k / 128] * b[n, k] * t[n, k / 32])",
+        dims=f"M = 8, N = 16, K = {k}",
+    )
+    assert np.isposinf(sums_of_ones_with_infinite_scales(machine.build(spec))).all()
+
+
 def test_an_integer_sum_wraps_and_does_not_saturate(machine):
     k = 33_056  # the first multiple of 32 at which the sum passes 2 ** 31
     a = np.full((1, k), 255, np.uint8)

@@ -1,8 +1,11 @@
 """However work is handed out, each tile is computed once, and in the same order of summation."""
 
+import re
+
 import numpy as np
 import pytest
 
+import bwgen
 from bwgen import sim
 from tests.support.exact import gemm, sample, spec_of
 
@@ -30,6 +33,30 @@ def test_each_tile_is_computed_once_though_launch_control_refuses_while_work_rem
         assert report.clusters + report.steals == 15
         launched.append(report.clusters)
     assert max(launched) > 2 and min(launched) < 15
+
+
+def test_a_cluster_claims_no_tile_before_the_earlier_kernel_is_done(blackwell):
+    launch = blackwell.build(ADDING, {"tile": (128, 128, 64), "scheduler": "dynamic"}).simulation()
+    assert not launch.run(seed=0).notes
+    before, heading, after = launch.ptx.partition("// ---- schedule")
+    eager = before + heading + after.replace("griddepcontrol.wait;", "", 1)
+    assert [note.code for note in launch.run(eager, seed=0).notes] == ["early-claim"]
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cluster_asks_for_a_tile_only_when_its_loader_has_started_on_the_one_before(arch, seed):
+    kernel = bwgen.build(ADDING, arch, "sim", {"tile": (128, 16, 64), "scheduler": "dynamic"}, sms=2)
+    report = kernel.simulation().run(seed=seed, trace=True)
+    events = sorted(
+        (e for (cta, _), own in report.events.items() if cta == 0 for e in own), key=lambda e: e.time
+    )
+    order = "".join(
+        "s" if "work.wanted" in e.name else "a"
+        for e in events
+        if e.kind == "arrive" and e.name.startswith(("work.wanted", "work.full"))
+    )
+    assert re.fullmatch("(sa)+", order)
 
 
 @pytest.mark.parametrize("scheduler", ["static", "dynamic", "stream_k"])

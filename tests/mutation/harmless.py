@@ -65,6 +65,14 @@ RULES = [
         below=r"mbarrier\.try_wait",
     ),
     Rule(
+        "The throttle only balances the work; `tests/kernels/test_schedulers.py` checks its order apart",
+        r"schedule_wait_work_wanted, passes at once|schedule_(?:role|first_cta), never run: griddepcontrol",
+    ),
+    Rule(
+        "With more steps than stages, the loader's own fence comes between; with one step it is caught",
+        r"(multiply|relay|transform|tally|copy)_wait_work_full, deleted: fence\.proxy\.async",
+    ),
+    Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",
         r"another value: .*// saturate = 0",
     ),

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.mutation.mutants import KINDS, mutants
-from tests.mutation.subjects import SAMPLES, SUBJECTS
+from tests.mutation.subjects import MORE_SEEDS, SAMPLES, SUBJECTS, gemm
 
 
 def unexplained(subject, chosen):
@@ -25,6 +25,16 @@ def test_a_sample_of_each_kind_of_mutant_is_caught_or_harmless(name):
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_every_mutant_is_caught_or_harmless(name):
     assert unexplained(SUBJECTS[name], mutants(SUBJECTS[name].ptx)) == []
+
+
+def test_a_response_is_fenced_for_when_a_tile_has_fewer_steps_than_there_are_stages():
+    subject = gemm("sm_100a", 1, {"M": 1040, "N": 128, "K": 64}, stages=4)
+    (mutant,) = (
+        mutant
+        for mutant in mutants(subject.ptx)
+        if mutant.label == "multiply_wait_work_full" and "fence.proxy.async" in mutant.statement
+    )
+    assert subject.outcome(mutant.ptx, MORE_SEEDS)
 
 
 def test_a_kernel_that_is_not_mutated_is_not_caught():

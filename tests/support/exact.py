@@ -45,7 +45,7 @@ def assert_exact(
             stray = placed[tensor.name].stray(written=tensor.role != "in")
             assert not stray.size, f"bytes {stray} of {tensor.name} changed under {plan.schedule.keys()}"
     if device == "sim" and kernel.last_report:
-        assert not kernel.last_report.notes
+        assert not kernel.last_report.notes, kernel.last_report.notes
     return plan
 
 
