@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 from random import Random
@@ -35,11 +35,14 @@ def launch(
     seed: int = 0,
     *,
     entry: str | None = None,
+    variables: Mapping[str, object] | None = None,
     fallback_cluster: Extent | None = None,
     resident_clusters: int | None = None,
     trace: bool = False,
 ) -> Report:
     """Run a kernel to its end, or raise `Fault`. Arrays are pointers, and are written in place.
+
+    A list is a pointer too, to its items in global memory, and `variables` fills the module's own by name.
 
     `grid` counts CTAs. The seed picks the order of warps, of completions and of clusters, and which clusters
     take the shape `fallback_cluster`. A few clusters run at once, and more join, up to a full GPU, while
@@ -51,7 +54,7 @@ def launch(
     shape = Grid(
         program, grid, block, int(shared_bytes), cluster, fallback_cluster, resident_clusters, random
     )
-    memory, parameters, addresses = bind(program, args)
+    memory, parameters, addresses = bind(program, args, variables or {})
     gpu = Gpu(program, memory, parameters, shape, random, trace)
     try:
         with np.errstate(all="ignore"), _progress_bar(program.entry.name, prod(shape.size)) as advance:

@@ -2,94 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bwgen.errors import ArgumentError
-from bwgen.sim import tensormaps
+from bwgen.sim import names, tensormaps
 from bwgen.sim.faults import Fault
 from bwgen.sim.memory import WIDEST, GlobalMemory, Region
 from bwgen.sim.program import Program
 from bwgen.sim.syntax import Variable
-from bwgen.sim.tensormaps import TensorMap
+from bwgen.sim.tensormaps import IMAGE, TensorMap
 from bwgen.sim.values import Array
+
+_POINTER_BYTES = 8
 
 
 @dataclass(frozen=True)
 class Struct:
-    """A parameter passed by value: its bytes, with tensor maps, pointers or scalars written at offsets."""
+    """A C struct: its bytes, with tensor maps, pointers or scalars written at offsets."""
 
     data: bytes
     fields: Mapping[int, Any] = field(default_factory=dict)
 
 
-def _arrays(name: str, argument: object) -> Iterator[tuple[str, Array]]:
-    if isinstance(argument, Struct):
-        for offset, member in argument.fields.items():
-            yield from _arrays(f"{name}+{offset}", member)
-    elif isinstance(argument, TensorMap):
-        if not isinstance(argument.array, np.ndarray):
-            raise ArgumentError(f"the tensor map `{name}` needs a NumPy array")
-        yield f"the tensor of `{name}`", argument.array
-    elif isinstance(argument, np.ndarray):
-        yield f"`{name}`", argument
+class _Reference(NamedTuple):
+    """A pointer or a tensor map, whose bytes are known once global memory has been laid out."""
+
+    place: Array
+    name: str
+    to: Array | TensorMap
+
+    @property
+    def array(self) -> tuple[str, Array]:
+        if isinstance(self.to, TensorMap):
+            return f"the tensor of `{self.name}`", self.to.array
+        return f"`{self.name}`", self.to
+
+    def resolve(self, memory: GlobalMemory) -> None:
+        address = memory.pointer(self.array[1])
+        data = address.to_bytes(_POINTER_BYTES, "little")
+        if isinstance(self.to, TensorMap):
+            try:
+                data = tensormaps.encode(self.to, address)
+            except Fault as fault:
+                raise fault.adding(f" (`{self.name}`)") from None
+        self.place[:] = list(data)
 
 
-def _encode(name: str, argument: object, memory: GlobalMemory) -> bytes:
-    if isinstance(argument, np.ndarray):
-        return memory.pointer(argument).to_bytes(8, "little")
-    if isinstance(argument, np.generic):
-        return argument.tobytes()
-    if isinstance(argument, TensorMap):
-        try:
-            return tensormaps.encode(argument, memory.pointer(argument.array))
-        except Fault as fault:
-            raise fault.adding(f" (`{name}`)") from None
-    if not isinstance(argument, Struct):
+def _size(name: str, value: object) -> int:
+    if isinstance(value, np.ndarray | list):
+        return _POINTER_BYTES
+    if isinstance(value, np.generic):
+        return value.nbytes
+    if isinstance(value, Struct):
+        return len(value.data)
+    if not isinstance(value, TensorMap):
         raise ArgumentError(
-            f"`{name}` was given a {type(argument).__name__}",
-            fix="pass a NumPy array, a NumPy scalar such as np.int32(4), a TensorMap or a Struct",
+            f"`{name}` was given a {type(value).__name__}",
+            fix="pass a NumPy array, a NumPy scalar such as np.int32(4), a TensorMap, a Struct or a list",
         )
-    data = bytearray(argument.data)
-    for offset, member in argument.fields.items():
-        encoded = _encode(f"{name}+{offset}", member, memory)
-        if not 0 <= offset <= len(data) - len(encoded):
-            raise ArgumentError(
-                f"{len(encoded)} bytes at offset {offset} do not fit the {len(data)} of `{name}`"
-            )
-        data[offset : offset + len(encoded)] = encoded
-    return bytes(data)
+    if not isinstance(value.array, np.ndarray):
+        raise ArgumentError(f"the tensor map `{name}` needs a NumPy array")
+    return IMAGE.itemsize
 
 
-def _storage(variable: Variable) -> Array:
-    room = np.zeros(variable.size + 256, np.uint8)
-    array = room[-room.ctypes.data % 256 :][: variable.size]
-    array[: len(variable.initial)] = list(variable.initial)
-    array.flags.writeable = variable.space == "global"
-    return array
+def _allocate(size: int) -> Array:
+    room = np.zeros(size + 256, np.uint8)
+    return room[-room.ctypes.data % 256 :][:size]
 
 
-def bind(program: Program, arguments: Sequence[object]) -> tuple[GlobalMemory, Region, dict[Variable, int]]:
+def _joined(name: str, values: list[object]) -> Struct:
+    """The values, one after another."""
+    size, fields = 0, {}
+    for index, value in enumerate(values):
+        fields[size] = value
+        size += _size(f"{name}[{index}]", value)
+    return Struct(bytes(size), fields)
+
+
+def _write(place: Array, name: str, value: Any) -> list[_Reference]:
+    """Fill those bytes with a value, as far as can be done before its arrays have addresses."""
+    if len(place) != (size := _size(name, value)):
+        raise ArgumentError(f"`{name}` takes {len(place)} bytes, and was given {size}")
+    if isinstance(value, list):
+        pointee = _joined(name, value)
+        copy = _allocate(len(pointee.data))
+        return [_Reference(place, name, copy), *_write(copy, name, pointee)]
+    if isinstance(value, np.ndarray | TensorMap):
+        return [_Reference(place, name, value)]
+    if isinstance(value, np.generic):
+        place[:] = list(value.tobytes())
+        return []
+    place[:], references = list(value.data), []
+    for offset, member in value.fields.items():
+        length = _size(f"{name}+{offset}", member)
+        if not 0 <= offset <= size - length:
+            raise ArgumentError(f"{length} bytes at offset {offset} do not fit the {size} of `{name}`")
+        references += _write(place[offset : offset + length], f"{name}+{offset}", member)
+    return references
+
+
+def _initialise(owned: dict[Variable, Array], values: Mapping[str, object]) -> list[_Reference]:
+    """As cudaMemcpyToSymbol does. An array or a list that is given for a variable is its contents."""
+    by_symbol, references = {variable.symbol: variable for variable in owned}, []
+    for variable, array in owned.items():
+        array[: len(variable.initial)] = list(variable.initial)
+    for name, value in values.items():
+        variable = by_symbol[names.choose(name, by_symbol, ".global or .const variable")]
+        if isinstance(value, np.ndarray | list):
+            value = _joined(name, value) if isinstance(value, list) else Struct(value.tobytes())
+        references += _write(owned[variable], name, value)
+    return references
+
+
+def bind(
+    program: Program, arguments: Sequence[object], variables: Mapping[str, object]
+) -> tuple[GlobalMemory, Region, dict[Variable, int]]:
     """Global memory, parameter space, and the addresses of the module's own global variables."""
-    parameters = program.entry.parameters
+    parameters, layout = program.entry.parameters, program.layout
     if len(arguments) != len(parameters):
         raise ArgumentError(f"`{program.entry.name}` takes {len(parameters)} arguments, not {len(arguments)}")
-    given = list(zip(parameters, arguments, strict=True))
-    owned = {variable: _storage(variable) for variable in program.layout.globals}
-    arrays = [found for parameter, argument in given for found in _arrays(parameter.name, argument)]
-    memory = GlobalMemory(arrays + [(f"`{variable.name}`", array) for variable, array in owned.items()])
-    size = program.layout.sizes["param"]
+    size, references = layout.sizes["param"], []
     data = np.zeros(size // WIDEST * WIDEST + WIDEST, np.uint8)
-    for parameter, argument in given:
-        encoded = _encode(parameter.name, argument, memory)
-        if len(encoded) != parameter.size:
-            raise ArgumentError(
-                f"`{parameter.name}` takes {parameter.size} bytes, and was given {len(encoded)}"
-            )
-        offset = program.layout.offsets[parameter]
-        data[offset : offset + parameter.size] = np.frombuffer(encoded, np.uint8)
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        by_pointer = isinstance(argument, TensorMap) and parameter.size == _POINTER_BYTES
+        place = data[layout.offsets[parameter] :][: parameter.size]
+        references += _write(place, parameter.name, [argument] if by_pointer else argument)
+    owned = {variable: _allocate(variable.size) for variable in layout.globals}
+    references += _initialise(owned, variables)
+    for variable, array in owned.items():  # a reference's view of it stays writable
+        array.flags.writeable = variable.space == "global"
+    arrays = [reference.array for reference in references]
+    memory = GlobalMemory(arrays + [(f"`{variable.name}`", array) for variable, array in owned.items()])
+    for reference in references:
+        reference.resolve(memory)
     addresses = {variable: memory.pointer(array) for variable, array in owned.items()}
     return memory, Region("param", "the parameters", data, 0, size, writable=False), addresses

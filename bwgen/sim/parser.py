@@ -39,6 +39,8 @@ def parse(text: str) -> Module:
 
 
 class _Parser(Tokens):
+    used: set[Variable]  # by the entry that is being read
+
     def module(self) -> Module:
         module, scope = Module(), Scope()
         while word := self.peek():
@@ -51,7 +53,7 @@ class _Parser(Tokens):
                 module.target = self.target()
             elif self.accept(".entry"):
                 entry = self.entry(Scope(scope))
-                module.entries[entry.name] = entry
+                module.entries[entry.symbol] = entry
             elif word in (".func", ".section", ".pragma", ".alias"):
                 self.skip_statement()
             else:
@@ -85,6 +87,7 @@ class _Parser(Tokens):
 
     def entry(self, scope: Scope) -> Entry:
         entry = Entry(self.identifier())
+        self.used = entry.used
         if self.accept("("):
             while not self.accept(")"):
                 entry.parameters += self.declaration(scope, several=False)
@@ -216,8 +219,10 @@ class _Parser(Tokens):
         word = self.peek()
         if known := scope.find(word):
             self.position += 1
-            offset = self.offset() if isinstance(known, Variable) else 0
-            return Displaced(known, offset) if isinstance(known, Variable) and offset else known
+            if not isinstance(known, Variable):
+                return known
+            self.used.add(known)
+            return Displaced(known, offset) if (offset := self.offset()) else known
         if self.accept("{"):
             return self.operands(scope, "}", depth + 1)
         if self.accept("["):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from bwgen.errors import ArgumentError
+from bwgen.sim import names
 from bwgen.sim.decoding import BLOCK, FAMILIES, SWITCH, Decoding, RegisterFile, Step
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions import arithmetic, wgmma
@@ -50,7 +50,9 @@ class Layout:
 class Program:
     def __init__(self, module: Module, entry: Entry) -> None:
         self.module, self.entry = module, entry
-        self.layout = Layout.of(entry.parameters, module.variables + entry.variables)
+        # As ptxas does, give shared memory only to the variables that this entry uses.
+        variables = [v for v in module.variables + entry.variables if v.space != "shared" or v in entry.used]
+        self.layout = Layout.of(entry.parameters, variables)
         self.file = RegisterFile()
         _check_cta_groups(entry)
         self.sites = [instruction.site for instruction in entry.instructions]
@@ -186,9 +188,4 @@ def _guarded(step: Step, slot: int, flip: int, d: Decoding) -> Step:
 @lru_cache(maxsize=8)
 def load(ptx: str, entry: str | None) -> Program:
     module = parse(ptx)
-    if entry is None and len(module.entries) == 1:
-        return Program(module, *module.entries.values())
-    if entry not in module.entries:
-        asked = "no entry was chosen" if entry is None else f"there is no entry `{entry}`"
-        raise ArgumentError(f"{asked}; the PTX has: {', '.join(module.entries) or 'none'}")
-    return Program(module, module.entries[entry])
+    return Program(module, module.entries[names.choose(entry, module.entries, "entry")])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from bwgen.sim.faults import Site
+from bwgen.sim.names import readable
 from bwgen.sim.tokens import Real
 
 _NAMED_TYPES = {"pred": 1, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "e2m3": 8, "e3m2": 8, "ue8m0": 8}
@@ -33,11 +34,15 @@ class Register:
 class Variable:
     """A parameter, or an array in shared, local, constant or global memory."""
 
-    name: str
+    symbol: str
     space: str
     size: int  # 0 for dynamic shared memory
     align: int
     initial: bytes = b""
+
+    @property
+    def name(self) -> str:
+        return readable(self.symbol)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,11 +124,16 @@ class Instruction:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    name: str
+    symbol: str
     parameters: list[Variable] = field(default_factory=list)
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)  # reqntid, maxnreg and the like
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
+    used: set[Variable] = field(default_factory=set)  # the variables that its instructions name
+
+    @property
+    def name(self) -> str:
+        return readable(self.symbol)
 
 
 @dataclass(eq=False, slots=True)

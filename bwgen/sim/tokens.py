@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bwgen.sim.faults import Fault, Kind, Site
+from bwgen.sim.names import readable
 
 MAX_CHARACTERS = 16 << 20
 MAX_NESTING = 64
@@ -100,7 +101,7 @@ class Tokens:
     def site(self, start: int, label: str = "") -> Site:
         """The statement that began at token `start` and has just ended."""
         first, last = self.lines[start], self.lines[max(start, self.position - 1)]
-        text = " ".join(" ".join(line[:2000] for line in self.source[first - 1 : last]).split())
+        text = readable(" ".join(" ".join(line[:2000] for line in self.source[first - 1 : last]).split()))
         return Site(first, text if len(text) <= 200 else f"{text[:130]} ... {text[-65:]}", label)
 
     def error(self, message: str, kind: Kind = "illegal") -> Fault:
