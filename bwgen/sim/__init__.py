@@ -14,6 +14,7 @@ import numpy as np
 from bwgen.errors import ArgumentError
 from bwgen.sim.arguments import Struct, bind
 from bwgen.sim.faults import Event, Fault, Note, Report
+from bwgen.sim.findings import Findings
 from bwgen.sim.grid import Extent, Grid
 from bwgen.sim.machine import Gpu
 from bwgen.sim.program import load
@@ -39,6 +40,7 @@ def launch(
     fallback_cluster: Extent | None = None,
     resident_clusters: int | None = None,
     trace: bool = False,
+    keep_going: bool = False,
 ) -> Report:
     """Run a kernel to its end, or raise `Fault`. Arrays are pointers, and are written in place.
 
@@ -47,6 +49,7 @@ def launch(
     `grid` counts CTAs. The seed picks the order of warps, of completions and of clusters, and which clusters
     take the shape `fallback_cluster`. A few clusters run at once, and more join, up to a full GPU, while
     some poll global memory; `resident_clusters` fixes their number. `trace` fills the report's events.
+    With `keep_going`, a race becomes an entry of the report's `faults`, and the run goes on.
     """
     if not isinstance(ptx, str):
         raise ArgumentError(f"the PTX must be text, not a {type(ptx).__name__}")
@@ -55,13 +58,14 @@ def launch(
         program, grid, block, int(shared_bytes), cluster, fallback_cluster, resident_clusters, random
     )
     memory, parameters, addresses = bind(program, args, variables or {})
-    gpu = Gpu(program, memory, parameters, shape, random, trace)
+    gpu = Gpu(program, memory, parameters, shape, random, trace, Findings(keep_going, seed))
+    fatal = None
     try:
         with np.errstate(all="ignore"), _progress_bar(program.entry.name, prod(shape.size)) as advance:
             Scheduler(gpu, addresses, advance).run()
     except Fault as fault:
-        fault.seed = seed
-        raise fault.adding(f"\n  seed={seed} repeats this run") from None
+        fatal = fault
+    gpu.report.faults = gpu.findings.conclude(fatal)
     return gpu.report
 
 

@@ -117,7 +117,7 @@ def _checker(
         and not clock.time(ORDER, clock.cluster, GRID_COLUMN)
     ):
         message = f"the {effect.noun} reaches {region.name} before griddepcontrol.wait"
-        raise Fault("race", f"{message}, while the previous kernel may still be using it")
+        gpu.findings.race(Fault("race", f"{message}, while the previous kernel may still be using it"))
     if region.cta and region.cta is not warp.cta and effect is not TMEM_FREE:
         region.cta.visit(access, clock)
     own = access.who if effect.path is Path.THREAD else None
@@ -154,7 +154,8 @@ def _checker(
                 fault.adding(
                     f"\n  or, if it was meant to see the {effect.noun}, it lacks {effect.awaited_by}"
                 )
-            raise fault.at(earlier.site, earlier.who)
+            early = effect.writes != earlier.effect.writes and region.may_be_unwritten(where())
+            gpu.findings.race(fault.at(earlier.site, earlier.who), early)
 
     return check
 
@@ -196,7 +197,7 @@ def check_against(warp: Warp, region: Region, cells: Array, access: Access) -> N
 
 def require_written(region: Region, cells: Array, use: str, lengths: Array | None = None) -> None:
     """Fault unless those 16-byte cells, or the first `lengths` bytes of each, have been written."""
-    if region.undefined is None:
+    if region.undefined is None or region.cta is None:
         return
     undefined = region.undefined.reshape(-1, 16).take(cells, axis=0)
     if lengths is not None:
@@ -207,4 +208,4 @@ def require_written(region: Region, cells: Array, use: str, lengths: Array | Non
         fault = Fault("uninitialized", f"uninitialised data reaches {use}, from {place}")
         for write in region.shadow.last_writes(cells[index : index + 1])[:1] if region.shadow else ():
             fault.adding("\n  the last write to those 16 bytes comes first below").at(write.site, write.who)
-        raise fault
+        region.cta.gpu.findings.unwritten(fault)

@@ -28,17 +28,21 @@ class Site:
 class Fault(Error):
     """The kernel is wrong, or is beyond the simulator. `lines` are the PTX lines that the message quotes."""
 
+    last_place: tuple[Site, str]
+
     def __init__(self, kind: Kind, message: str) -> None:
         super().__init__(message, code=kind)
         self.kind = kind
         self.lines: tuple[int, ...] = ()
         self.seed: int | None = None
+        self.faults: list[Fault] = []  # what `keep_going` had passed before this one
 
     def __reduce__(self) -> tuple[object, ...]:
         return Fault, (self.kind, self.message), self.__dict__
 
     def at(self, site: Site, who: str = "") -> Fault:
         self.lines += (site.line,)
+        self.last_place = site, who
         return self.adding(site.quote(who))
 
     def adding(self, text: str) -> Fault:
@@ -73,13 +77,14 @@ class Event:
 
 @dataclass(slots=True)
 class Report:
-    """A launch that ended well. `events` is keyed by (CTA's linear index, warp), and needs `trace=True`."""
+    """A launch that ended. `events` is keyed by (CTA's linear index, warp), and needs `trace=True`."""
 
     notes: list[Note] = field(default_factory=list)
     events: dict[tuple[int, int], list[Event]] = field(default_factory=dict)
     clusters: int = 0  # that ran
     steals: int = 0  # clusters that cluster launch control cancelled
     refusals: int = 0  # requests that it turned down although clusters were waiting
+    faults: list[Fault] = field(default_factory=list)  # the races that `keep_going` passed
     _noted: set[tuple[object, ...]] = field(default_factory=set, repr=False)
 
     def note(self, code: str, message: str, *places: tuple[Site, str]) -> None:

@@ -289,6 +289,13 @@ def wgmma_a_words() -> Array:
     return _frozen(128 * register + 32 * (row // 16) + 4 * (row % 8) + word % 4)[0]
 
 
+@cache
+def fragment_words(rows: int, words: int) -> Array:
+    """Each word of an `mma.sync` A or B, [rows, words along K], as an index into flat registers[:, 32]."""
+    row, word = _grid(rows, words)
+    return _frozen(32 * (row // 8 + rows // 8 * (word // 4)) + 4 * (row % 8) + word % 4)[0]
+
+
 _MatrixPlace = Callable[[Array, Array, Array], tuple[Array, Array]]
 _MATRIX_SHAPES: dict[tuple[str, bool], tuple[int, _MatrixPlace]] = {
     # registers per matrix; (register, thread, byte) -> row in memory, byte of that row

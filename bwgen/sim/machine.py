@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from bwgen.sim.clocks import ORDER, Clock
 from bwgen.sim.decoding import BLOCK
 from bwgen.sim.faults import Event, Fault, Report, Site
+from bwgen.sim.findings import Findings
 from bwgen.sim.lane_order import LaneOrder
 from bwgen.sim.memory import RANK_SHIFT, SHARED_START, GlobalMemory, Region, Spares
 from bwgen.sim.ordering import Access, Effect
 from bwgen.sim.shadow import Shadow
-from bwgen.sim.values import Poisoned, Value, flags_of, lanes_of, same
+from bwgen.sim.values import ALL_LANES, Poisoned, Value, flags_of, lanes_of, same
 
 if TYPE_CHECKING:
     from bwgen.sim.grid import Grid
@@ -41,6 +42,7 @@ class Gpu:
     grid: Grid
     random: Random
     tracing: bool
+    findings: Findings
     report: Report = field(default_factory=Report)
     spares: Spares = field(default_factory=Spares)
     runnable: list[Warp] = field(default_factory=list)
@@ -158,15 +160,15 @@ class Cta(Holder):
     def visit(self, access: Access, clock: Clock) -> None:
         """Another CTA, or asynchronous work, uses this one: it must have started, and must stay."""
         if not clock.time(ORDER, self.cluster.serial, self.started):
-            raise Fault(
-                "race", f"{access.doer} addresses {self.name}, which need not have started yet"
-            ).adding("; a cluster barrier must come first")
+            message = f"{access.doer} addresses {self.name}, which need not have started yet"
+            self.gpu.findings.race(Fault("race", f"{message}; a cluster barrier must come first"))
         self.require_running(access.who)
         self.visits[access.column] = access
 
     def require_running(self, who: str) -> None:
         if self.exit and not self.running:
-            raise Fault("race", f"{who} addresses {self.name}, which has exited").at(*self.exit)
+            message = f"{who} addresses {self.name}, which has exited"
+            self.gpu.findings.race(Fault("race", message).at(*self.exit))
 
 
 class Warp(Holder):
@@ -245,7 +247,15 @@ class Strand:
         if type(value) is not Poisoned:
             return value
         if value.lanes & self.active:
-            raise Fault("uninitialized", f"{use} depends on {value.origin}, which nothing has written")
+            raise value.reaching(use)
+        return value.value
+
+    def datum(self, value: Value, use: str) -> Value:
+        """Like `defined`, for a value that steers nothing, so that a run can go on with junk."""
+        if type(value) is not Poisoned:
+            return value
+        if value.lanes & self.active:
+            self.warp.gpu.findings.unwritten(value.reaching(use))
         return value.value
 
     def at(self, value: Value, lane: int, use: str = "an operand") -> int:
@@ -288,6 +298,12 @@ class Strand:
                 rank=FOR_LANES,
             )
         return bool(missing)
+
+    def lacks_whole_warp(self) -> bool:
+        """Like `lacks`, for an instruction that no lane may have left by exiting."""
+        if self.active != ALL_LANES and not self.lacks():
+            raise Fault("illegal", "this instruction needs all 32 lanes of the warp")
+        return self.active != ALL_LANES
 
     def poll(
         self, pc: int, seen: Hashable, explain: Callable[[], str], space: str, sleepers: list[Strand]

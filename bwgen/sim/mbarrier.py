@@ -9,27 +9,39 @@ from bwgen.sim.clocks import EVERY_LANE, FENCED, ORDER, VISIBLE, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import Cta, Strand, Warp, wake_all
-from bwgen.sim.ordering import COMMIT, Access, Path
+from bwgen.sim.ordering import COMMIT, JOINT_ARRIVAL, Access, Path
 from bwgen.sim.values import WORD, Value
 
 LIMIT = (1 << 20) - 1  # of the counts
 
+Signal = tuple[Access, Clock, int, int, bool]  # the arguments of `Barrier.signal`
+
 
 class Barrier:
-    def __init__(self, cta: Cta, offset: int, expected: int, init: Access) -> None:
-        if not 1 <= expected <= LIMIT:
-            raise Fault("illegal", f"an mbarrier's count must be from 1 to {LIMIT}, not {expected}")
-        self.cta, self.offset, self.init = cta, offset, init
+    """In a run that goes on after races, a signal that comes too early is held until it can count."""
+
+    def __init__(self, cta: Cta, offset: int) -> None:
+        self.cta, self.offset, self.race = cta, offset, cta.gpu.findings.race
+        self.init: Access | None = None
+        self.held: list[Signal] = []
         self.column = cta.cluster.column(self)
-        self.phase, self.expected, self.pending = 0, expected, expected
+        self.phase = self.expected = self.pending = 0
         self.bytes_expected = self.bytes_landed = 0
         self.gathered = cta.cluster.new_clock()
         self.completed: Clock | None = None  # what a wait for the last phase learns
         self.sleepers: list[Strand] = []
         self.watchers: dict[Warp, Access] = {}  # the waits that passed since the last phase completed
         self.seen: dict[Warp, int] = {}  # how many phases each warp has seen complete
+        self.waits: Counter[Warp] = Counter()  # how many of each warp's have passed
+        self.excused: set[Warp] = set()  # whose next wait passes at any parity
         self.signals: list[tuple[Access, int, int]] = []  # this phase's: arrivals, bytes
         self.last_signals = self.signals
+
+    def initialise(self, expected: int, init: Access) -> None:
+        if not 1 <= expected <= LIMIT:
+            raise Fault("illegal", f"an mbarrier's count must be from 1 to {LIMIT}, not {expected}")
+        self.init, self.expected, self.pending = init, expected, expected
+        self._release_held()
 
     @property
     def name(self) -> str:
@@ -45,12 +57,15 @@ class Barrier:
     def admit(self, access: Access, warp: Warp) -> None:
         """Check that an operation is sure to find the barrier there."""
         init, clock = self.init, warp.clock
-        if not (init.known(clock, VISIBLE) or init.known(clock, FENCED)):
-            if not init.known(clock):
+        if init and not (init.known(clock, VISIBLE) or init.known(clock, FENCED)):
+            if init.known(clock):
+                lack = (
+                    "no fence.mbarrier_init comes between an mbarrier.init and the relaxed barrier after it"
+                )
+                warp.gpu.report.note("mbarrier-init", lack, (init.site, init.who))
+            else:
                 message = f"{access.doer} races with the initialisation of {self.title}"
-                raise Fault("race", message).at(init.site, init.who)
-            message = "no fence.mbarrier_init comes between an mbarrier.init and the relaxed barrier after it"
-            warp.gpu.report.note("mbarrier-init", message, (init.site, init.who))
+                self.race(Fault("race", message).at(init.site, init.who))
         if self.cta is not warp.cta:
             self.cta.visit(access, clock)
 
@@ -64,19 +79,26 @@ class Barrier:
     ) -> None:
         """Some arrivals, or bytes that land. `clock` is what the signal comes after."""
         if self.cta.barriers.get(self.offset) is not self:
-            raise Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval")
-        if arrivals and not self.pending:
+            return self.race(Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval"))
+        if self.init and arrivals and not self.pending:
             message = (
                 f"{access.doer} is meant for a later phase of {self.title}: phase {self.phase} has all its"
             )
-            raise Fault("race", f"{message} arrivals and still waits for bytes{self._history(self.signals)}")
+            self.race(
+                Fault("race", f"{message} arrivals and still waits for bytes{self._history(self.signals)}")
+            )
+        elif arrivals <= self.pending and clock.time(ORDER, clock.cluster, self.column) < self.phase:
+            self._unordered(access, clock, arrivals)
+        self._count(access, clock, arrivals, size, relaxed)
+
+    def _count(self, access: Access, clock: Clock, arrivals: int, size: int, relaxed: bool) -> None:
+        if not self.init or (arrivals and not self.pending):
+            return self.held.append((access, clock.copy(), arrivals, size, relaxed))
         if arrivals > self.pending:
             message = (
                 f"{arrivals} arrivals reach {self.title}, and phase {self.phase} lacks only {self.pending}"
             )
             raise Fault("illegal", f"{message} of its {self.expected}{self._history(self.signals)}")
-        if clock.time(ORDER, clock.cluster, self.column) < self.phase:
-            raise self._surplus(access, arrivals)
         self.gathered.join(clock, relaxed)
         self.signals.append((access, arrivals, size))
         self.pending -= arrivals
@@ -85,23 +107,37 @@ class Barrier:
         if not self.pending and self.bytes_landed == self.bytes_expected:
             self._complete(access)
 
-    def _surplus(self, access: Access, arrivals: int) -> Fault:
+    def _release_held(self) -> None:
+        held, self.held = self.held, []
+        for signal in held:
+            self._count(*signal)
+
+    def _unordered(self, access: Access, clock: Clock, arrivals: int) -> None:
+        """A signal by a warp that has not seen the last phase complete, not even through others."""
+        earlier = [signal for signal, _, _ in self.last_signals]
+        if all(signal.effect is JOINT_ARRIVAL and signal.known(clock) for signal in earlier):
+            message = (
+                "one instruction arrives at the mbarriers of several CTAs, and only a wait on another of "
+                f"them orders the next arrival at {self.title}"
+            )
+            return self.cta.gpu.report.note("joint-arrive", message, (access.site, access.who))
         last, what = self.phase - 1, "arrivals" if arrivals else "bytes"
         message = (
             f"{access.doer} may count toward phase {last} or phase {self.phase} of {self.title}\n"
             f"  nothing orders it after phase {last}: that expects too few {what}, or a wait is missing"
         )
-        return Fault("race", message + self._history(self.last_signals, f"phase {last} was completed by"))
+        self.race(Fault("race", message + self._history(self.last_signals, f"phase {last} was completed by")))
 
     def _complete(self, last: Access) -> None:
         for wait in self.watchers.values():
             if not wait.known(self.gathered):
+                seen = f"has seen phase {self.phase - 1}" if self.phase else "for a fresh barrier has passed"
                 message = (
                     f"{wait.who} can be lapped on {self.title}: phase {self.phase} may complete before "
-                    f"that warp's wait has seen phase {self.phase - 1}, and then the parity is wrong"
+                    f"that warp's wait {seen}, and then the parity is wrong"
                 )
-                raise Fault("race", message).at(wait.site, wait.who)
-            if wait.lanes & wait.lanes - 1 and not wait.known(self.gathered, EVERY_LANE):
+                self.race(Fault("race", message).at(wait.site, wait.who))
+            elif wait.lanes & wait.lanes - 1 and not wait.known(self.gathered, EVERY_LANE):
                 message = "no bar.warp.sync keeps the lanes that do not arrive from being lapped in this wait"
                 self.cta.gpu.report.note("warp-sync", message, (wait.site, wait.who))
         self.phase += 1
@@ -110,15 +146,26 @@ class Barrier:
         self.completed = self.gathered.copy()
         self.watchers, self.signals, self.last_signals = {}, [], self.signals
         wake_all(self.sleepers)
+        self._release_held()
 
     def observe(self, warp: Warp, lanes: int, wait: Access, relaxed: bool, loops: bool) -> None:
         """A wait has passed. One that does not loop only peeks, and loses nothing by coming late."""
         if completed := self.completed:
             warp.lane_order.acquire(lanes, lambda clock: clock.join(completed, relaxed))
         self.seen[warp] = self.phase
+        self.waits[warp] += 1
+        self.excused.discard(warp)
         if loops:
             self.watchers[warp] = warp.lane_order.accessed(wait, lanes)
         warp.trace("wait", wait.site, self.named, self.phase - 1)
+
+    def excuse_lapped(self) -> bool:
+        """Wake the warps whose phase has long completed. Says whether there were any."""
+        lapped = {strand.warp for strand in self.sleepers if self.waits[strand.warp] < self.phase}
+        if lapped:
+            self.excused |= lapped
+            wake_all(self.sleepers)
+        return bool(lapped)
 
     def invalidate(self, access: Access, warp: Warp) -> None:
         self.admit(access, warp)
@@ -130,20 +177,21 @@ class Barrier:
                 warp.clock, VISIBLE if use.effect.path is Path.THREAD and use in unobserved else ORDER
             ):
                 message = f"{access.doer} races with {use.doer}, on {self.title}"
-                raise Fault("race", message).at(use.site, use.who)
+                self.race(Fault("race", message).at(use.site, use.who))
         # A later commit shows that the MMAs are over. The ISA does not order the two arrivals themselves.
         if commit := next((use for use in unobserved if use.effect is COMMIT), None):
             message = "no wait has seen this tcgen05.commit arrive before its mbarrier is invalidated"
             self.cta.gpu.report.note("commit-wait", message, (commit.site, commit.who))
         if self.sleepers:
-            raise Fault(
-                "race", f"{access.doer} reaches {self.title} while {self.sleepers[0].warp.name} waits on it"
-            )
+            waiter = self.sleepers[0].warp.name
+            return self.race(Fault("race", f"{access.doer} reaches {self.title} while {waiter} waits on it"))
         del self.cta.barriers[self.offset]
 
     def explain(self, warp: Warp, parity: int) -> str:
         """Why a wait does not pass."""
         text = f"waits for phase {self.phase} (parity {parity}) of {self.title}, which "
+        if not self.init:
+            return text + "is not initialised"
         lacks = [f"lacks {self.pending} of its {self.expected} arrivals"] if self.pending else []
         missing = self.bytes_expected - self.bytes_landed
         if missing > 0:
@@ -189,7 +237,7 @@ def barrier_at(cta: Cta, offset: int) -> Barrier:
     cta.require_running("a signal")
     if offset not in cta.barriers:
         place = f"{cta.name_of(offset, barrier=True)} of {cta.name}"
-        raise Fault(
-            "race", f"{place} is not an mbarrier: no mbarrier.init comes before this use, or an inval does"
-        )
+        message = f"{place} is not an mbarrier: no mbarrier.init comes before this use, or an inval does"
+        cta.gpu.findings.race(Fault("race", message))
+        cta.barriers[offset] = Barrier(cta, offset)
     return cta.barriers[offset]

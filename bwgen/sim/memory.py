@@ -73,6 +73,12 @@ class Region:
             return f"{self.namer(offset)} in {self.name}"
         return f"byte {offset - self.start} of {self.name}"
 
+    def may_be_unwritten(self, offset: int) -> bool:
+        """Of the 16 bytes from there. Tensor memory keeps its own record, so it always may."""
+        if self.undefined is None:
+            return self.space == "tensor"
+        return bool(self.undefined[offset : offset + 16].any())
+
     def check_bounds(self, first: int, end: int, what: str) -> None:
         if first < self.low or end > self.high:
             stray = first if first < self.low else max(first, self.high)

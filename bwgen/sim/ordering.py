@@ -43,6 +43,7 @@ ATOMIC_STORE = Effect("atomic update", True, Path.THREAD, _BARRIER, strong=True)
 BARRIER_INIT = Effect("mbarrier.init", True, Path.THREAD, _BARRIER)
 BARRIER_INVAL = Effect("mbarrier.inval", True, Path.THREAD, _BARRIER)
 ARRIVAL = Effect("arrival", False, Path.THREAD, _BARRIER)
+JOINT_ARRIVAL = Effect("arrival", False, Path.THREAD, _BARRIER)  # its lanes go to several CTAs
 WAIT = Effect("wait", False, Path.THREAD, _BARRIER)
 CP_ASYNC_READ = Effect("cp.async read", False, Path.CP_ASYNC, _GROUP)
 CP_ASYNC_WRITE = Effect("cp.async write", True, Path.CP_ASYNC, _GROUP)

@@ -39,8 +39,6 @@ def parse(text: str) -> Module:
 
 
 class _Parser(Tokens):
-    used: set[Variable]  # by the entry that is being read
-
     def module(self) -> Module:
         module, scope = Module(), Scope()
         while word := self.peek():
@@ -52,9 +50,12 @@ class _Parser(Tokens):
             elif self.accept(".target"):
                 module.target = self.target()
             elif self.accept(".entry"):
-                entry = self.entry(Scope(scope))
+                start, entry = self.position, self.entry(Scope(scope))
                 module.entries[entry.symbol] = entry
-            elif word in (".func", ".section", ".pragma", ".alias"):
+                module.mentions[entry.symbol] = set(self.words[start : self.position])
+            elif self.accept(".func"):
+                self.function(module)
+            elif word in (".section", ".pragma", ".alias"):
                 self.skip_statement()
             else:
                 module.variables += self.declaration(scope)
@@ -80,6 +81,19 @@ class _Parser(Tokens):
             if depth <= 0 and word in (";", "}"):
                 return
 
+    def function(self, module: Module) -> None:
+        """It never runs, but the shared memory that it declares or names is charged to its callers."""
+        start = self.position
+        self.skip_statement()
+        end, words = self.position, self.words[start : self.position]
+        header = words[words.index(")") + 1 :] if words[0] == "(" and ")" in words else words
+        module.mentions.setdefault(header[0], set()).update(words)
+        for index, word in enumerate(words):
+            if word == ".shared" and words[index - 1] in ("{", "}", ";"):
+                self.position = start + index
+                module.variables += self.declaration(Scope())
+        self.position = end
+
     def identifier(self) -> str:
         if not _IDENTIFIER.fullmatch(self.peek()):
             raise self.error(f"expected a name, found {self.found()}")
@@ -87,7 +101,6 @@ class _Parser(Tokens):
 
     def entry(self, scope: Scope) -> Entry:
         entry = Entry(self.identifier())
-        self.used = entry.used
         if self.accept("("):
             while not self.accept(")"):
                 entry.parameters += self.declaration(scope, several=False)
@@ -219,10 +232,8 @@ class _Parser(Tokens):
         word = self.peek()
         if known := scope.find(word):
             self.position += 1
-            if not isinstance(known, Variable):
-                return known
-            self.used.add(known)
-            return Displaced(known, offset) if (offset := self.offset()) else known
+            offset = self.offset() if isinstance(known, Variable) else 0
+            return Displaced(known, offset) if isinstance(known, Variable) and offset else known
         if self.accept("{"):
             return self.operands(scope, "}", depth + 1)
         if self.accept("["):

@@ -50,9 +50,7 @@ class Layout:
 class Program:
     def __init__(self, module: Module, entry: Entry) -> None:
         self.module, self.entry = module, entry
-        # As ptxas does, give shared memory only to the variables that this entry uses.
-        variables = [v for v in module.variables + entry.variables if v.space != "shared" or v in entry.used]
-        self.layout = Layout.of(entry.parameters, variables)
+        self.layout = Layout.of(entry.parameters, module.variables_of(entry))
         self.file = RegisterFile()
         _check_cta_groups(entry)
         self.sites = [instruction.site for instruction in entry.instructions]

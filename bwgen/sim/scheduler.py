@@ -8,8 +8,8 @@ from math import prod
 
 import numpy as np
 
-from bwgen.sim.decoding import BLOCK
-from bwgen.sim.faults import Fault
+from bwgen.sim.decoding import BLOCK, Step
+from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import tiles
 from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
 from bwgen.sim.machine import FOR_LANES, Cluster, Cta, Gpu, Strand, Warp
@@ -32,7 +32,23 @@ class Scheduler:
         self.suspicion: Fault | None = None
         self.stored = False  # since the last stall: a loop may keep its count in memory
         self.haste = gpu.random.choice((0.0, 0.0, 0.05, 0.4))  # how often work completes before it must
+        self.steps = self.program.steps
+        if gpu.findings.keep_going:
+            self.haste = 0.0  # so that a warp which could be lapped keeps up, as it does on a GPU
+            self.steps = list(map(self._placing, self.steps, self.program.sites))
         self.progress = self.stores = self.idle_jumps = self.idle_polls = 0
+
+    def _placing(self, step: Step, site: Site) -> Step:
+        findings = self.gpu.findings
+
+        def placing(s: Strand, r: list[Value]) -> int | None:
+            try:
+                return step(s, r)
+            finally:
+                if findings.unplaced:
+                    findings.place(site, _who(s))
+
+        return placing
 
     def run(self) -> None:
         """A read that comes too early finds uninitialised data, and the race is the better diagnosis.
@@ -143,7 +159,7 @@ class Scheduler:
         strand.warp.strands.remove(other)
 
     def _run_strand(self, strand: Strand, jumps: int) -> int:
-        steps, registers, pc, warp = self.program.steps, strand.registers, strand.pc, strand.warp
+        steps, registers, pc, warp = self.steps, strand.registers, strand.pc, strand.warp
         others = [other.pc for other in warp.strands if other is not strand]
         try:
             while True:
@@ -190,16 +206,20 @@ class Scheduler:
 
     def _retire_cta(self, cta: Cta) -> None:
         assert cta.exit
+        findings = self.gpu.findings
         for visit in cta.visits.values():
             if not visit.known(cta.departed):
                 message = f"{cta.name} exits without waiting for {visit.doer}, which addresses it"
-                raise Fault("race", message).at(visit.site, visit.who).at(*cta.exit)
+                with findings.at(*cta.exit):
+                    findings.race(Fault("race", message).at(visit.site, visit.who))
         cta.retire()
         if cta.barriers:
             barrier = next(iter(cta.barriers.values()))
             message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(cta.barriers)} in all"
             self.gpu.report.note("mbarrier-inval", message, cta.exit)
         cta.units.clear()  # a cluster is a reference cycle, so its memories would wait for the collector
+        if findings.keep_going:  # a peer or a copy may still come
+            return
         self.gpu.spares.give(cta.shared.data, cta.shared.undefined)
         cta.shared.shadow = cta.shared.undefined = None
         cta.shared.data = cta.shared.data[:0].copy()
@@ -224,7 +244,10 @@ class Scheduler:
             self.idle_polls = 0 if self.stored else self.idle_polls + 1
         self.stored = False
         if not polling or self.idle_polls > MAX_POLLS:
-            raise self._deadlock(strands)
+            barriers = [b for cluster in self.clusters for cta in cluster.ctas for b in cta.barriers.values()]
+            if not (self.gpu.findings.races and sum(barrier.excuse_lapped() for barrier in barriers)):
+                raise self._deadlock(strands)
+            self.gpu.progress += 1
         for strand, _ in polling:
             strand.wake()
 

@@ -129,7 +129,6 @@ class Entry:
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)  # reqntid, maxnreg and the like
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
-    used: set[Variable] = field(default_factory=set)  # the variables that its instructions name
 
     @property
     def name(self) -> str:
@@ -142,3 +141,12 @@ class Module:
     variables: list[Variable] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
     shared_names: list[tuple[int, int, str]] = field(default_factory=list)  # start, end, name: from comments
+    mentions: dict[str, set[str]] = field(default_factory=dict)  # the words of each entry and function
+
+    def variables_of(self, entry: Entry) -> list[Variable]:
+        """As ptxas does, leave out the shared memory that neither the entry nor its callees name."""
+        reached, fresh = set(), {entry.symbol}
+        while fresh:
+            reached |= fresh
+            fresh = {word for symbol in fresh for word in self.mentions.get(symbol, ())} - reached
+        return [v for v in self.variables if v.space != "shared" or v.symbol in reached] + entry.variables

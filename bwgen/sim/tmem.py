@@ -18,6 +18,10 @@ from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import WORD, Array
 
 LANES, COLUMNS = 128, 512
+# The PTX ISA gives no alignment of columns, yet a GPU stops on a "misaligned address". These are the least
+# that CUTLASS and Triton keep to (triton-lang/triton#6205 and #10321).
+MATRIX_ALIGN = 4  # of D, of A, and of what tcgen05.cp fills
+SIDE_ALIGN = 2  # of scales and sparsity metadata
 _BAND = 16  # lanes in one cell of the shadow: no instruction works on a finer division
 
 
@@ -64,6 +68,7 @@ class TensorMemory:
         self.relinquished: tuple[Site, str] | None = None
         self.sleepers: list[Strand] = []
         self.chain: tuple[Access, int] | None = None  # the last MMA and its columns, until more touches them
+        self.wrong: Array | None = None  # all bits are set in a sum that lost the sign of a scale
 
     def retire(self) -> None:
         for first, (count, site, who) in self.allocations.items():
@@ -71,9 +76,12 @@ class TensorMemory:
             raise Fault("leak", message).at(site, who)
         self.cta.gpu.spares.give(self.data, self.undefined)
 
-    def touch(self, warp: Warp, address: int, cells: Pattern, access: Access) -> None:
-        """Check and record an access."""
+    def touch(self, warp: Warp, address: int, cells: Pattern, access: Access, align: int) -> None:
+        """Check and record an access, whose first column must be a multiple of `align`."""
         lane, column = divmod(address, 1 << 16)
+        if column % align:
+            place = f"column {column} of {self.region.name} is not on {align} columns"
+            raise Fault("bounds", f"the {access.effect.noun} is misaligned: {place}")
         if lane + cells.lanes > LANES or lane % _BAND:
             raise Fault(
                 "bounds", f"the {access.effect.noun} spans {cells.lanes} lanes, and starts at lane {lane}"
@@ -113,6 +121,18 @@ class TensorMemory:
         lane, column = divmod(address, 1 << 16)
         return self._at(self.data, lane, column, cells), self._at(self.undefined, lane, column, cells)
 
+    def load(self, address: int, cells: Pattern) -> tuple[Array, Array]:
+        """As `read`, for registers, where a wrong sum is as bad as an undefined one."""
+        words, undefined = self.read(address, cells)
+        if self.wrong is not None:
+            undefined = undefined | self._at(self.wrong, address >> 16, address & 0xFFFF, cells)
+        return words, undefined
+
+    def spoil(self, address: int, cells: Pattern, chosen: Array) -> None:
+        if self.wrong is None:
+            self.wrong = np.zeros_like(self.data)
+        self.wrong.ravel()[(address >> 16) * COLUMNS + (address & 0xFFFF) + cells.index[chosen]] = WORD
+
     def require(self, address: int, cells: Pattern, use: str, bits: Any = WORD) -> Array:
         """The words, of which those bits must have been written."""
         words, undefined = self.read(address, cells)
@@ -122,14 +142,18 @@ class TensorMemory:
                 lane * COLUMNS + column + int(cells.index[(undefined & bits) != 0][0]), COLUMNS
             )
             place = f"lane {lane}, column {column} of {self.region.name}"
-            raise Fault("uninitialized", f"uninitialised data reaches {use}, from {place}")
+            fault = Fault("uninitialized", f"uninitialised data reaches {use}, from {place}")
+            self.cta.gpu.findings.unwritten(fault)
         return words
 
     def write(self, address: int, cells: Pattern, words: Array, undefined: Array | int | None) -> None:
-        """With None, what is undefined stays so."""
+        """With None, what is undefined or wrong stays so."""
         lane, column = divmod(address, 1 << 16)
-        for memory, values in ((self.data, words), (self.undefined, undefined)):
-            if values is not None and cells.dense:
+        wrong = None if undefined is None else 0
+        for memory, values in ((self.data, words), (self.undefined, undefined), (self.wrong, wrong)):
+            if memory is None or values is None:
+                continue
+            if cells.dense:
                 self._at(memory, lane, column, cells)[...] = values
-            elif values is not None:
+            else:
                 memory.ravel()[lane * COLUMNS + column :][cells.index] = values

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bwgen.sim.faults import Fault
 from bwgen.sim.syntax import type_bits
 from bwgen.sim.tokens import Real
 
@@ -72,6 +73,9 @@ class Poisoned:
     origin: str
 
     __array_ufunc__ = None  # so that arithmetic raises TypeError, which sends an instruction the slow way
+
+    def reaching(self, use: str) -> Fault:
+        return Fault("uninitialized", f"{use} depends on {self.origin}, which nothing has written")
 
 
 def poison(value: Value, bits: Value, width: int, origin: str) -> Value:

@@ -46,6 +46,20 @@ def test_an_entry_is_charged_only_for_the_shared_variables_that_it_uses():
         stored(LARGE, shared_bytes=232_448 - 1024)
 
 
+CALLEES = """
+.func (.param .b32 result) inner(.param .b32 x);
+.func unused() { .shared .b8 own[4096]; ret; }
+.func outer() { .shared .b8 local[512]; st.shared.u8 [local], 0; call.uni (r), inner, (x); ret; }
+.func (.param .b32 result) inner(.param .b32 x) { st.shared.u8 [_ZN3ops5spareE], 0; call outer; ret; }
+"""
+
+
+def test_an_entry_is_charged_for_the_shared_variables_of_what_it_calls():
+    ptx = edited(MODULE, f".visible .entry {SMALL}", f"{CALLEES}.visible .entry {SMALL}")
+    with pytest.raises(sim.Fault, match=f"needs {232_448 + 1024 + 512 + 16} bytes"):
+        sim.launch(edited(ptx, "%r, 1;", "%r, 1; ret; call outer;"), shared_bytes=232_448, entry=SMALL)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [(LARGE, 2), ("ops::fill<2>", 2), ("void ops::fill< 1 >(unsigned int *)", 1), ("clear", 3)],

@@ -126,6 +126,21 @@ def test_a_wait_for_a_later_commit_does_not_show_that_an_earlier_one_has_arrived
     assert [note.code for note in gemm(ptx, steps=1)[1]] == ([] if waits else ["commit-wait"])
 
 
+def test_a_load_of_whole_words_may_start_at_any_column():
+    one_column = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r10}, [%r9 + 3]; tcgen05.wait::ld"
+    assert (gemm(edited(BLACKWELL, "tcgen05.wait::ld", one_column))[0][:, 0] == 1.5 * PRODUCT[:, 3]).all()
+
+
+def test_lanes_from_128_in_the_second_cta_of_a_pair_are_its_own_and_a_note():
+    offset = "mov.u32 %r20, %cluster_ctarank; mad.lo.u32 %r9, %r20, 128 << 16, %r9;"
+    ptx = edited(BLACKWELL, "tcgen05.ld.", f"{offset} tcgen05.ld.")
+    ptx = edited(ptx, "%t, 32, %data;", "%t, 32, %data; mad.wide.u32 %d0, %r20, 4096, %d0;")
+    d = np.zeros((2, 128, 8), np.float32)
+    report = sim.launch(ptx, [A, B, d, np.uint32(1)], grid=2, cluster=2, shared_bytes=4376)
+    assert (d == 1.5 * PRODUCT).all()
+    assert [note.code for note in report.notes] == ["pair-lanes"]
+
+
 BROKEN = {
     "no proxy fence": (without(BLACKWELL, "proxy"), "race", "fence.proxy.async"),
     "no commit": (without(BLACKWELL, "commit"), "deadlock", "lacks 1 of its 1 arrivals"),
@@ -140,6 +155,30 @@ BROKEN = {
     "stale sums": (edited(BLACKWELL, "0x8020010, 0;", "0x8020010, 1;"), "uninitialized", "accumulator"),
     "another warp's lanes": (edited(BLACKWELL, "%w, 32 << 16", "1, 32 << 16"), "illegal", "can reach only"),
     "past the allocation": (edited(BLACKWELL, "}, [%r9]", "}, [%r9 + 28]"), "bounds", "allocated"),
+    "D off 4 columns": (edited(BLACKWELL, "f16 [%r8]", "f16 [%r8 + 2]"), "bounds", "not on 4 columns"),
+    "A off 4 columns": (edited(BLACKWELL, "0x400800800040", "[%r8 + 10]"), "bounds", "not on 4 columns"),
+    "a copy off 4 columns": (
+        edited(
+            BLACKWELL, "// after barrier", "@%p0 tcgen05.cp.cta_group::1.128x128b [%r8 + 9], 0x400800800040;"
+        ),
+        "bounds",
+        "the tcgen05.cp is misaligned",
+    ),
+    "halves at an odd column": (
+        edited(BLACKWELL, "// loaded", "tcgen05.st.sync.aligned.32x32b.x1.unpack::16b.b32 [%r9 + 9], {%t};"),
+        "bounds",
+        "not on 2 columns",
+    ),
+    "halves at an odd offset": (
+        edited(BLACKWELL, "// loaded", "tcgen05.st.sync.aligned.16x32bx2.x1.unpack::16b.b32 [%r9], 1, {%t};"),
+        "bounds",
+        "not on 2 columns",
+    ),
+    "lanes from 128 alone": (
+        edited(BLACKWELL, "}, [%r9]", "}, [%r9 + (128 << 16)]"),
+        "illegal",
+        "reach only",
+    ),
     "M of 96": (edited(BLACKWELL, "0x8020010", "0x6020010"), "illegal", "M is 96"),
     "reserved bit": (edited(BLACKWELL, "0x8020010", "0x8020050"), "illegal", "reserved"),
     "no such swizzle": (edited(BLACKWELL, "0x400800800040", "0x6000400800800040"), "illegal", "swizzle"),

@@ -16,5 +16,6 @@ from bwgen.sim.instructions import (  # noqa: F401
     tensor_copies,
     tensor_memory,
     tensor_mma,
+    warp_mma,
     wgmma,
 )

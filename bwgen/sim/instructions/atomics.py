@@ -55,10 +55,9 @@ def apply(region: Region, offsets: Array, update: Callable[..., Array], operands
     """Update the memory one lane after another, as far as order matters, and give the old bytes."""
     size = operands[0].shape[1]
     rows, memory = offsets // size, region.data.reshape(-1, size)
-    if region.undefined is not None and region.undefined.reshape(-1, size)[rows].any():
-        raise Fault(
-            "uninitialized", f"an atomic update reads {region.describe(int(offsets[0]))} before any write"
-        )
+    if region.cta and region.undefined is not None and region.undefined.reshape(-1, size)[rows].any():
+        message = f"an atomic update reads {region.describe(int(offsets[0]))} before any write"
+        region.cta.gpu.findings.unwritten(Fault("uninitialized", message))
     old = np.empty_like(operands[0])
     distinct = len(set(rows.tolist())) == len(rows)
     for turn in [slice(None)] if distinct else [slice(lane, lane + 1) for lane in range(len(rows))]:
@@ -82,7 +81,7 @@ def _atomic(d: Decoding) -> Step:
 
     def step(s: Strand, r: list[Value]) -> int | None:
         warp, old, changed = s.warp, np.zeros((32, moved.size), np.uint8), False
-        data = [moved.to_bytes([s.defined(r[x], "an atomic update") for x in slots])[0] for slots in sources]
+        data = [moved.to_bytes([s.datum(r[x], "an atomic update") for x in slots])[0] for slots in sources]
         for region, offsets, mask in locate_lanes(s, r, pointer, moved.size, "atomic update", s.active):
             lanes = flags_of(mask)
             if returns:

@@ -101,9 +101,6 @@ class NamedBarriers:
                 f"barrier {number} counts {current.threads or everyone} threads, then {threads or everyone}"
             )
             raise Fault("illegal", message).at(first_site, first.name)
-        if warp in current.arrived:
-            message = f"{warp.name} arrives twice at barrier {number} before the others have come"
-            raise Fault("race", message).at(current.arrived[warp], warp.name)
         current.arrived[warp] = site
         current.votes += votes.bit_count()
         current.voters += warp.lanes.bit_count()
@@ -147,6 +144,11 @@ def _named_barrier(d: Decoding) -> Step:
             votes = 0 if predicate is None else s.defined(r[predicate], "a vote") & s.active
             return warp.cta.unit(NamedBarriers).arrive(warp, site, index, threads, votes)
 
+        last = warp.cta.unit(NamedBarriers).rounds.get(index)
+        if s.ticket is None and last and warp in last.arrived:
+            message = f"{warp.name} arrives twice at barrier {index} before the others have come"
+            warp.gpu.findings.race(Fault("race", message).at(last.arrived[warp], warp.name))
+            return s.block(lambda: last.explain(f"barrier {index}", warp.cta.running), last.sleepers, 2)
         if (reduction and s.ticket is None and s.lacks()) or not _converge(s, index, ALL_LANES, arrive):
             return BLOCK
         current: Round = s.ticket

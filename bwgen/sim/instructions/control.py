@@ -97,8 +97,6 @@ class RegisterPool:
     def __init__(self, cta: Cta) -> None:
         directives, warps = cta.gpu.program.entry.directives, cta.gpu.grid.warps
         bound = directives.get("reqntid") or directives.get("maxntid")
-        if not (bound or directives.get("maxnreg")):
-            raise Fault("illegal", "setmaxnreg needs a register limit: .maxnreg, .maxntid or .reqntid")
         threads = max(
             1,
             -(-prod(bound or cta.gpu.grid.block) // 128)
@@ -123,6 +121,10 @@ def _setmaxnreg(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> int | None:
         if s.lacks():
             return BLOCK
+        if not any(map(s.warp.gpu.program.entry.directives.get, ("maxnreg", "maxntid", "reqntid"))):
+            message = "ptxas ignores setmaxnreg in a kernel with no .maxnreg, .maxntid or .reqntid"
+            s.warp.gpu.report.note("register-limit", message, (d.site, s.warp.name))
+            return None
         pool, index = s.warp.cta.unit(RegisterPool), s.warp.index
         held, others = pool.held[index], pool.requests.setdefault((index // 4, pool.turns[index]), count)
         if others != count:

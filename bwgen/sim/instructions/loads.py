@@ -170,9 +170,8 @@ def write(
     rows, memory = offsets // size, region.data.reshape(-1, size)
     if region.undefined is None and undefined is not None and undefined.any():
         place = region.describe(int(offsets[undefined.any(axis=1)][0]))
-        raise Fault(
-            "uninitialized", f"the value stored to {place} depends on {origin}, which nothing has written"
-        )
+        message = f"the value stored to {place} depends on {origin}, which nothing has written"
+        s.warp.gpu.findings.unwritten(Fault("uninitialized", message))
 
     def unchanged(_: int) -> bool:
         return bool((memory[rows] == data).all())

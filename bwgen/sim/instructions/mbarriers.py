@@ -13,7 +13,7 @@ from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.fences import observe_relaxed, release_clock, scope_of
 from bwgen.sim.machine import Cta, Strand
 from bwgen.sim.mbarrier import Barrier, barrier_at, barrier_place
-from bwgen.sim.ordering import ARRIVAL, BARRIER_INIT, BARRIER_INVAL, WAIT
+from bwgen.sim.ordering import ARRIVAL, BARRIER_INIT, BARRIER_INVAL, JOINT_ARRIVAL, WAIT
 from bwgen.sim.syntax import SINK, Name, Not, Operand
 from bwgen.sim.values import ALL_LANES, Value, blend, lanes_of
 
@@ -52,7 +52,7 @@ def _init(d: Decoding) -> Step:
             cta, offset = _own(s, r, pointer, lane, "mbarrier.init")
             access = s.warp.access(BARRIER_INIT, site)
             touch(s.warp, cta.shared, np.array([offset]), 8, access)
-            cta.barriers[offset] = Barrier(cta, offset, s.at(r[slot], lane), access)
+            cta.barriers.setdefault(offset, Barrier(cta, offset)).initialise(s.at(r[slot], lane), access)
 
     return step
 
@@ -85,9 +85,15 @@ def _signal(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> None:
         warp, states = s.warp, 0
         warp.lane_order.release(s.active)
-        access, clock = warp.access(ARRIVAL, site), release_clock(warp, scope) if relaxed else warp.clock
-        for lane, mask in lane_groups(s, r, pointer.slot, slot):
-            barrier, threads = barrier_at(*barrier_place(s, r, pointer, lane)), mask.bit_count()
+        groups = [
+            (lane, mask, barrier_at(*barrier_place(s, r, pointer, lane)))
+            for lane, mask in lane_groups(s, r, pointer.slot, slot)
+        ]
+        joint = len({barrier.cta for *_, barrier in groups}) > 1
+        access = warp.access(JOINT_ARRIVAL if joint else ARRIVAL, site)
+        clock = release_clock(warp, scope) if relaxed else warp.clock
+        for lane, mask, barrier in groups:
+            threads = mask.bit_count()
             barrier.admit(access, warp)
             amount = s.at(r[slot], lane) * threads
             arrivals = 0 if not arrives else threads if expects else amount
@@ -139,7 +145,7 @@ def _wait(d: Decoding) -> Step:
             barrier = barrier_at(*_own(s, r, pointer, lane, "a wait"))
             barrier.admit(access, warp)
             parity = s.at(r[slot], lane, "a parity") & 1
-            if barrier.phase & 1 == parity:
+            if barrier.phase & 1 == parity and warp not in barrier.excused:
                 closed = barrier, parity
                 continue
             passed |= mask

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from bwgen.sim.clocks import ORDER, VISIBLE, Clock
-from bwgen.sim.faults import Fault, Site
+from bwgen.sim.faults import Site
 from bwgen.sim.machine import Task, Warp
 from bwgen.sim.mbarrier import Barrier
 from bwgen.sim.ordering import Access, Effect
@@ -60,10 +60,8 @@ def later(warp: Warp, access: Access, task: Callable[[], None], queue: deque[Tas
     """Leave a task to the scheduler. A fault in it is laid at the statement that issued it."""
 
     def run() -> None:
-        try:
+        with warp.gpu.findings.at(access.site, access.who):
             task()
-        except Fault as fault:
-            raise fault.at(access.site, access.who) from None
 
     warp.gpu.complete_later(run, queue)
 

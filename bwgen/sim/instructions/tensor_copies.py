@@ -41,7 +41,8 @@ def _tiling(s: Strand, r: list[Value], pointer: Pointer, lane: int, rank: int) -
     for write in region.shadow.last_writes(offset // 16 + _MAP_CELLS) if region.shadow else ():
         if not write.known(s.warp.clock, MAP_ACQUIRED):
             message = "the tensor map was written on the device, and needs fence.proxy.tensormap::generic"
-            raise Fault("race", f"{message}: a release, then an acquire").at(write.site, write.who)
+            fault = Fault("race", f"{message}: a release, then an acquire")
+            s.warp.gpu.findings.race(fault.at(write.site, write.who))
     tiling = tensormaps.decode(region.data[offset : offset + 128].tobytes())
     if len(tiling.dims) != rank:
         raise Fault("illegal", f"a {rank}-D copy is given a tensor map of rank {len(tiling.dims)}")

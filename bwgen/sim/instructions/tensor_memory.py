@@ -10,7 +10,7 @@ from bwgen.sim import alu, layouts
 from bwgen.sim.accesses import check_against, locate
 from bwgen.sim.clocks import FENCED, ORDER
 from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, elements, family
-from bwgen.sim.faults import Fault
+from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import MAX_SHARED_BYTES
 from bwgen.sim.instructions.loads import write
 from bwgen.sim.instructions.queues import Queue
@@ -18,7 +18,7 @@ from bwgen.sim.machine import Cluster, Cta, Strand, wake_all
 from bwgen.sim.ordering import STORE, TMEM_FREE, TMEM_LOAD, TMEM_STORE, Access
 from bwgen.sim.syntax import Operand
 from bwgen.sim.tmem import COLUMNS, LANES, Pattern, TensorMemory, pattern
-from bwgen.sim.values import ALL_LANES, WORD, Array, Value, poison, stack
+from bwgen.sim.values import WORD, Array, Value, poison, stack
 
 
 class Loads(Queue):
@@ -32,13 +32,6 @@ class Stores(Queue):
 def cta_group(d: Decoding) -> int:
     d.require_target("sm_100a", "sm_100f", "sm_103a", "sm_103f")
     return int(d.pick("cta_group::1", "cta_group::2")[-1])
-
-
-def _gathering(s: Strand) -> bool:
-    """Whether the strand must wait for the rest of its warp."""
-    if s.active != ALL_LANES and not s.lacks():
-        raise Fault("illegal", "this tcgen05 instruction needs all 32 lanes of the warp")
-    return s.active != ALL_LANES
 
 
 class Pairings:
@@ -99,7 +92,7 @@ def _alloc(d: Decoding) -> Step:
     pointer, slot = d.address(address, d.space()), d.source(columns)
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         warp, cta, pairings = s.warp, s.warp.cta, s.warp.cluster.unit(Pairings)
         if s.ticket is None:
@@ -145,7 +138,7 @@ def _dealloc(d: Decoding) -> Step:
     address, slot = map(d.source, d.take(2))
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         warp, cta, pairings = s.warp, s.warp.cta, s.warp.cluster.unit(Pairings)
         if s.ticket is None:
@@ -178,7 +171,7 @@ def _relinquish(d: Decoding) -> Step:
     site = d.site
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         s.warp.cta.unit(TensorMemory).relinquished = site, s.warp.name
         return None
@@ -209,15 +202,23 @@ def _shape(d: Decoding, packing: str, registers: Operand, rest: tuple[Operand, .
         raise Fault(
             "illegal", f"`{d.spelling}` moves {count} registers, and is given {len(elements(registers))}"
         )
+    if packed and split % 2:
+        raise Fault("bounds", f"the second half is misaligned: its offset, {split}, is not on 2 columns")
     return pattern(_access_cells, shape, repeats, packed, split), packed
 
 
-def _own_quarter(s: Strand, r: list[Value], pointer: Pointer, cells: Pattern) -> int:
+def _own_quarter(s: Strand, r: list[Value], pointer: Pointer, cells: Pattern, site: Site) -> int:
     """The address as the hardware takes it: a warp reaches one quarter of the lanes, whatever it asks for."""
     lane, column = divmod(
         s.uniform(r[pointer.slot], "a tensor-memory address") + pointer.offset & WORD, 1 << 16
     )
     quarter = s.warp.index % 4
+    if s.warp.cta.rank & 1 and lane // 32 == quarter + LANES // 32:
+        message = (
+            f"the second CTA of a pair numbers its lanes from {LANES}, and the ISA has only 0 to {LANES - 1}"
+        )
+        s.warp.gpu.report.note("pair-lanes", message, (site, s.warp.name))
+        lane -= LANES
     if lane // 32 not in (0, quarter) or lane % 32 + cells.lanes > 32:
         raise Fault(
             "illegal",
@@ -234,14 +235,14 @@ def _load(d: Decoding) -> Step:
     targets, pointer, site = d.targets(destination), d.address(address), d.site
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         warp, memory = s.warp, s.warp.cta.unit(TensorMemory)
-        at = _own_quarter(s, r, pointer, cells)
+        at = _own_quarter(s, r, pointer, cells, site)
         (access,) = warp.unit(Loads).issue(site, TMEM_LOAD)
         access.issue = warp.access(TMEM_LOAD, site)
-        memory.touch(warp, at, cells, access)
-        words, undefined = (a[0] & 0xFFFF | a[1] << 16 if packed else a for a in memory.read(at, cells))
+        memory.touch(warp, at, cells, access, align=1 + packed)
+        words, undefined = (a[0] & 0xFFFF | a[1] << 16 if packed else a for a in memory.load(at, cells))
         values: list[Value] = list(words)
         if undefined.any():
             origin = f"{memory.region.name} near column {at & 0xFFFF} (read at line {site.line})"
@@ -286,11 +287,11 @@ def _store(d: Decoding) -> Step:
     sources, pointer, site = d.sources(operand), d.address(address), d.site
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         warp, memory = s.warp, s.warp.cta.unit(TensorMemory)
-        at = _own_quarter(s, r, pointer, cells)
-        memory.touch(warp, at, cells, *warp.unit(Stores).issue(site, TMEM_STORE))
+        at = _own_quarter(s, r, pointer, cells, site)
+        memory.touch(warp, at, cells, warp.unit(Stores).issue(site, TMEM_STORE)[0], align=1 + packed)
         words, undefined = stack([r[slot] for slot in sources], np.uint32)
         if packed:  # the upper half of each cell is left undefined
             memory.write(
@@ -311,7 +312,7 @@ def _wait(d: Decoding) -> Step:
     kind = Loads if d.instruction.opcode[1] == "wait::ld" else Stores
 
     def step(s: Strand, r: list[Value]) -> int | None:
-        if _gathering(s):
+        if s.lacks_whole_warp():
             return BLOCK
         queue: Queue = s.warp.unit(kind)
         s.warp.clock.learn(queue.column, queue.issued)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bwgen.isa.descriptors import INSTRUCTION_DESCRIPTORS, SMEM_DESCRIPTOR
-from bwgen.isa.formats import BF16, E8M0, F16, F32, I32
+from bwgen.isa.formats import BF16, E4M3, E8M0, F16, F32, I32
 from bwgen.sim import layouts
 from bwgen.sim.clocks import FENCED
 from bwgen.sim.decoding import Decoding, Pointer, Step, family
@@ -22,7 +22,7 @@ from bwgen.sim.mbarrier import barrier_at, barrier_place
 from bwgen.sim.ordering import COMMIT, MMA_OPERAND, MMA_RESULT, TENSOR_READ, TMEM_COPY, Access
 from bwgen.sim.sums import multiply_accumulate
 from bwgen.sim.syntax import Address
-from bwgen.sim.tmem import Pattern, TensorMemory, pattern
+from bwgen.sim.tmem import MATRIX_ALIGN, SIDE_ALIGN, Pattern, TensorMemory, pattern
 from bwgen.sim.values import WORD, Array, Value, lanes_of
 
 _SLOT_BITS = {"f16": 16, "tf32": 32, "f8f6f4": 8, "i8": 8, "mxf8f6f4": 8, "mxf4": 4, "mxf4nvf4": 4}
@@ -139,8 +139,8 @@ class Reader:
     form: Form
     shape: Shape
 
-    def words(self, address: int, cells: Pattern, name: str, bits: Any = WORD) -> Array:
-        self.memory.touch(self.warp, address, cells, self.access)
+    def words(self, address: int, cells: Pattern, name: str, align: int, bits: Any = WORD) -> Array:
+        self.memory.touch(self.warp, address, cells, self.access, align)
         return self.memory.require(address, cells, f"the operand {name}", bits)
 
     def agreed(self, copies: Array, name: str) -> Array:
@@ -151,12 +151,14 @@ class Reader:
         return copies[0]  # type: ignore[no-any-return]
 
     def a(self, address: int) -> Array:
-        copies = self.words(address, pattern(layouts.a_cells, self.form.group, self.shape.m), "A")
+        copies = self.words(
+            address, pattern(layouts.a_cells, self.form.group, self.shape.m), "A", MATRIX_ALIGN
+        )
         return layouts.unpack_words(self.agreed(copies, "A"), self.shape.a.bits, self.shape.a.slot_bits)
 
     def selected(self, address: int) -> Array:
         key = self.shape.a.slot_bits, self.shape.fields.get("selector", 0)
-        words = self.words(address, pattern(_metadata_cells, *key), "metadata")
+        words = self.words(address, pattern(_metadata_cells, *key), "metadata", SIDE_ALIGN)
         return selected_k(words >> layouts.metadata_fields(*key).shift & 15, key[0])
 
     def scales(self, address: int, side: str) -> Array:
@@ -167,7 +169,7 @@ class Reader:
         else:
             cells = pattern(layouts.b_scale_cells, form.group, shape.m, shape.n)
         name, used = f"SF{side.upper()}", (1 << 8 * form.scales) - 1 << 8 * first
-        words = self.words(address & WORD >> 2, cells, name, used)
+        words = self.words(address & WORD >> 2, cells, name, SIDE_ALIGN, used)
         return self.agreed(layouts.scale_bytes(words, first, form.scales), name)
 
 
@@ -231,6 +233,8 @@ def _mma(d: Decoding) -> Step:
             _accumulate(
                 reader, address, result, a, b, bool(accumulates), disabled, scale_d=scale_d, **options
             )
+            if shape.options.get("scale_type") is E4M3:
+                _drop_signs(reader, address, a, b, **options)
         warp.trace("mma", site, lambda: f"column {address & 0xFFFF}")
 
     def step(s: Strand, r: list[Value]) -> None:
@@ -238,6 +242,32 @@ def _mma(d: Decoding) -> Step:
             issue(s, r, lane)
 
     return step
+
+
+def _drop_signs(
+    reader: Reader, address: int, a: Array, b: Array, a_scales: Array, b_scales: Array, **_: Array
+) -> None:
+    """The tensor core ignores a scale's sign. Padding may hold anything, so only using the sum is a fault."""
+    shape, warp = reader.shape, reader.warp
+    for name, sides in (("A", ((a, a_scales), (b, b_scales))), ("B", ((b, b_scales), (a, a_scales)))):
+        scales = sides[0][1]
+        negative = (scales > 0x80) & (scales < 0xFF)  # zero and NaN lose nothing
+        if not negative.any():
+            continue
+        ours, theirs = ((codes & 7).reshape(*x.shape, -1).any(axis=2) for codes, x in sides)
+        negative &= ours & theirs.any(axis=0)  # nor does a block of e2m1 zeros, on either side
+        if not negative.any():
+            continue
+        cells = pattern(layouts.accumulator_cells, reader.form.group, shape.m, shape.n)
+        reader.memory.spoil(address, cells, negative @ theirs.T if name == "A" else theirs @ negative.T)
+        row, block = np.argwhere(negative)[0]
+        message = (
+            "a result depends on a negative e4m3 block scale, whose sign the tensor cores ignore\n"
+            f"  the first such scale is {scales[row, block]:#x}, in row {row} of this MMA's {name}; "
+            "move the sign to the block's elements"
+        )
+        findings = warp.gpu.findings
+        findings.lost_sign = findings.lost_sign or Fault("illegal", message).at(reader.access.site, warp.name)
 
 
 def _accumulate(
@@ -255,7 +285,7 @@ def _accumulate(
     if adds and not any(disabled) and memory.continues(access):
         sums = multiply_accumulate(a, b, memory.words(address, cells), **shape.options, **options)
         return memory.write(address, cells, sums, None)
-    memory.touch(reader.warp, address, cells, access)
+    memory.touch(reader.warp, address, cells, access, MATRIX_ALIGN)
     used = 0xFFFF if shape.options["d_type"] is F16 else WORD
     if not any(disabled):
         c = (
@@ -302,7 +332,7 @@ def _copy(d: Decoding) -> Step:
                 data, undefined = (
                     (layouts.decompress(x, bits) if bits < 8 else x).view(np.uint32) for x in both
                 )
-                cta.unit(TensorMemory).touch(warp, address, cells, written)
+                cta.unit(TensorMemory).touch(warp, address, cells, written, MATRIX_ALIGN)
                 cta.unit(TensorMemory).write(address, cells, data, undefined)
             warp.trace("copy", site, f"column {address & 0xFFFF}".__str__)
 

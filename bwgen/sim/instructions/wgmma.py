@@ -105,7 +105,7 @@ def watching(step: Step, d: Decoding) -> Step:
                 break
             if not (writes.isdisjoint(form.slots) and (reads & form.slots) <= form.inputs):
                 message = "a register is touched under a wgmma, before wgmma.commit_group and wait_group"
-                raise Fault("race", message).at(form.site, s.warp.name)
+                s.warp.gpu.findings.race(Fault("race", message).at(form.site, s.warp.name), reads_early=True)
         flights.touched.update(names)
         return step(s, r)
 
@@ -205,24 +205,25 @@ def _mma(d: Decoding) -> Step:
 
 
 def _check_registers(flights: Flights, form: Form, previous: Product | None) -> None:
-    who = flights.warp.name
+    who, race = flights.warp.name, flights.warp.gpu.findings.race
     if not flights.fenced:
-        raise Fault("race", "no wgmma.fence comes before this warp's first wgmma")
+        race(Fault("race", "no wgmma.fence comes before this warp's first wgmma"))
     if flights.touched and not form.slots.isdisjoint(flights.touched):
         site = flights.touched[min(form.slots.intersection(flights.touched))]
         message = "no wgmma.fence comes between an access to a register and the wgmma that uses it"
-        if not site.text.startswith("mov"):  # compilers move copies past the fence, and ptxas moves them back
-            raise Fault("race", message).at(site, who)
-        flights.warp.gpu.report.note("wgmma-fence", message, (site, who), (form.site, who))
+        if site.text.startswith("mov"):  # compilers move copies past the fence, and ptxas moves them back
+            flights.warp.gpu.report.note("wgmma-fence", message, (site, who), (form.site, who))
+        else:
+            race(Fault("race", message).at(site, who))
     for other in flights.latest.values():
         chained = other is previous and other.form.b.rows == form.b.rows
         if not (form.inputs if chained else form.slots).isdisjoint(other.form.sums):
             message = "two wgmmas in flight share registers, and are not a chain on one accumulator"
-            raise Fault("race", message).at(other.form.site, who)
+            race(Fault("race", message).at(other.form.site, who), reads_early=True)
 
 
 def _gather(s: Strand, r: list[Value], slots: tuple[int, ...] | list[int]) -> Array | None:
-    return stack([s.defined(r[slot], "a wgmma") for slot in slots], np.uint32)[0] if slots else None
+    return stack([s.datum(r[slot], "a wgmma") for slot in slots], np.uint32)[0] if slots else None
 
 
 def _multiply(warp: Warp, group: Warpgroup, product: Product) -> None:

@@ -73,6 +73,23 @@ def multiply_accumulate(
     return d[:, :n]
 
 
+def warp_sums(
+    a: Array, b: Array, c: Array, a_type: Format, b_type: Format, d_type: Format, saturate: bool = False
+) -> Array:
+    """One `mma.sync`. It has no unit for fp8: ptxas widens to f16, sums in two steps, and adds c last."""
+    if not d_type.is_float or a_type.bits > 8:
+        return multiply_accumulate(
+            a, b, c, unit="wmma", a_type=a_type, b_type=b_type, d_type=d_type, saturate=saturate
+        )
+    a, b = (_values(t)[x].astype(np.float16).view(np.uint16) for x, t in ((a, a_type), (b, b_type)))
+    first = np.arange(a.shape[1]) % 4 < 2
+    sums = warp_sums(a[:, first], b[:, first], np.zeros_like(c), F16, F16, d_type)
+    sums = warp_sums(a[:, ~first], b[:, ~first], sums, F16, F16, d_type)
+    word = np.dtype(f"u{d_type.bits // 8}")
+    total = sums.astype(word).view(d_type.dtype_name) + c.astype(word).view(d_type.dtype_name)
+    return np.where(np.isnan(total), np.iinfo(word).max >> 1, total.view(word)).astype(np.uint32)
+
+
 @cache
 def _rule(unit: str, input_bits: int, d_type: Format, grouped: bool) -> Rule:
     if grouped:
