@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +10,21 @@ import numpy as np
 from bwgen.diagnostics import suggest
 from bwgen.formats.arrays import (
     Array,
+    array_of,
     bad_argument,
     blocks_of,
     checked,
     converted,
+    divided,
     dtype_name,
+    first_of,
+    is_readable,
     library_of,
     padded,
-    table,
+    stored,
     viewed,
 )
-from bwgen.formats.packing import pack
+from bwgen.formats.packing import packed_codes
 from bwgen.isa.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, Format
 
 _ELEMENTS = {
@@ -31,7 +35,8 @@ _ELEMENTS = {
     "mxfp8_e5m2": E5M2,
     "mxfp6_e2m3": E2M3,
 }
-_NAN = {E8M0: 0xFF, E4M3: 0x7F}
+_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e3m2": 28.0, "e2m3": 7.5, "e2m1": 6.0}
+_NAN = {"e8m0": 0xFF, "e4m3": 0x7F}
 
 
 class Quantized(NamedTuple):
@@ -42,35 +47,36 @@ class Quantized(NamedTuple):
 def quantize(x: Array, format: str, *, global_scale: float | Array = 1.0) -> Quantized:
     """Values and scales whose product, times `global_scale`, is close to `x`.
 
-    Elements round to nearest even and saturate. A block that holds Inf or NaN gets a scale of NaN.
+    `global_scale` is a number, or an array that broadcasts to `x` and has a last axis of 1. An array may hold
+    zero where `x` does. Elements round to nearest even and saturate, and no scale is negative. A block that
+    holds Inf or NaN gets a scale of NaN, as does one whose `global_scale` proves wrong inside a graph.
     """
     x = _floats(x, "quantize")
     if format not in _ELEMENTS:
         raise bad_argument(f"there is no format `{format}`", suggest(str(format), _ELEMENTS))
-    if isinstance(global_scale, int | float) and not 0 < global_scale < np.inf:
-        raise bad_argument(f"`global_scale` must be positive and finite, not {global_scale}")
     xp, element, length = library_of(x), _ELEMENTS[format], x.shape[-1]
     block, scale_format = (16, E4M3) if format == "nvfp4" else (32, E8M0)
     count = blocks_of(length, block)
-    blocks = padded(x, count * block).reshape(*x.shape[:-1], count, block) / global_scale
-    finite = xp.isfinite(blocks).all(-1)
-    blocks = xp.where(finite[..., None], blocks, 0)
+    blocks = padded(x, count * block).reshape(*x.shape[:-1], count, block)
+    divisors, usable = _divisors(global_scale, blocks)
+    usable = usable & xp.isfinite(blocks).all(-1)
+    blocks = divided(xp.where(usable[..., None], blocks, 0), divisors)
     largest = xp.amax(xp.abs(blocks), -1)
-    if scale_format == E8M0:  # OCP: the exponent of the largest magnitude, less that of the largest element
-        top = int(np.log2(_magnitudes(element)[-1]))
-        codes = xp.clip((viewed(largest, "int32") >> 23) - top, 0, 254)
+    if scale_format is E8M0:  # OCP: the exponent of the largest magnitude, less that of the largest element
+        exponents = xp.clip(_exponents(largest) - int(math.log2(_LARGEST[element.name])), -127, None)
+        codes, scaled = exponents + 127, blocks * _powers_of_two(-exponents)[..., None]
     else:
-        codes = xp.clip(_nearest(largest / _magnitudes(element)[-1], E4M3), 1, None)
-    scaled = blocks / table(_magnitudes(scale_format), "float32", x)[codes][..., None]
-    scaled = scaled.reshape(*x.shape[:-1], count * block)[..., :length]
+        least = 2.0 ** (E4M3.least_exponent - E4M3.fraction_bits)
+        codes, rounded = _nearest(xp.clip(divided(largest, _LARGEST[element.name]), least, None), E4M3)
+        scaled = divided(blocks, rounded[..., None])
     signs = converted(xp.signbit(scaled), "uint8") << element.bits - 1
-    values = converted(_nearest(xp.abs(scaled), element), "uint8") | signs
-    scales = converted(xp.where(finite, codes, _NAN[scale_format]), "uint8")
-    values = (
-        pack(values, element.name)
-        if xp is not np and element.bits < 8
-        else viewed(values, element.dtype_name)
-    )
+    values = converted(_nearest(xp.abs(scaled), element)[0], "uint8") | signs
+    values = values.reshape(*x.shape[:-1], count * block)
+    if length < count * block:
+        values = padded(stored(values)[..., :length], length)
+    scales = stored(converted(xp.where(usable, codes, _NAN[scale_format.name]), "uint8"))
+    is_packed = xp is not np and element.bits < 8
+    values = packed_codes(values, element) if is_packed else viewed(values, element.dtype_name)
     return Quantized(values, viewed(scales, scale_format.dtype_name))
 
 
@@ -79,8 +85,9 @@ def nvfp4_global_scale(x: Array) -> Array:
     x = _floats(x, "nvfp4_global_scale")
     xp = library_of(x)
     finite = xp.where(xp.isfinite(x), xp.abs(x), 0).reshape(-1)
-    scale = xp.amax(padded(finite, len(finite) + 1)) / (_magnitudes(E2M1)[-1] * _magnitudes(E4M3)[-1])
-    return xp.where(scale > 0, scale, 1)
+    largest = xp.amax(padded(finite, finite.shape[0] + 1), 0, keepdims=True)
+    scale = divided(largest, _LARGEST["e2m1"] * _LARGEST["e4m3"])
+    return xp.where(scale > 0, scale, 1).reshape(())
 
 
 def _floats(x: Array, function: str) -> Array:
@@ -90,16 +97,61 @@ def _floats(x: Array, function: str) -> Array:
     return converted(x, "float32")
 
 
-@cache
-def _magnitudes(format: Format) -> list[float]:
-    """The finite values that are not negative, by their codes."""
-    values = np.arange(1 << format.bits - format.signed, dtype=np.uint8).view(format.dtype_name)
-    return [value for value in values.astype(np.float32).tolist() if value < np.inf]
+def _divisors(global_scale: float | Array, blocks: Array) -> tuple[Array, Array]:
+    """`global_scale` as what to divide the blocks by, and which blocks it can stand for."""
+    is_number = isinstance(global_scale, int | float)
+    if is_number and not 2.0**-150 < global_scale < 2.0**128 - 2.0**103:
+        raise bad_argument(f"`global_scale` must be positive and finite as an f32, not {global_scale}")
+    try:
+        given = array_of(global_scale, "float32", blocks)
+    except (TypeError, ValueError):
+        raise bad_argument(f"`global_scale` takes a number or an array, not {global_scale!r}") from None
+    xp, scales = library_of(blocks), _for_each_block(given, blocks.shape[:-1])
+    positive = (scales > 0) & xp.isfinite(scales)
+    if is_number:
+        return scales, positive
+    usable = positive | ((scales == 0) & (blocks == 0).all(-1))  # a row of zeros has no other magnitude
+    if is_readable(usable) and (index := first_of(~usable)) is not None:
+        value = float(xp.broadcast_to(scales, usable.shape)[index])
+        place = ", ".join([*map(str, index[:-1]), ":"])
+        raise bad_argument(
+            f"`global_scale` must be positive and finite, and for x[{place}] it is {value}",
+            "give 0 only where `x` is all zeros" if value == 0 else "",
+        )
+    return xp.where(positive, scales, 1)[..., None], usable
 
 
-def _nearest(magnitudes: Array, format: Format) -> Array:
-    """The code of the nearest value, or the even one of two."""
-    xp, steps = library_of(magnitudes), np.array(_magnitudes(format))
-    halfway = table(((steps[:-1] + steps[1:]) / 2).tolist(), "float32", magnitudes)
-    below, above = (xp.searchsorted(halfway, magnitudes, side=side) for side in ("left", "right"))
-    return xp.where(below % 2 == 0, below, above)
+def _for_each_block(given: Array, shape: tuple[int, ...]) -> Array:
+    """`global_scale` in a shape that broadcasts to that of the block scales."""
+    scales = given[..., 0] if given.ndim == len(shape) + 1 and given.shape[-1] == 1 else given
+    aligned = zip(scales.shape[::-1], shape[::-1], strict=False)
+    if (
+        scales.ndim > len(shape)
+        or (given.ndim > 0 and given.shape[-1] != 1)
+        or any(own != 1 and own != length for own, length in aligned)
+    ):
+        rows = [*shape[:-1], 1]
+        experts = f", or {[*shape[:-2], 1, 1]} for each matrix" if len(shape) > 2 else ""
+        raise bad_argument(
+            f"a `global_scale` of shape {list(given.shape)} does not broadcast to {rows}",
+            f"give it the shape {rows} for each row{experts}",
+        )
+    return scales
+
+
+def _nearest(magnitudes: Array, format: Format) -> tuple[Array, Array]:
+    """The code of the nearest value, or the even one of two, and that value."""
+    xp = library_of(magnitudes)
+    magnitudes = xp.clip(magnitudes, None, _LARGEST[format.name])
+    exponents = xp.clip(_exponents(magnitudes), format.least_exponent, None)
+    steps = xp.round(magnitudes * _powers_of_two(format.fraction_bits - exponents))
+    codes = (exponents - format.least_exponent << format.fraction_bits) + converted(steps, "int32")
+    return codes, steps * _powers_of_two(exponents - format.fraction_bits)
+
+
+def _exponents(magnitudes: Array) -> Array:
+    return (viewed(magnitudes, "int32") >> 23) - 127
+
+
+def _powers_of_two(exponents: Array) -> Array:
+    return viewed(exponents + 127 << 23, "float32")

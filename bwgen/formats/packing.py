@@ -11,9 +11,11 @@ from bwgen.formats.arrays import (
     format_of,
     library_of,
     padded,
+    refuse,
+    stored,
     viewed,
 )
-from bwgen.isa.formats import FORMATS, Format
+from bwgen.isa.formats import FORMATS, I4, I8, U8, Format
 
 _NARROW = {name: format for name, format in FORMATS.items() if format.bits < 8}
 
@@ -21,15 +23,29 @@ _NARROW = {name: format for name, format in FORMATS.items() if format.bits < 8}
 def pack(elements: Array, format: str | None = None) -> Array:
     """Elements that lie one to a byte, as bytes. Each row is padded with zero bits to a whole byte.
 
-    `format` is needed only when the elements are plain bytes that hold their codes, as in torch.
+    `format` is needed only when the elements are plain bytes, as in torch. Those hold codes, except that
+    int8 holds the values of i4.
     """
     elements = checked(elements, "pack", 1)
     own = format_of(elements)
     narrow = _narrow(format or (own.name if own else dtype_name(elements)))
-    if own not in (narrow, FORMATS["u8"], FORMATS["i8"]):
+    if own not in (narrow, U8, I8):
         raise bad_argument(f"an array of {dtype_name(elements)} does not hold codes of {narrow.name}")
-    codes = viewed(elements, "uint8") & (1 << narrow.bits) - 1
-    return _regrouped(codes, narrow.bits, 8, narrow.bytes_of(codes.shape[-1]))
+    if own != narrow:
+        least = -8 if own == I8 and narrow == I4 else 0
+        most = least + (1 << narrow.bits) - 1
+        refuse(
+            (elements < least) | (elements > most),
+            f"{narrow.name} in an array of {dtype_name(elements)} runs from {least} to {most}",
+            lambda index: f"{list(index)} holds {int(elements[index])}, which does not fit",
+            "give one element to a byte: its code in uint8, or for i4 its value in int8",
+        )
+    return packed_codes(viewed(elements, "uint8") & (1 << narrow.bits) - 1, narrow)
+
+
+def packed_codes(codes: Array, format: Format) -> Array:
+    """`pack`, for uint8 codes that are known to fit."""
+    return _regrouped(codes, format.bits, 8, format.bytes_of(codes.shape[-1]))
 
 
 def unpack(packed: Array, format: str, length: int | None = None) -> Array:
@@ -57,11 +73,14 @@ def _regrouped(fields: Array, bits: int, new_bits: int, length: int) -> Array:
     span = 8 if 4 in (bits, new_bits) else 24  # the least number of bits that both divide
     count, new_count = span // bits, span // new_bits
     groups = blocks_of(fields.shape[-1], count)
-    fields = padded(fields, groups * count)
-    result = padded(fields[..., :0], groups * new_count)
+    leading, columns = fields.shape[:-1], []
+    fields = padded(fields, groups * count).reshape(*leading, groups, count)
     for new in range(new_count):
+        column: Array = 0
         for old in range(count):
-            shift, field = old * bits - new * new_bits, fields[..., old::count]
+            shift, field = old * bits - new * new_bits, fields[..., old]
             if -bits < shift < new_bits:
-                result[..., new::new_count] |= field << shift if shift >= 0 else field >> -shift
-    return result[..., :length] & (1 << new_bits) - 1
+                column = column | (field << shift if shift >= 0 else field >> -shift)
+        columns.append(column)
+    result = library_of(fields).stack(columns, -1).reshape(*leading, groups * new_count)
+    return stored(result)[..., :length] & (1 << new_bits) - 1

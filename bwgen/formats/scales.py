@@ -15,6 +15,7 @@ from bwgen.formats.arrays import (
     dtype_name,
     padded,
     rearranged,
+    stored,
     viewed,
 )
 
@@ -32,7 +33,7 @@ def block_scales(scales: Array) -> Array:
         raise bad_argument(message, "convert them to e8m0 or e4m3; wider scales are passed as they are")
     down, across = blocks_of(scales.shape[-2], 128), blocks_of(scales.shape[-1], 4)
     whole = padded(viewed(scales, "uint8"), down * 128, across * 4)
-    return rearranged(whole, (down, 4, 32, across, 4), _ORDER, down, across, 512).view(scales.dtype)
+    return stored(rearranged(whole, (down, 4, 32, across, 4), _ORDER, down, across, 512)).view(scales.dtype)
 
 
 def unblock_scales(blocked: Array, shape: tuple[int, ...]) -> Array:
@@ -45,4 +46,4 @@ def unblock_scales(blocked: Array, shape: tuple[int, ...]) -> Array:
         raise bad_argument(f"blocked scales of shape {list(shape)} are {needed} single bytes, not {size}")
     blocks = viewed(blocked, "uint8").reshape(*leading, down, across * 512)
     whole = rearranged(blocks, (down, across, 32, 4, 4), _ORDER, down * 128, across * 4)
-    return whole[..., :rows, :count].view(blocked.dtype)
+    return stored(whole)[..., :rows, :count].view(blocked.dtype)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from bwgen.formats.arrays import (
     Array,
+    array_of,
     bad_argument,
     blocks_of,
     checked,
@@ -19,7 +20,7 @@ from bwgen.formats.arrays import (
     library_of,
     padded,
     rearranged,
-    table,
+    refuse,
     viewed,
 )
 
@@ -51,7 +52,7 @@ def compress(a: Array) -> Compressed:
     bits = padded(viewed(a, f"int{format.bits}"), groups * group)
     magnitudes = bits & (1 << format.bits - 1) - 1 if format.is_float else bits  # -0.0 is a zero
     mask = sum(converted(magnitudes[..., i::group] != 0, "int32") << i for i in range(group))
-    codes = table(_CODES[group], "uint8", a)[mask]
+    codes = array_of(_CODES[group], "uint8", a)[mask]
     _check_codes(codes, group)
     kept = group // 2
     pitch = blocks_of(groups * kept * a.itemsize, _ROW_BYTES) * _ROW_BYTES // a.itemsize
@@ -88,14 +89,13 @@ def _positions(codes: Array, group: int) -> list[Array]:
 
 
 def _check_codes(codes: Array, group: int) -> None:
-    if (codes == 0).any():
-        *row, first = library_of(codes).argwhere(codes == 0)[0].tolist()
+    def detail(index: tuple[int, ...]) -> str:
+        *row, first = index
         place = ", ".join([*map(str, row), f"{first * group}:{(first + 1) * group}"])
-        raise bad_argument(
-            f"the array is not {group // 2}:{group} sparse: [{place}] has more than {group // 2} of "
-            f"{group} elements that are not zero",
-            f"prune it first, for instance by keeping the largest {group // 2} of every {group}",
-        )
+        return f"[{place}] has more than {group // 2} of {group} elements that are not zero"
+
+    fix = f"prune it first, for instance by keeping the largest {group // 2} of every {group}"
+    refuse(codes == 0, f"the array is not {group // 2}:{group} sparse", detail, fix)
 
 
 def _image_counts(rows: int, groups: int) -> tuple[int, int]:

@@ -142,6 +142,62 @@ def test_a_block_of_zeros_stays_zero_and_one_that_is_not_finite_gets_a_nan_scale
     np.testing.assert_equal(values.astype(float) * scales.astype(float), [[0, 0], [np.nan] * 2, [np.nan] * 2])
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("shape", [(1,), (3, 1), (3, 1, 1), (3, 3, 1), (3, 3, 1, 1)], ids=str)
+def test_each_row_or_expert_is_quantized_as_it_is_alone_with_its_global_scale(name, shape):
+    x = normal(3, 3, 48 if name == "nvfp4" else 96)  # three of every axis, so that a wrong one broadcasts
+    given = np.geomspace(0.01, 30, np.prod(shape)).reshape(shape)
+    values, scales = formats.quantize(x, name, global_scale=given)
+    for row, scale in np.ndenumerate(np.broadcast_to(given.reshape(shape[:3]), (3, 3, 1))[..., 0]):
+        alone = formats.quantize(x[row], name, global_scale=float(scale))
+        assert (values[row].tobytes(), scales[row].tobytes()) == tuple(each.tobytes() for each in alone)
+
+
+def test_rows_come_back_by_their_own_global_scale_which_is_zero_for_zeros():
+    x = np.array([[600], [6], [0]], np.float32).repeat(48, 1)
+    given = x[:, :1] / 6
+    values, scales = formats.quantize(x, "nvfp4", global_scale=given)
+    assert np.array_equal(values.astype(float) * scales.astype(float).repeat(16, 1) * given, x)
+
+
+@pytest.mark.parametrize("wrong", [0, -2, np.inf, np.nan])
+def test_a_global_scale_that_cannot_give_x_back_is_refused_in_any_form(wrong):
+    for given in (wrong, np.float32(wrong), np.array(wrong), [wrong]):
+        with pytest.raises(ArgumentError, match="positive and finite"):
+            formats.quantize(normal(2, 32), "nvfp4", global_scale=given)
+    with pytest.raises(ArgumentError, match=rf"for x\[1, :\] it is {wrong}"):
+        formats.quantize(normal(2, 32), "nvfp4", global_scale=np.array([[1], [wrong]]))
+
+
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("global_scale", [1e-30, 1.0, 1e30])
+def test_no_e4m3_scale_is_negative_and_only_inf_and_nan_make_one_nan(global_scale):
+    x = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)[:, None]
+    codes = formats.quantize(x, "nvfp4", global_scale=global_scale).scales.view(np.uint8)
+    assert codes.max() < 0x80 and np.array_equal(codes == 0x7F, ~np.isfinite(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "least", "most"),
+    [
+        ("uint8", "u4", 0, 15),
+        ("uint8", "i4", 0, 15),
+        ("uint8", "e3m2", 0, 63),
+        ("int8", "i4", -8, 7),
+        ("int8", "u4", 0, 15),
+        ("int8", "e2m1", 0, 15),
+    ],
+)
+def test_pack_takes_the_bytes_that_fit_and_refuses_all_others(dtype, name, least, most):
+    for value in np.arange(256).astype(dtype):
+        elements = np.array([[0, 0], [value, 0]], dtype)
+        if least <= value <= most:
+            assert formats.pack(elements, name)[1, 0] == value % (most - least + 1)
+        else:
+            with pytest.raises(ArgumentError, match=rf"from {least} to {most}: \[1, 0\] holds {value},"):
+                formats.pack(elements, name)
+
+
 def test_torch_tensors_give_the_bytes_that_numpy_arrays_do():
     torch = pytest.importorskip("torch")
 
@@ -170,7 +226,11 @@ def test_torch_tensors_give_the_bytes_that_numpy_arrays_do():
     [
         (lambda: formats.quantize(normal(2, 2), "mxfp5"), "did you mean `mxfp"),
         (lambda: formats.quantize(random_bytes(2), "mxfp8"), "floating-point"),
-        (lambda: formats.quantize(normal(2, 2), "nvfp4", global_scale=0), "positive"),
+        (lambda: formats.quantize(normal(2, 2), "nvfp4", global_scale=1e-50), "positive"),
+        (lambda: formats.quantize(normal(2, 2), "nvfp4", global_scale="max"), "a number or an array"),
+        (lambda: formats.quantize(normal(2, 32), "nvfp4", global_scale=np.ones(2)), r"\[2, 1\] for each row"),
+        (lambda: formats.quantize(normal(2, 3, 4), "nvfp4", global_scale=np.ones((2, 1))), r"\[2, 1, 1\]"),
+        (lambda: formats.quantize(normal(1, 4), "nvfp4", global_scale=np.ones((2, 1))), "does not broadcast"),
         (lambda: formats.block_scales(normal(2, 2)), "one byte"),
         (lambda: formats.block_scales(random_bytes(4)), "at least 2 axes"),
         (lambda: formats.unblock_scales(random_bytes(4), (2, 2)), "512 single bytes"),
