@@ -32,12 +32,15 @@ def operator(
     loaded = load(spec)
     identity = repr((loaded.source.text, arch, device, schedule, dims))
     name = f"bwgen::{loaded.name}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    if name not in _operators:
-        _operators[name] = Operator(name, build(loaded, arch, device, schedule, dims))
-    return _operators[name]
+    return _operators.get(name) or Operator(name, build(loaded, arch, device, schedule, dims))
 
 
 _operators: dict[str, Operator] = {}
+
+
+def _defined(name: str, kernel: Kernel) -> Operator:
+    """This process's operator of that name. Pickles call this, so its name and arguments must stay."""
+    return _operators.get(name) or Operator(name, kernel)
 
 
 class Operator:
@@ -61,6 +64,20 @@ class Operator:
         )
         self.definition.register_fake(self._trace)
         self.op = getattr(torch.ops.bwgen, name.removeprefix("bwgen::")).default
+        _operators[name] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Operator:
+        """Like a function, it is its own copy: torch knows one operator by each name."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The backward pass is state, which is loaded last, since it may refer to the operator.
+        backward, setup_context = self.definition._backward_fn, self.definition._setup_context_fn
+        state = None if backward is None else {"backward": backward, "setup_context": setup_context}
+        return _defined, (self.op.name(), self.kernel), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.register_autograd(**state)
 
     def register_autograd(
         self, backward: Callable[..., Any], *, setup_context: Callable[..., Any] | None = None
@@ -174,12 +191,25 @@ def run(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return _listed(kernel_of(text)(*inputs))
 
 
-@torch.library.custom_op("bwgen::run", mutates_args=(), schema="(str spec, Tensor[] inputs) -> Tensor[]")
-def _run(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _listed(kernel_of(spec)(*inputs))
+# Inductor pastes an operator's strings into its code as they are, where a line break or a quote would end a
+# comment or a literal. So `run` decomposes into `launch`, which takes the spec in hexadecimal. A key into a
+# table would not do: another process may load the graph from a cache or a file.
+torch.library.define(
+    "bwgen::run", "(str spec, Tensor[] inputs) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+)
 
 
-@_run.register_fake
-def _trace_run(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    loaded = load(spec)
+@torch.library.impl("bwgen::run", "CompositeImplicitAutograd")
+def _run(spec: str, inputs: list[torch.Tensor]) -> Any:
+    return torch.ops.bwgen.launch(spec.encode().hex(), inputs)
+
+
+@torch.library.custom_op("bwgen::launch", mutates_args=(), schema="(str spec, Tensor[] inputs) -> Tensor[]")
+def _launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    return _listed(kernel_of(bytes.fromhex(spec).decode())(*inputs))
+
+
+@_launch.register_fake
+def _trace_launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    loaded = load(bytes.fromhex(spec).decode())
     return _outputs_for(loaded, loaded.dims, inputs)
