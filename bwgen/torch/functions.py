@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Error
 from bwgen.torch import specs
 from bwgen.torch.operators import kernel_of, run
+
+Layer = Callable[[Tensor], Tensor]
+_ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # tracing makes the last two
 
 
 def linear(
@@ -30,6 +35,10 @@ def linear(
     `return_preactivation`, the result is a pair: the output, and the pre-activation.
     """
     check_activation(activation, optional=not return_preactivation)
+    if _is_subclassed(weight, bias):
+        pre = torch.nn.functional.linear(input, weight, bias)
+        y = pre if activation is None else _activate(activation, pre)
+        return (y, pre) if return_preactivation else y
     rows, dtype = _rows(input), _autocast_type(input)
     if _is_recorded(input, weight, bias):
         results = _Linear.apply(rows, weight, bias, dtype, activation, fuse_grad_accum, return_preactivation)
@@ -58,14 +67,39 @@ def mlp(
     if gate is None and gate_bias is not None:
         raise ArgumentError("`gate_bias` was given without `gate`", code="argument-missing")
     parameters = (down, down_bias, up, up_bias, gate, gate_bias)
+    if _is_subclassed(*parameters):
+
+        def layer(weight: Tensor, bias: Tensor | None) -> Layer:
+            return lambda x: linear(x, weight, bias, fuse_grad_accum=fuse_grad_accum)
+
+        gating = None if gate is None else layer(gate, gate_bias)
+        return unfused_mlp(input, layer(up, up_bias), layer(down, down_bias), gating, activation)
     options = (_autocast_type(input), activation, fuse_grad_accum, _is_recorded(input, *parameters))
     return _unflattened(_Mlp.apply(_rows(input), *parameters, *options), input)
+
+
+def unfused_mlp(input: Tensor, up: Layer, down: Layer, gate: Layer | None, activation: str) -> Tensor:
+    check_activation(activation, optional=False)
+    if gate is None:
+        return down(_activate(activation, up(input)))
+    return down(_activate(activation, gate(input)) * up(input))
 
 
 def check_activation(activation: str | None, optional: bool) -> None:
     if activation not in specs.ACTIVATIONS and not (optional and activation is None):
         fix = suggest(str(activation), specs.ACTIVATIONS)
         raise ArgumentError(f"there is no activation {activation!r}", code="activation", fix=fix)
+
+
+def _is_subclassed(*parameters: Tensor | None) -> bool:
+    """A sharded or quantized weight gives `torch.nn.functional.linear` a meaning of its own."""
+    return any(each is not None and type(each) not in _ORDINARY for each in parameters)
+
+
+def _activate(activation: str, x: Tensor) -> Any:
+    if activation == "gelu_tanh":
+        return torch.nn.functional.gelu(x, approximate="tanh")
+    return getattr(torch.nn.functional, activation)(x)
 
 
 class _Linear(torch.autograd.Function):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.nn.modules import module as every_module
 
-from bwgen.torch.functions import check_activation, linear, mlp
+from bwgen.errors import ArgumentError
+from bwgen.torch.functions import check_activation, linear, mlp, unfused_mlp
 
 
 class Linear(torch.nn.Linear):
@@ -39,7 +41,7 @@ class Linear(torch.nn.Linear):
 class MLP(torch.nn.Module):
     """`down(activation(up(x)))`, or if `gated`, `down(activation(gate(x)) * up(x))`.
 
-    Its layers hold the parameters and are never called, so hooks and sharding belong on the MLP as a whole.
+    It fuses its layers while they are plain, and calls them if any is hooked, wrapped or replaced.
     """
 
     def __init__(
@@ -63,18 +65,75 @@ class MLP(torch.nn.Module):
         self.down = Linear(hidden_features, out_features, bias, device, dtype)
         self.activation, self.fuse_grad_accum = activation, fuse_grad_accum
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "fuse_grad_accum":  # layers that are called go by their own
+            for layer in self.modules():
+                if isinstance(layer, Linear):
+                    layer.fuse_grad_accum = value
+
+    def forward(self, input: torch.Tensor) -> Any:
+        gate, up, down = self.gate, self.up, self.down
+        if _has_hooks_on_every_module() or not (
+            _is_plain(up) and _is_plain(down) and (gate is None or _is_plain(gate))
+        ):
+            return unfused_mlp(input, up, down, gate, self.activation)
         return mlp(
             input,
-            self.up.weight,
-            self.down.weight,
-            None if self.gate is None else self.gate.weight,
-            up_bias=self.up.bias,
-            down_bias=self.down.bias,
-            gate_bias=None if self.gate is None else self.gate.bias,
+            up.weight,
+            down.weight,
+            None if gate is None else gate.weight,
+            up_bias=up.bias,
+            down_bias=down.bias,
+            gate_bias=None if gate is None else gate.bias,
             activation=self.activation,
             fuse_grad_accum=self.fuse_grad_accum,
         )
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
+
+
+def _is_plain(layer: torch.nn.Module) -> bool:
+    """Whether a call would do nothing but apply its weight and bias.
+
+    Parametrizations and `fully_shard` change a layer's class, and pruning gives it a hook.
+    """
+    return (
+        (type(layer) is torch.nn.Linear or (type(layer) is Linear and layer.activation is None))
+        and "forward" not in layer.__dict__
+        and not (layer._forward_pre_hooks or layer._forward_hooks)
+        and not (layer._backward_pre_hooks or layer._backward_hooks)
+    )
+
+
+def _has_hooks_on_every_module() -> bool:
+    return bool(
+        every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
+
+
+def _refuse_adapter_after_activation(parent: torch.nn.Module, name: str, layer: Any) -> None:
+    """PEFT takes a `torch.nn.Linear` to be linear: it adds to its output, and later merges into its weight.
+
+    A layer is not told that it is being wrapped, so this sees every module that gains a child.
+    """
+    if (
+        name == "base_layer"
+        and isinstance(layer, Linear)
+        and layer.activation is not None
+        and hasattr(parent, "adapter_layer_names")  # every wrapper of PEFT's
+        and not hasattr(parent, "parameter_name")  # the one that adapts the weight itself
+    ):
+        raise ArgumentError(
+            f"an adapter cannot wrap a `Linear` with activation={layer.activation!r}",
+            code="activation",
+            cause="it would be added after the activation, and merging it would change the model",
+            fix="apply the activation in a module of its own, or name the weight in `target_parameters`",
+        )
+
+
+every_module.register_module_module_registration_hook(_refuse_adapter_after_activation)

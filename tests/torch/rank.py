@@ -17,12 +17,31 @@ def ddp(model):
     return wrapped, wrapped.no_sync, lambda: [parameter.grad for parameter in model.parameters()]
 
 
-def fsdp2(model):
+def fsdp2(model, layers=()):
     from torch.distributed.fsdp import fully_shard
 
-    for module in (*model, model):
+    for module in (*layers, *model, model):
         fully_shard(module, reshard_after_forward=True)
     return model, nullcontext, lambda: [parameter.grad.full_tensor() for parameter in model.parameters()]
+
+
+def fsdp2_by_layer(model):
+    return fsdp2(model, model[1].children())
+
+
+def tensor_parallel(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def whole(grad):
+        return grad.full_tensor() if isinstance(grad, DTensor) else grad
+
+    mesh = init_device_mesh(model[0].weight.device.type, (dist.get_world_size(),))
+    parallelize_module(
+        model[1], mesh, {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    )
+    return model, nullcontext, lambda: [whole(parameter.grad) for parameter in model.parameters()]
 
 
 def fsdp1(model):
@@ -43,7 +62,9 @@ def main(wrapper, device, rank, ranks, store):
     dist.init_process_group(backend, store, timedelta(minutes=2), ranks, rank)
     model = network(device, torch.float32, fuse_grad_accum=True)
     original, batches = copy.deepcopy(model), torch.randn(ranks, 2, 10, 16, device=device)
-    wrapped, deferred, gathered = {"ddp": ddp, "fsdp1": fsdp1, "fsdp2": fsdp2}[wrapper](model)
+    if wrapper == "tensor_parallel":  # its ranks share their batches
+        batches[1:] = batches[0]
+    wrapped, deferred, gathered = globals()[wrapper](model)
 
     for x, context in zip(batches[rank], (deferred, nullcontext), strict=True):
         with context():

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SHARDING = ("fsdp2", "fsdp2_by_layer", "tensor_parallel")
 
 
 @pytest.mark.parametrize(
     ("wrapper", "device", "ranks"),
     [
         ("ddp", "cpu", 2),
-        pytest.param("fsdp2", "cpu", 2, marks=pytest.mark.exhaustive),
-        *(pytest.param(wrapper, "cuda", 1, marks=pytest.mark.gpu) for wrapper in ("ddp", "fsdp1", "fsdp2")),
+        *(pytest.param(wrapper, "cpu", 2, marks=pytest.mark.exhaustive) for wrapper in SHARDING),
+        *(pytest.param(wrapper, "cuda", 1, marks=pytest.mark.gpu) for wrapper in ("ddp", "fsdp1", *SHARDING)),
     ],
 )
 def test_accumulated_gradients_are_averaged_over_the_ranks(tmp_path, wrapper, device, ranks):

@@ -99,6 +99,34 @@ def test_fused_accumulation_adds_into_the_gradient_in_the_kernel(device):
     assert_near([parameter.grad for parameter in model.parameters()], expected_of(model, *batches)[2])
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype", "rows", "columns", "order"),
+    [
+        ("cpu", BF16, 24, 19, "padded rows"),
+        *(
+            pytest.param("cuda", dtype, *shape, order, marks=pytest.mark.gpu)
+            for dtype in (BF16, torch.float32)
+            for shape in ((1, 19), (24, 19), (19, 24), (19, 1))
+            for order in ("rows", "padded rows", "padded columns")
+        ),
+    ],
+)
+def test_fused_accumulation_into_a_bucket_leaves_its_neighbours_alone(device, dtype, rows, columns, order):
+    layer = Linear(columns, rows, False, device, dtype, fuse_grad_accum=True)
+    strides = {"rows": (columns, 1), "padded rows": (32, 1), "padded columns": (1, 32)}[order]
+    bucket = torch.full((1024,), 7, device=device, dtype=dtype)
+    expected, arrived = bucket.clone(), []
+    layer.weight.grad = bucket.as_strided((rows, columns), strides, 64)
+    x, dy = (torch.randint(-2, 3, (16, length), device=device).to(dtype) for length in (columns, rows))
+    expected.as_strided((rows, columns), strides, 64).add_(dy.T @ x)
+    y = layer(x)
+    torch.autograd.graph.get_gradient_edge(layer.weight).node.register_prehook(arrived.extend)
+
+    y.backward(dy)
+
+    assert arrived == [None] and torch.equal(bucket, expected)
+
+
 def test_fused_accumulation_leaves_the_gradient_alone_when_autograd_would(device):
     layer, x = Linear(16, 24, True, device, BF16, fuse_grad_accum=True), batch(device, 10).requires_grad_()
     layer.weight.grad = torch.zeros_like(layer.weight)
