@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from bwgen.errors import Error, Label, ScheduleError, SpecError
@@ -81,8 +83,11 @@ class Planner:
                 for schedule, handicap in candidates(
                     *view, self.target, wanted, swap, load.straddles
                 ).items():
-                    time, division = Estimate(load, schedule).best_division()
-                    timed.append((time * handicap, division, view, schedule))
+                    # A cluster that is larger than the GPU comes last. The simulator makes room for it.
+                    missing = max(prod(schedule.cluster or ()) - load.sms, 0)
+                    roomy = replace(load, sms=load.sms + missing) if missing else load
+                    time, division = Estimate(roomy, schedule).best_division()
+                    timed.append(((missing, time * handicap), division, view, schedule))
         timed.sort(key=lambda entry: entry[0])
         return ((*view, schedule.updated(division)) for _, division, view, schedule in timed)
 

@@ -6,7 +6,7 @@ import bwgen
 from bwgen.isa.descriptors import INSTRUCTION_DESCRIPTORS, SMEM_DESCRIPTOR, WGMMA_DESCRIPTOR, Swizzle
 from bwgen.isa.formats import BF16, E2M1, E4M3, E8M0, F32
 from bwgen.plan.work import Source
-from tests.support.exact import sample
+from tests.support.exact import assert_exact, sample
 
 LARGE = {"M": 8192, "N": 8192, "K": 8192}
 
@@ -84,3 +84,16 @@ def test_names_that_ptx_and_c_use_collide_with_nothing(arch):
       ret[m, n] = sum(k, smem[m, k] * float[n, k]) * lane + warp[n] }"""
     assert bwgen.compile(spec, arch).cubin
     assert bwgen.build(spec, arch, "sim").check().passed
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_a_gpu_of_one_sm_gets_no_cluster_unless_one_is_asked_for(arch):
+    dims = {"M": 264, "N": 72, "K": 32}
+    assert assert_exact(sample("gemm"), arch, dims=dims, sms=1).cluster.size == 1
+    assert assert_exact(sample("gemm"), arch, {"cluster": (2, 2)}, dims, sms=1).cluster.size == 4
+
+
+@pytest.mark.parametrize("sms", [0, -1, 2.0, "2", 2**31, 10**20])
+def test_a_number_of_sms_that_no_gpu_has_is_refused(sms):
+    with pytest.raises(bwgen.ArgumentError, match="`sms` cannot be"):
+        bwgen.build(sample("gemm"), device="sim", sms=sms)
