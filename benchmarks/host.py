@@ -3,7 +3,8 @@
     python benchmarks/host.py
 
 Each side makes a burst of calls that fits the driver's queue, so the GPU's own time is not counted. The sides
-alternate, and a ratio is the median over the rounds of `F.linear`'s time over bwgen's.
+alternate, and a ratio is the median over the rounds of `F.linear`'s time over bwgen's. A split sum
+also needs a workspace, which takes longer to find on a stream that is not the default one.
 """
 
 import itertools
@@ -27,9 +28,9 @@ def microseconds(call):
     return (time.perf_counter() - start) / BURST * 1e6
 
 
-def measure():
+def measure(schedule=None):
     """For each way of calling, its median time in microseconds and its ratio."""
-    kernel = bwgen.build(bwgen.sample("gemm"), device="gpu")
+    kernel = bwgen.build(bwgen.sample("gemm"), device="gpu", schedule=schedule)
     pairs = [tuple(torch.randn(2, SIZE, SIZE, device="cuda").bfloat16()) for _ in range(INPUT_SETS)]
     (a, b), rotation = pairs[0], itertools.cycle(pairs)
     launch = kernel.bind(a, b)
@@ -51,11 +52,19 @@ def measure():
     }
 
 
+def show(figures, targets):
+    for name, (spent, ratio) in figures.items():
+        target = f" (target {targets[name]})" if name in targets else ""
+        print(f"  {name:30}{spent:6.1f} µs  {ratio:5.2f}{target}")
+
+
 def main():
     print(f"host time of one bf16 {SIZE}³ call on {torch.cuda.get_device_name()}")
-    for name, (spent, ratio) in measure().items():
-        target = f" (target {TARGETS[name]})" if name in TARGETS else ""
-        print(f"  {name:30}{spent:6.1f} µs  {ratio:5.2f}{target}")
+    show(measure(), TARGETS)
+    for stream, name in ((None, "the default stream"), (torch.cuda.Stream(), "another stream")):
+        print(f"with a split sum, on {name}")
+        with torch.cuda.stream(stream):
+            show(measure({"split_k": 2, "tile": (64, 64, 64)}), {})
 
 
 if __name__ == "__main__":

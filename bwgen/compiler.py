@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from bwgen.errors import Error, ScheduleError
+from bwgen.errors import Error, ScheduleError, Source
 from bwgen.ir.printer import environment, listing, name_registers, ptx_lines
 from bwgen.ir.values import Reg, Type
 from bwgen.isa.targets import TARGETS, Target
@@ -18,7 +18,7 @@ from bwgen.plan.call import Call
 from bwgen.plan.choose import Planner
 from bwgen.plan.launch import Launch, TensorMap
 from bwgen.plan.plan import Plan
-from bwgen.plan.schedule import one_of
+from bwgen.plan.schedule import KEYS, one_of
 from bwgen.plan.summary import schedule_lines, structure_lines
 from bwgen.spec import Spec, load, parse_setting
 from bwgen.spec.problem import Setting
@@ -37,11 +37,21 @@ class _Input:
 class Compiled:
     """One kernel. Each form of it is made when first asked for."""
 
-    def __init__(self, spec: Spec, plan: Plan) -> None:
+    def __init__(self, spec: Spec, plan: Plan, call: Call | None = None) -> None:
+        """`call` is one that leads to the plan; by default, that with dense tensors of the example sizes."""
         self.spec, self.plan, self.target = spec, plan, plan.target
+        self._call = call or Call(spec.dims, plan.target.sms)
 
     def __repr__(self) -> str:
         return f"<Compiled {self.spec.name} for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is planned again, since a plan's formats are told apart by identity."""
+        keys = dict.fromkeys(KEYS) | self.plan.schedule.keys()
+        return _recompile, (self.spec.source, self.target.name, keys, self._call)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        return self  # it never changes
 
     @cached_property
     def _program(self) -> tuple[Program, list[str]]:
@@ -124,7 +134,11 @@ class Compiler:
 
     def compile(self, call: Call, tuned: Mapping[str, object] | None = None) -> Compiled:
         plan = self.planner.plan(call, tuned)
-        return self._compiled.setdefault(plan, Compiled(self.spec, plan))
+        return self._compiled.setdefault(plan, Compiled(self.spec, plan, call))
+
+
+def _recompile(source: Source, arch: str, schedule: Mapping[str, object], call: Call) -> Compiled:
+    return Compiler(Spec(source), find_target(arch), schedule).compile(call)
 
 
 def _setting(key: object, value: Any) -> Setting:

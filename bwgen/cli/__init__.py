@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The process is ours. Looking for cycles among imports and IR would take a fifth of a compile.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # "µs" or a file's name may not be in its encoding
     try:
         app(arguments, prog_name="bwgen")
     except bwgen.Error as error:

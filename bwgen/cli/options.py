@@ -39,7 +39,7 @@ def read_spec(name: str) -> Spec:
     if not (os.path.exists(name) and not os.path.isdir(name)):
         if name in samples():
             return load(samples()[name])
-        if name.isidentifier() or path.stem in samples():
+        if (name.isidentifier() or path.stem in samples()) and not os.path.islink(name):
             fix = suggest(path.stem, samples())
             raise SpecError(f"there is no file or sample `{name}`", code="unreadable", fix=fix)
     return load(path)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING
 
 from bwgen.errors import ArgumentError, DeviceError
@@ -50,18 +48,14 @@ def home(device: str, wanted: Target | None) -> Place:
     except DeviceError as error:
         if device == "gpu":
             raise
-        return Place(wanted or SM_100A, None, error.message if device == "auto" else "")
+        reason = f"{error.message}; {error.fix}" if error.code == "forked" else error.message
+        return Place(wanted or SM_100A, None, reason if device == "auto" else "")
     return Place(target_on(gpu, wanted), None if device == "sim" else gpu)
 
 
 def on(ordinal: int, wanted: Target | None) -> Place:
     gpu = gpus()[ordinal]
     return Place(target_on(gpu, wanted), gpu)
-
-
-@cache
-def announce(reason: str) -> None:
-    logging.getLogger("bwgen").warning("bwgen: running in the simulator, because %s", reason)
 
 
 def poison(arguments: Arguments) -> None:

@@ -95,6 +95,16 @@ def from_cuda_interface(value: Any) -> View:
     dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
     address, read_only = interface["data"]
     strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
-    ordinal = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    gpu = int(driver.call("cuPointerGetAttribute", ordinal, address)) if address else 0
+    gpu = _gpu_at(address) if address else 0
     return View(address, shape, strides, str(dtype), dtype.itemsize, gpu, not read_only, value)
+
+
+def _gpu_at(address: int) -> int:
+    api = driver.api()
+    status, ordinal = api.cuPointerGetAttribute(
+        api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    )
+    if status == api.CUresult.CUDA_ERROR_INVALID_VALUE:
+        raise ValueError("its address is not in a GPU's memory; it may have been freed")
+    driver.check(status, "cuPointerGetAttribute")
+    return int(ordinal)

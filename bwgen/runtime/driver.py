@@ -16,20 +16,58 @@ VERSION = 13_000  # of the API as bwgen calls it, and the oldest that loads NVRT
 LEGACY_STREAM = 1  # the same stream as 0, in a spelling that no per-thread setting changes
 _LEGACY_ENTRY_POINTS = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM
 _SIMULATE = 'simulate the kernel, with `device="sim"` or `bwgen run --device sim`'
-_KERNEL_FAULTS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719, 721})
+CAPTURE_INVALIDATED = 901
+_NOT_INITIALIZED = 3  # once `cuInit` has been called, only a forked process is told this
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+# The failures that a user can bring about: their statuses, and the error's code, message and fix.
+_FAILURES = (
+    (
+        {2},
+        "memory",
+        "the GPU is out of memory",
+        "free some, as with `torch.cuda.empty_cache()`, or use smaller sizes",
+    ),
+    (
+        {_NOT_INITIALIZED},
+        "forked",
+        "CUDA cannot be used in a process that was forked after it had started",
+        'start the process with `multiprocessing.get_context("spawn")`',
+    ),
+    (
+        {46},
+        "gpu-busy",
+        "the GPU is not available to this process",
+        "end the process that has it in exclusive mode, or choose another GPU with CUDA_VISIBLE_DEVICES",
+    ),
+    ({400, 709}, "driver", "a stream or context of this call has been destroyed, or is another GPU's", ""),
+    (
+        {700, 702, 710, 714, 715, 716, 717, 718, 719, 721},
+        "kernel-fault",
+        "a kernel has faulted, and this process has lost the GPU",
+        "it may be any earlier kernel; to find which, run again with CUDA_LAUNCH_BLOCKING=1",
+    ),
+    (
+        {900, CAPTURE_INVALIDATED, 905, 906},
+        "capture",
+        "a CUDA graph is being captured, and this call or an earlier one cannot be part of it",
+        "during a capture, pass only arrays that are on the GPU and on the captured stream",
+    ),
+)
 
 
 @cache
 def api() -> Any:
     """`cuda.bindings.driver`, started."""
+    missing = DeviceError("there is no NVIDIA driver on this machine", code="no-driver", fix=_SIMULATE)
     try:
         from cuda.bindings import driver
 
-        _, version = driver.cuDriverGetVersion()
+        status, version = driver.cuDriverGetVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError(
-            "there is no NVIDIA driver on this machine", code="no-driver", fix=_SIMULATE
-        ) from error
+        raise missing from error
+    if status:  # as from the toolkit's stub of the library
+        raise missing
     if version < VERSION:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and bwgen needs 13.0",
@@ -37,6 +75,8 @@ def api() -> Any:
             fix="install driver 580 or later",
         )
     (status,) = driver.cuInit(0)
+    if status == _NOT_INITIALIZED:
+        raise failure(status, "cuInit")
     if status:
         raise DeviceError(
             f"the NVIDIA driver found no usable GPU ({status.name})", code="no-gpu", fix=_SIMULATE
@@ -46,9 +86,19 @@ def api() -> Any:
 
 def check(status: int, function: str) -> None:
     if status:
-        _, name = api().cuGetErrorName(api().CUresult(status))
-        code = "kernel-fault" if int(status) in _KERNEL_FAULTS else "driver"
-        raise DeviceError(f"{function} failed with {name.decode() if name else int(status)}", code=code)
+        raise failure(status, function)
+
+
+def failure(status: int, function: str) -> DeviceError:
+    from cuda.bindings import driver
+
+    result = next((each for each in driver.CUresult if each == status), None)
+    report = f"{function} failed with {status if result is None else result.name}"
+    for statuses, code, message, fix in _FAILURES:
+        if status in statuses:
+            return DeviceError(message, code=code, cause=report, fix=fix)
+    _, words = (None, None) if result is None else driver.cuGetErrorString(result)
+    return DeviceError(report, code="driver", cause=words.decode() if words else "")
 
 
 def call(function: str, *arguments: object) -> Any:
@@ -84,26 +134,28 @@ class Gpu:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU current, and allow calls such as cuMemAlloc even if a graph is being captured."""
-        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        call("cuCtxPushCurrent", self.context)
-        mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        mode, exchange = ctypes.c_int(_RELAXED_CAPTURE), native("cuThreadExchangeStreamCaptureMode")
+        check(native("cuCtxPushCurrent")(ctypes.c_void_p(self.context)), "cuCtxPushCurrent")
+        exchange(ctypes.byref(mode))
         try:
             yield
         finally:
-            api().cuThreadExchangeStreamCaptureMode(mode)
-            api().cuCtxPopCurrent()
+            exchange(ctypes.byref(mode))
+            native("cuCtxPopCurrent")(ctypes.byref(ctypes.c_void_p()))
 
     def zeros(self, size: int) -> int:
         """New memory that is already zero, whichever stream or graph reads it next."""
         with self.current():
             address = int(call("cuMemAlloc", size))
-            call("cuMemsetD8Async", address, 0, size, self._side_stream)
-            call("cuStreamSynchronize", self._side_stream)
+            call("cuMemsetD8Async", address, 0, size, self.side_stream)
+            call("cuStreamSynchronize", self.side_stream)
         return address
 
     @cached_property
-    def _side_stream(self) -> Any:
-        return call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING)
+    def side_stream(self) -> int:
+        """One that waits for no other, and is never captured."""
+        with self.current():
+            return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def order(self, first: int, then: int) -> None:
         """Make the stream `then` wait for what `first` holds now."""

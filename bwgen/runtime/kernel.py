@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bwgen.compiler import Compiled, Compiler, find_target
-from bwgen.errors import ArgumentError, Error
+from bwgen.errors import ArgumentError
 from bwgen.isa.targets import Target
 from bwgen.plan.call import Call
 from bwgen.plan.launch import Address
@@ -18,11 +18,13 @@ from bwgen.runtime import devices, tuned
 from bwgen.runtime.arguments import Arguments, complete, inspect, named
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
+from bwgen.runtime.notices import notice
 from bwgen.runtime.repeats import Probes, Repeat, bound, probes_for
 from bwgen.runtime.sizes import check_room
 from bwgen.spec import Spec, load
 from bwgen.spec.examples import example_inputs
 from bwgen.spec.judge import Verdict, judge
+from bwgen.spec.limits import LARGEST_I32
 from bwgen.spec.reference import reference
 
 if TYPE_CHECKING:
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from bwgen.sim import Report
 
 _MOST_REPEATS = 8192  # distinct shapes; past that a kernel forgets them all
+# What a kernel has learnt of this process and its GPUs, and can learn again.
+_LOCAL = frozenset({"place", "compiled", "_compilers", "_probes", "_repeats"})
 
 
 def build(
@@ -64,24 +68,58 @@ class Kernel:
         seed: int,
         sms: int | None,
     ) -> None:
-        if sms is not None and not (isinstance(sms, int) and sms > 0):
-            raise ArgumentError(f"`sms` must be a positive whole number, not {sms!r}", code="bad-size")
+        if sms is not None and not (isinstance(sms, Integral) and 0 < sms <= LARGEST_I32):
+            fix = f"give a whole number from 1 to {LARGEST_I32:,}"
+            raise ArgumentError(f"`sms` cannot be {sms!r}", code="bad-size", fix=fix)
         self.spec, self.device, self.seed = spec, device, _whole_seed(seed)
         self.dims = spec.with_dims(dims)
-        self.place = devices.home(device, target)
-        """Where a call with host arrays runs."""
         self.last_report: Report | None = None
         """What the simulator said of the last call."""
-        self._wanted, self._sms = target, sms
+        self._wanted, self._sms = target, sms and int(sms)
         self._schedule = dict(schedule) if isinstance(schedule, Mapping) else schedule
+        self._forget()
+        _ = self.compiled  # so that `build` raises what a call would
+
+    def _forget(self) -> None:
         self._compilers: dict[Target, Compiler] = {}
         self._probes = Probes()
         self._repeats: dict[tuple[object, ...], Repeat] = {}
-        self.compiled = self._compile(self.place, Call(self.dims, self._sms_of(self.place)))
-        """The kernel for dense arguments of the example sizes."""
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.spec.name} {self.place}>"
+        return f"<Kernel {self.spec.name} {vars(self).get('place', 'on no device yet')}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What `build` was given. The spec and the target go as text, so that another version can load it."""
+        return _portable(vars(self)) | {
+            "spec": self.spec.source,
+            "_wanted": self._wanted and self._wanted.name,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The device is looked for only when it is needed, so a pickle loads on any machine."""
+        vars(self).update(_portable(state))
+        spec, wanted = state["spec"], state["_wanted"]
+        self.spec = Spec(spec.source if isinstance(spec, Spec) else spec)  # older pickles hold the objects
+        self._wanted = wanted and find_target(str(wanted))
+        self._forget()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        """The copy shares all that has been compiled."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        shared = _LOCAL | {"spec", "_wanted"}
+        for name, value in vars(self).items():
+            setattr(twin, name, value if name in shared else copy.deepcopy(value, memo))
+        return twin
+
+    @cached_property
+    def place(self) -> Place:
+        """Where a call with host arrays runs."""
+        return devices.home(self.device, self._wanted)
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        """The kernel for dense arguments of the example sizes."""
+        return self._compile(self.place, Call(self.dims, self._sms_of(self.place)))
 
     @property
     def arch(self) -> str:
@@ -112,11 +150,12 @@ class Kernel:
         )
         if any(library.immutable for library in libraries):
             return partial(self, **given)
+        given |= {name: arguments.arrays[Address(name)].value for name in arguments.allocators}
         if place.gpu and arguments.gpu is not None and len(libraries) == 1:
-            return bound(place.gpu, compiled, arguments, self._results(arguments))
-        return partial(
-            self, **given, **{name: arguments.arrays[Address(name)].value for name in arguments.allocators}
-        )
+            launch = _Bound(bound(place.gpu, compiled, arguments, self._results(arguments)))
+            launch.kernel, launch.given = self, given
+            return launch
+        return partial(self, **given)
 
     def example_inputs(self, /, seed: int = 0, **dims: int) -> dict[str, Any]:
         """Valid random inputs, as NumPy arrays. A dim that is not given has its example size."""
@@ -194,7 +233,7 @@ class Kernel:
             devices.launch_on_gpu(place.gpu, compiled, arguments)
         else:
             if place.reason:
-                devices.announce(place.reason)
+                notice(f"running in the simulator, because {place.reason}")
             self.last_report = devices.simulate(compiled, call, arguments, self.seed)
         for address in arguments.written:
             arguments.arrays[address].library.changed(arguments.arrays[address].value)
@@ -215,10 +254,27 @@ class Kernel:
         if place.target not in self._compilers:
             self._compilers[place.target] = Compiler(self.spec, place.target, self._schedule)
         compiler = self._compilers[place.target]
-        if place.gpu and (schedule := tuned.lookup(self.spec, place.target, place.gpu.name, call)):
-            with contextlib.suppress(Error):  # another version of bwgen may have stored it
-                return compiler.compile(call, schedule)
-        return compiler.compile(call)
+        return compiler.compile(
+            call, tuned.usable(compiler.planner, place.gpu.name, call) if place.gpu else None
+        )
+
+
+class _Bound(partial[Any]):
+    """A launch on a GPU that is copied as a `partial` of its kernel is: bound to copies of its arrays."""
+
+    kernel: Kernel
+    given: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bind, (self.kernel, self.given)
+
+
+def _bind(kernel: Kernel, given: Mapping[str, Any]) -> Callable[[], Any]:
+    return kernel.bind(**given)
+
+
+def _portable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in _LOCAL}
 
 
 def _whole_seed(seed: object) -> int:

@@ -15,7 +15,9 @@ import numpy as np
 
 from bwgen.errors import ArgumentError
 from bwgen.runtime.dlpack import from_cuda_interface, from_dlpack
-from bwgen.runtime.views import ALIGNMENT, Array, View, aligned_bytes
+from bwgen.runtime.driver import Gpu
+from bwgen.runtime.pools import CuPyPool, DriverPool, Pool, TorchPool
+from bwgen.runtime.views import ALIGNMENT, Array, View, aligned_bytes, dense_strides
 
 # Appends a value's address to the second list, and all else that a launch depends on to the first.
 Probe = Callable[[Any, list[object], list[Any]], None]
@@ -48,6 +50,10 @@ class Library:
                 fix="pass each output by name",
             )
         return partial(_host_array, shape, np.dtype(dtype))
+
+    def pool(self, gpu: Gpu) -> Pool:
+        """Where a call's scratch comes from."""
+        return DriverPool(gpu)
 
     def copy(self, value: Any) -> Any:
         """Of an immutable array, one that a kernel may write."""
@@ -92,8 +98,17 @@ class Torch(Library):
 
     def allocator(self, like: Any, gpu: int | None, shape: tuple[int, ...], dtype: str) -> Allocator:
         torch = sys.modules["torch"]
-        sizes = shape or [shape]  # loose sizes parse faster than a tuple
-        return partial(torch.empty, *sizes, dtype=getattr(torch, dtype), device=like.device)
+        shape, element = tuple(map(int, shape)), getattr(torch, dtype)
+        anywhere = partial(torch.empty, shape, dtype=element, device=like.device)
+        if gpu is None:
+            return anywhere
+        # What Inductor's code calls. It skips the dispatcher, and takes only the current device.
+        here = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, dense_strides(shape, 1), element)
+        current = torch._C._cuda_getDevice
+        return lambda: here() if current() == gpu else anywhere()
+
+    def pool(self, gpu: Gpu) -> Pool:
+        return TorchPool(gpu)
 
     def changed(self, value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
@@ -129,10 +144,15 @@ class CuPy(Library):
         cupy, element = sys.modules["cupy"], np.dtype(dtype)
 
         def allocate() -> Any:
+            if cupy.cuda.runtime.getDevice() == gpu:
+                return cupy.empty(shape, element)
             with cupy.cuda.Device(gpu):
                 return cupy.empty(shape, element)
 
         return allocate
+
+    def pool(self, gpu: Gpu) -> Pool:
+        return CuPyPool(gpu)
 
 
 class Jax(Library):

@@ -12,7 +12,7 @@ from typing import Any
 
 from bwgen.errors import DeviceError
 from bwgen.isa.targets import Target
-from bwgen.runtime.files import cache_dir, write_whole
+from bwgen.runtime.files import read_entry, write_entry
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -55,16 +55,13 @@ def assemble(source: str, target: Target) -> Assembled:
 def cubin_of(source: str, target: Target) -> bytes:
     """The cubin from the disk cache. An entry starts with its digest, and one that fails it is rebuilt."""
     key = hashlib.sha256(repr((_library()[1], _options(target), source)).encode()).hexdigest()
-    path = cache_dir() / "cubins" / key
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if hashlib.sha256(cubin).digest() == digest:
-            return cubin
-    cubin = assemble(source, target).cubin
-    with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, hashlib.sha256(cubin).digest() + cubin)
+    name = f"cubins/{key}"
+    entry = read_entry(name) or b""
+    digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if hashlib.sha256(cubin).digest() != digest:
+        cubin = assemble(source, target).cubin
+        with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
+            write_entry(name, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 

@@ -14,18 +14,18 @@ from bwgen.runtime.formulas import ELEMENT_BITS, SMALL_TENSOR_BYTES, SPARE_BYTES
 from bwgen.runtime.modules import config_of, load
 from bwgen.runtime.storage import number_of
 from bwgen.runtime.views import aligned_bytes
-from bwgen.runtime.workspace import workspaces
+from bwgen.runtime.workspace import Lender
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from bwgen.compiler import Compiled
+    from bwgen.runtime.pools import Pool
     from bwgen.runtime.views import View
 
-Slot = Address | Workspace | str  # a name is that of a number passed by value
+Slot = Address | str  # a name is that of a number passed by value
 
 _PITCH = 128  # of the parameters: the size and the alignment of a tensor map
-_WORKSPACE = (Workspace("counters"), Workspace("scratch"))
 
 
 class Prepared:
@@ -38,17 +38,21 @@ class Prepared:
         dims: Mapping[str, int],
         views: Mapping[Address, View],
         slots: Sequence[Slot],
+        pool: Pool,
     ) -> None:
-        """`slots` names the values that each launch is given."""
+        """`slots` names the values that each launch is given, and `pool` lends its scratch."""
         launch, loaded = compiled.launch, load(compiled, gpu)
         evaluate = Evaluator(dims, views, loaded.resident)
         grid = evaluate.grid(launch)
         self.is_empty = grid is None
-        self.workspace_bytes = evaluate(launch.counter_bytes), evaluate(launch.scratch_bytes)
-        self._gpu, self._context, self._workspaces = gpu, gpu.context, workspaces(gpu)
-        self._reserves = any(self.workspace_bytes)
+        workspace_bytes = evaluate(launch.counter_bytes), evaluate(launch.scratch_bytes)
+        self._lender = Lender(gpu, pool, *workspace_bytes) if any(workspace_bytes) else None
+        self.is_fixed = self._lender is None
+        """Whether `again` is all that a launch like the last one takes."""
+        self._counters, self._scratch = c_uint64(), c_uint64()  # until `_write` finds their parameters
+        self._gpu, self._context = gpu, gpu.context
         self._tensors = {tensor.name: tensor for tensor in compiled.spec.tensors}
-        self._slots = [*slots, *_WORKSPACE]
+        self._slots = list(slots)
         self._pointers: list[tuple[int, c_uint64]] = []
         self._maps: list[tuple[int, int, Any]] = []
         self._numbers: list[tuple[int, c_float | c_int32, Callable[[Any], Any]]] = []
@@ -61,12 +65,12 @@ class Prepared:
                     self._write(parameter, place, evaluate)
         self._last: list[Any] = [views[slot].address if isinstance(slot, Address) else None for slot in slots]
         self._config = config_of(launch, grid or (0, 0))
-        self._lock = threading.Lock()
+        self._stream, self._lock = 0, threading.Lock()
         self._current = c_void_p()
         self._read_current = partial(native("cuCtxGetCurrent"), byref(self._current))
         self._replace_address = native("cuTensorMapReplaceAddress")
         function, parameters = c_void_p.from_param(loaded.function), (c_void_p * len(places))(*places)
-        # Repeats the last launch, and returns the driver's status.
+        # Repeats the last launch, in the same workspace, and returns the driver's status.
         self.again = partial(
             native("cuLaunchKernelEx"), byref(self._config), function, byref(parameters), None
         )
@@ -83,14 +87,24 @@ class Prepared:
                 with self._gpu.current():
                     self._launch(values, stream)
 
-    def repeat_or_raise(self) -> None:
-        with self._gpu.current():
-            check(self.again(), "cuLaunchKernelEx")
+    def hold(self, stream: int) -> None:
+        """For a launch that stays on this stream, which is the current one."""
+        if self._lender:
+            with self._gpu.current():
+                self.is_fixed = self._lender.hold(stream)
+
+    def relaunch(self) -> None:
+        """Repeats the last launch, in a workspace that is free now."""
+        with self._lock:
+            lender = self._lender
+            if not lender or lender.lend(self._stream, self._start):  # refused if another GPU is current
+                with self._gpu.current():
+                    status = lender.lend(self._stream, self._start) if lender else self.again()
+                    check(status, "cuLaunchKernelEx")
 
     def _launch(self, values: list[Any], stream: int) -> None:
         for slot, cell, convert in self._numbers:
             cell.value = convert(values[slot])
-        values += self._workspaces.reserve(stream, *self.workspace_bytes) if self._reserves else (0, 0)
         for slot, pointer in self._pointers:
             pointer.value = values[slot]
         last, self._last = self._last, []  # if this is interrupted, the next launch writes every map
@@ -100,9 +114,14 @@ class Prepared:
             ):
                 check(status, "cuTensorMapReplaceAddress")
         self._last = values
-        self._config.stream = stream
-        if status := self.again():
+        self._config.stream = self._stream = stream
+        if status := self._lender.lend(stream, self._start) if self._lender else self.again():
             check(status, "cuLaunchKernelEx")
+
+    def _start(self, counters: int, scratch: int) -> int:
+        self._counters.value, self._scratch.value = counters, scratch
+        status: int = self.again()
+        return status
 
     def _write(self, parameter: Parameter, place: int, evaluate: Evaluator) -> None:
         match value := parameter.value:
@@ -112,8 +131,12 @@ class Prepared:
                 cell = (c_float if value.type == "f32" else c_int32).from_address(place)
                 convert = partial(number_of, self._tensors[value.tensor])
                 self._numbers.append((self._slots.index(value.tensor), cell, convert))
-            case Pointer():
-                self._pointers.append((self._slots.index(value.value), c_uint64.from_address(place)))
+            case Pointer(Address() as address):
+                self._pointers.append((self._slots.index(address), c_uint64.from_address(place)))
+            case Pointer(Workspace("counters")):
+                self._counters = c_uint64.from_address(place)
+            case Pointer(Workspace("scratch")):
+                self._scratch = c_uint64.from_address(place)
             case TensorMap():
                 extents = evaluate.extents(value)
                 if extents.offset is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Real
@@ -14,21 +14,23 @@ from bwgen.plan.launch import Address
 from bwgen.runtime.arguments import Arguments, overlap
 from bwgen.runtime.driver import Gpu
 from bwgen.runtime.libraries import Probe
+from bwgen.runtime.pools import DriverPool
 from bwgen.runtime.prepared import Prepared, Slot
 from bwgen.runtime.views import View
-from bwgen.runtime.workspace import workspaces
 
 if TYPE_CHECKING:
     from bwgen.compiler import Compiled
 
-_MOST_PLACES = 64  # the streams and captures that a bound launch remembers
+_MOST_STREAMS = 64  # that a bound launch remembers
+_MOST_HOLDING = 4  # of those, on which it holds scratch; on the others it borrows
 
 
 def prepare(
     gpu: Gpu, compiled: Compiled, arguments: Arguments, views: Mapping[Address, View]
 ) -> tuple[Prepared, list[Any]]:
     """A launch, and its values for these arguments."""
-    prepared = Prepared(gpu, compiled, arguments.dims, views, [*views, *arguments.numbers])
+    pool = DriverPool(gpu) if arguments.gpu is None else arguments.first.library.pool(gpu)
+    prepared = Prepared(gpu, compiled, arguments.dims, views, [*views, *arguments.numbers], pool)
     return prepared, [*(view.address for view in views.values()), *arguments.numbers.values()]
 
 
@@ -71,7 +73,7 @@ class Repeat:
         for name in names:
             arrays = [address for address in views if address.tensor == name]
             slots += arrays or [name]
-        self._prepared = Prepared(gpu, compiled, arguments.dims, views, slots)
+        self._prepared = Prepared(gpu, compiled, arguments.dims, views, slots, library.pool(gpu))
         self._stream = library.stream(arguments.first.value, gpu.ordinal)
         self._allocators, self._address = tuple(arguments.allocators.values()), library.address
         self._guards = [
@@ -110,30 +112,29 @@ def _guard(arguments: Arguments, written: Address, other: Address) -> tuple[int,
 
 
 def bound(gpu: Gpu, compiled: Compiled, arguments: Arguments, results: Any) -> Callable[[], Any]:
-    """A launch with its parameters written out for each stream, so that it needs neither lock nor check."""
+    """A launch with its parameters written out for each stream, so that only a workspace needs a lock."""
     new = partial(prepare, gpu, compiled, arguments, arguments.views)  # holds on to the arrays
     current = arguments.first.library.stream(arguments.first.value, gpu.ordinal)
     unused = [new()]
-    place_of = workspaces(gpu).place if any(unused[0][0].workspace_bytes) else None
-    known: dict[Hashable, Prepared] = {}
+    known: dict[int, Prepared] = {}
     if unused[0][0].is_empty:
         return lambda: results
 
-    def first(stream: int, place: Hashable) -> None:
+    def first(stream: int) -> None:
         prepared, values = unused.pop() if unused else new()
+        if len(known) < _MOST_HOLDING:
+            prepared.hold(stream)
         prepared.launch(values, stream)
-        if len(known) >= _MOST_PLACES:
+        if len(known) >= _MOST_STREAMS:
             known.clear()
-        known[place] = prepared
+        known[stream] = prepared
 
     def launch() -> Any:
-        stream = current()
-        place = (stream, place_of(stream)) if stream and place_of else stream
-        prepared = known.get(place)
+        prepared = known.get(stream := current())
         if prepared is None:
-            first(stream, place)
-        elif prepared.again():  # the driver refuses if another GPU is current
-            prepared.repeat_or_raise()
+            first(stream)
+        elif not prepared.is_fixed or prepared.again():  # the driver refuses if another GPU is current
+            prepared.relaunch()
         return results
 
     return launch

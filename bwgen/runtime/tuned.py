@@ -12,13 +12,15 @@ import json
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bwgen.errors import Error, Span
 from bwgen.isa.targets import Target
 from bwgen.plan.call import Call
-from bwgen.runtime.files import cache_dir, write_whole
-from bwgen.spec.problem import Problem
+from bwgen.plan.choose import Planner
+from bwgen.runtime.files import cache_dir, read_entry, write_entry
+from bwgen.runtime.notices import notice
+from bwgen.spec.problem import Problem, Setting
 
 if TYPE_CHECKING:
     from bwgen.spec import Spec
@@ -29,30 +31,64 @@ _TMA_ALIGNMENT = 16  # more than this depends on the allocator, and does not cha
 
 def store(spec: Spec, target: Target, card: str, call: Call, schedule: Mapping[str, object]) -> Path:
     key = _key(spec, target, card, call)
-    path = _path(key)
     entry = {"version": VERSION, "kernel": spec.name, "key": key, "schedule": dict(schedule)}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, json.dumps(entry, indent=2).encode())
+        return write_entry(_name(key), json.dumps(entry, indent=2).encode())
     except OSError as error:
-        message = f"the schedule cannot be stored in {path.parent}: {error.strerror}"
         raise Error(
-            message, code="cache", fix="set BWGEN_CACHE_DIR to a folder that can be written"
+            f"the schedule cannot be stored: {error}",
+            code="cache",
+            fix="set BWGEN_CACHE_DIR to a folder that can be written",
         ) from error
-    return path
 
 
-def lookup(spec: Spec, target: Target, card: str, call: Call) -> dict[str, object] | None:
-    try:
-        entry = json.loads(_path(_key(spec, target, card, call)).read_bytes())
-    except (OSError, ValueError):
+def lookup(spec: Spec, target: Target, card: str, call: Call) -> dict[str, Any] | None:
+    name = _name(_key(spec, target, card, call))
+    content = read_entry(name)
+    if content is None:
         return None
-    match entry:
+    try:
+        return _schedule_in(content)
+    except (ValueError, RecursionError) as error:
+        _ignore(name, f"it is damaged ({error})")
+        return None
+
+
+def usable(planner: Planner, card: str, call: Call) -> dict[str, Any] | None:
+    """The stored schedule, if the user set no key and it works: another version may have stored it."""
+    place = planner.spec, planner.target, card, call
+    if any(setting.value != "auto" for setting in planner.settings.values()):
+        return None
+    schedule = lookup(*place)
+    if not schedule:
+        return None
+    try:
+        Planner(planner.spec, planner.target, {key: Setting(key, schedule[key]) for key in schedule}).plan(
+            call
+        )
+    except Error as error:
+        _ignore(_name(_key(*place)), f"{error.message} ({error.cause})" if error.cause else error.message)
+        return None
+    return schedule
+
+
+def _ignore(name: str, reason: str) -> None:
+    notice(f"the schedule in {cache_dir() / name} is not used, because {reason}; tune again, or delete it")
+
+
+def _schedule_in(content: bytes) -> dict[str, Any]:
+    match json.loads(content):
         case {"version": version, "schedule": dict(schedule)} if version == VERSION:
-            return {
-                key: tuple(value) if isinstance(value, list) else value for key, value in schedule.items()
-            }
-    return None
+            keys = {key: tuple(each) if isinstance(each, list) else each for key, each in schedule.items()}
+            if wrong := [key for key, value in keys.items() if not _is_value(value)]:
+                raise ValueError(f"`{wrong[0]}` must be a word, a whole number or a list of whole numbers")
+            return keys
+    raise ValueError(f'it lacks `"version": {VERSION}` or a `"schedule"`')
+
+
+def _is_value(value: object) -> bool:
+    """Whether a schedule could hold it. JSON's `true` would pass for 1."""
+    return all(type(part) in (int, str) for part in (value if isinstance(value, tuple) else [value]))
 
 
 def _key(spec: Spec, target: Target, card: str, call: Call) -> dict[str, object]:
@@ -67,9 +103,9 @@ def _key(spec: Spec, target: Target, card: str, call: Call) -> dict[str, object]
     }
 
 
-def _path(key: Mapping[str, object]) -> Path:
+def _name(key: Mapping[str, object]) -> str:
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    return cache_dir() / "tuned" / f"{digest[:32]}.v{VERSION}.json"
+    return f"tuned/{digest[:32]}.v{VERSION}.json"
 
 
 @lru_cache(maxsize=256)

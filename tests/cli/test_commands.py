@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -59,6 +60,28 @@ def test_a_failed_compile_leaves_files_as_they_were(command, tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+@pytest.mark.parametrize("arguments", [("compile", "gemm", "-o"), ("explain", "gemm", *SMALL, "--html")])
+def test_a_loop_of_links_is_neither_written_nor_read_and_stays(command, tmp_path, arguments):
+    (tmp_path / "a").symlink_to("b")
+    (tmp_path / "b").symlink_to("a")
+
+    for path in ("a", "a/kernel"):
+        status, _, err = command(*arguments, path)
+        assert status == 2 and f"cannot write `{path}`" in err and "symbolic links" in err
+    assert "symbolic links" in command(arguments[0], "a")[2]
+    assert [path.is_symlink() for path in tmp_path.iterdir()] == [True, True]
+
+
+def test_a_link_is_written_through_and_its_file_keeps_its_permissions(command, tmp_path):
+    (tmp_path / "link").symlink_to("file")
+    assert command("compile", "gemm", "-o", "link")[0] == 0
+    (tmp_path / "file").chmod(0o600)
+    assert command("compile", "swiglu", "-o", "link")[0] == 0
+
+    assert (tmp_path / "link").is_symlink() and "swiglu" in (tmp_path / "file").read_text()
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -111,3 +134,10 @@ def test_compiling_to_text_imports_nothing_heavy(form):
     imports = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.split()
 
     assert "jinja2" in imports and not {"numpy", "rich", "llvmlite", "cuda", "torch"} & set(imports)
+
+
+def test_what_standard_output_cannot_encode_is_replaced():
+    program = "import bwgen.cli as cli; cli.app.command('say')(lambda: print('3 \\xb5s')); cli.main(['say'])"
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, env=ascii_only)
+    assert done.stdout == b"3 ?s\n"

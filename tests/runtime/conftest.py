@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from bwgen.compiler import Compiler
-from bwgen.runtime import devices, driver
+from bwgen.runtime import driver
+from bwgen.runtime.notices import notice
+from bwgen.runtime.pools import CuPyPool
 from tests.runtime.mock_cupy import MockCupy
 from tests.runtime.mock_driver import Library, MockDriver
 
@@ -36,8 +38,9 @@ def machine(libcuda, monkeypatch):
         return compiled
 
     def install(**description):
-        for remembered in (driver.api, driver.gpus, devices.announce):
+        for remembered in (driver.api, driver.gpus, notice):
             remembered.cache_clear()
+        monkeypatch.setattr(CuPyPool, "_streams", {})
         libcuda.driver = mock = MockDriver(**description)
         mock.cupy = MockCupy(mock)
         monkeypatch.setitem(sys.modules, "cupy", mock.cupy)

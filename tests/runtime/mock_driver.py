@@ -22,7 +22,7 @@ INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, CAPTURE_UNSUPPORTED =
 RELAXED = 2
 CLUSTER, SERIALIZATION, PREFERRED_CLUSTER = 4, 6, 11
 FIRST_CONTEXT = 0x1000
-NAMES = ctypes.create_string_buffer(b"CUDA_ERROR_OF_THE_MOCK")
+NAMES = ctypes.create_string_buffer(b"an error of the mock")
 
 
 class Refused(Exception):
@@ -78,6 +78,7 @@ class MockDriver:
         self.thread, self.handles = ThreadState(), itertools.count(0x10000, 16)
         self.memory, self.modules, self.functions, self.objects = {}, {}, {}, {}
         self.stream_ids, self.captures, self.tilings = {}, {}, []
+        self.refusals = {}  # by function, the status with which it fails
         self.compiled, self.launches, self.calls, self.errors = [], [], [], []
 
     # What a test does, as another library would.
@@ -115,7 +116,7 @@ class MockDriver:
     def cuInit(self, flags):
         require(self.capabilities, NO_DEVICE)
 
-    def cuGetErrorName(self, status, out):
+    def cuGetErrorString(self, status, out):
         put(out, ctypes.addressof(NAMES))
 
     def cuDeviceGetCount(self, out):
@@ -157,6 +158,23 @@ class MockDriver:
 
     def cuMemFree(self, address):
         require(not self.captures, CAPTURE_UNSUPPORTED)
+        del self.memory[address]
+
+    def cuMemPoolCreate(self, out, properties):
+        kind, handles, location, device = read(properties, 4, c_int)
+        require((kind, handles, location, device) == (1, 0, 1, self._device()))
+        put(out, next(self.handles))
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        require(c_int(attribute).value == 4)
+
+    def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
+        require(stream not in self.captures, CAPTURE_UNSUPPORTED)  # legal, but it would add a node
+        self.cuMemAlloc(out, size)
+
+    def cuMemFreeAsync(self, address, stream):
+        require(stream not in self.captures, CAPTURE_UNSUPPORTED)
+        require(not self.captures or self.thread.mode == RELAXED, CAPTURE_UNSUPPORTED)
         del self.memory[address]
 
     def cuPointerGetAttribute(self, out, attribute, address):
@@ -342,6 +360,7 @@ class Library:
         def enter(*arguments):
             self.driver.calls.append(name)
             try:
+                require(name not in self.driver.refusals, self.driver.refusals.get(name))
                 getattr(self.driver, name)(*arguments)
             except Refused as refusal:
                 return refusal.args[0]

@@ -30,3 +30,13 @@ def integers(*shape, dtype=np.float16, seed=0):
 
 def product(a, b):
     return np.asarray(a).astype(np.float32) @ np.asarray(b).astype(np.float32).T
+
+
+def cuda(*shape, dtype=None, device="cuda"):
+    import torch
+
+    return torch.randint(-2, 3, shape, device=device, dtype=torch.int8).to(dtype or torch.float16)
+
+
+def exact(a, b):
+    return (a.double() @ b.double().T).float()

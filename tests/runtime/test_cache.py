@@ -7,6 +7,7 @@ import pytest
 import bwgen
 from bwgen.isa.targets import SM_90A, SM_100A
 from bwgen.runtime import nvrtc
+from bwgen.runtime.notices import notice
 from tests.runtime.samples import BF16, sample
 
 pytest.importorskip("cuda.bindings")
@@ -73,6 +74,17 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.rename(cache.with_name("moved"))
     cache.write_text("a file stops even root")
     assert nvrtc.cubin_of(SOURCE, SM_90A) == cubin
+
+
+@pytest.mark.parametrize("variable", ["BWGEN_CACHE_DIR", "XDG_CACHE_HOME"])
+def test_a_cache_in_an_unknown_home_folder_is_done_without_and_named(monkeypatch, caplog, variable):
+    monkeypatch.delenv("BWGEN_CACHE_DIR")
+    monkeypatch.setenv(variable, "~nobody_here/x")
+    notice.cache_clear()
+
+    assert nvrtc.cubin_of(SOURCE, SM_90A).startswith(b"\x7fELF")
+    (message,) = caplog.messages
+    assert "`~nobody_here` is unknown" in message
 
 
 def test_eight_processes_share_one_cold_cache(cache):

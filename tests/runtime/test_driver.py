@@ -1,6 +1,5 @@
 """The GPU path against a mock of the driver."""
 
-import struct
 import subprocess
 import sys
 import threading
@@ -10,19 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bwgen
-from bwgen.plan.launch import Workspace
-from bwgen.runtime import tuned
+from tests.runtime.mock_cupy import Foreign
 from tests.runtime.mock_driver import CLUSTER, FIRST_CONTEXT, PREFERRED_CLUSTER, SERIALIZATION
 from tests.runtime.samples import BF16, SCALED, integers, product, sample
 
 A, B = integers(24, 32), integers(40, 32)
-LONG_A, LONG_B = integers(24, 256), integers(40, 256)
-SPLIT = {"split_k": 2}
-
-
-def workspace_of(launch):
-    pointers = ((getattr(each.value, "value", None), value) for each, value in launch.arguments.items())
-    return {value for kind, value in pointers if isinstance(kind, Workspace)}
 
 
 def maps_of(launch):
@@ -217,76 +208,12 @@ def test_on_blackwell_the_map_of_a_small_tensor_loses_bit_85(machine):
     assert (flags[a.data.ptr], flags[b.data.ptr]) == (1 << 21, 0)
 
 
-def test_streams_never_share_a_workspace_even_under_one_handle(machine):
-    gpu = machine(executes=False)
-    kernel, arguments = (
-        bwgen.build(SCALED, schedule=SPLIT),
-        (gpu.cupy.array(LONG_A), gpu.cupy.array(LONG_B), 1.0),
-    )
-    launch, side = kernel.bind(*arguments), gpu.stream()
-
-    for choose in (lambda: 0, lambda: side, lambda: gpu.stream(side)):
-        gpu.cupy.stream = choose()
-        kernel(*arguments)
-        launch()
-
-    spaces = [workspace_of(launched) for launched in gpu.launches]
-    assert spaces[::2] == spaces[1::2] and len(set.union(*spaces)) == 3 * len(spaces[0]) > 0
-
-
-def test_a_captured_call_is_one_node_with_a_workspace_of_its_own(machine):
-    gpu = machine()
-    kernel, a, b = bwgen.build(SCALED, schedule=SPLIT), gpu.cupy.array(LONG_A), gpu.cupy.array(LONG_B)
-    gpu.cupy.stream = stream = gpu.stream()
-    gpu.begin_capture(stream)  # with nothing compiled or loaded yet
-    d = kernel(a, b, 1.0)
-    graph = gpu.end_capture(stream)
-    kernel(a, b, 1.0)
-
-    for seed in (1, 2):
-        a.memory[...] = integers(*a.shape, seed=seed)
-        gpu.replay(graph)
-        assert_array_equal(d.memory, product(a.memory, LONG_B))
-    assert len(graph.nodes) == 1
-    assert workspace_of(graph.nodes[0]).isdisjoint(workspace_of(gpu.launches[-1]))
-
-
-def test_a_graph_keeps_its_workspace_until_it_is_destroyed(machine):
-    gpu = machine(executes=False)
-    launch = bwgen.build(SCALED, schedule=SPLIT).bind(gpu.cupy.array(LONG_A), gpu.cupy.array(LONG_B), 1.0)
-    gpu.cupy.stream = stream = gpu.stream()
-
-    def capture():
-        gpu.begin_capture(stream)
-        launch()
-        return gpu.end_capture(stream)
-
-    first, second = capture(), capture()
-    gpu.destroy(first)
-    spaces = [workspace_of(graph.nodes[0]) for graph in (first, second, capture(), capture())]
-    assert spaces[2] == spaces[0] and len(set.union(*spaces)) == 3 * len(spaces[0]) > 0
-
-
-def test_a_workspace_that_grows_leaves_the_old_one_to_queued_launches(machine):
-    gpu = machine(sms=132, executes=False)
-    kernel = bwgen.build(SCALED, schedule=SPLIT)
-    for rows in (24, 1024):
-        kernel(gpu.cupy.array(integers(rows, 256)), gpu.cupy.array(integers(rows, 256)), 1.0)
-
-    old, new = map(workspace_of, gpu.launches)
-    assert old != new and old | new <= set(gpu.memory)
-
-
 def test_the_cuda_array_interface_is_ordered_with_the_stream_that_it_names(machine):
     gpu = machine()
 
-    class Foreign:
-        def __init__(self, host, stream):
-            self.memory = gpu.cupy.array(host).memory
-            self.__cuda_array_interface__ = self.memory.__array_interface__ | {"stream": stream}
-
     kernel, stream = bwgen.build(SCALED), gpu.stream()
-    a, b, d = Foreign(A, stream), Foreign(B, gpu.stream()), Foreign(np.zeros((24, 40), np.float32), stream)
+    a, b = Foreign(gpu, A, stream), Foreign(gpu, B, gpu.stream())
+    d = Foreign(gpu, np.zeros((24, 40), np.float32), stream)
 
     assert kernel(a, b, 1.0, d=d) is d
     assert_array_equal(d.memory, product(A, B))
@@ -297,23 +224,37 @@ def test_the_cuda_array_interface_is_ordered_with_the_stream_that_it_names(machi
         kernel(a, b, 1.0)
 
 
-def test_a_stored_schedule_serves_later_builds_of_the_same_mathematics(machine, monkeypatch, tmp_path):
-    monkeypatch.setenv("BWGEN_CACHE_DIR", str(tmp_path))
-    machine(executes=False)
-    kernel = bwgen.build(SCALED)
-    key = kernel.spec, kernel.place.target, "Mock", kernel.call_for(A, B, 1.0)
-    schedule = kernel.compiled.plan.schedule.keys() | {"stages": 2, "raster": 3}
+@pytest.mark.parametrize(
+    ("function", "status", "code", "words"),
+    [
+        ("cuMemAlloc", 2, "memory", "out of memory"),
+        ("cuCtxPushCurrent", 3, "forked", "spawn"),
+        ("cuLaunchKernelEx", 3, "forked", "spawn"),
+        ("cuDevicePrimaryCtxRetain", 46, "gpu-busy", "exclusive mode"),
+        ("cuStreamSynchronize", 700, "kernel-fault", "lost the GPU"),
+        ("cuMemAlloc", 900, "capture", "being captured"),
+        ("cuModuleLoadData", 999, "driver", "an error of the mock"),
+        ("cuLaunchKernelEx", 987, "driver", "987"),
+    ],
+)
+def test_a_failure_of_the_driver_is_put_in_words(machine, function, status, code, words):
+    machine(executes=False).refusals[function] = status
+    with pytest.raises(bwgen.DeviceError, match=words) as caught:
+        bwgen.build(SCALED)(A, B, 1.0)
+    assert caught.value.code == code and function in str(caught.value)
 
-    def raster(text=SCALED, a=A):
-        return bwgen.build(text).compiled_for(a, B, 1.0).plan.schedule.keys()["raster"]
 
-    path = tuned.store(*key, schedule)
-    assert raster("# renamed\n" + SCALED.replace("scaled", "other").replace("24", "512")) == 3
-    assert 3 not in (raster(SCALED.replace("alpha *", "alpha +")), raster(a=A[:8]), raster(a=A.T.copy().T))
-    assert tuned.lookup(key[0], key[1], "another card", key[3]) is None
+def test_a_process_that_was_forked_from_a_user_of_cuda_is_told_so(machine, caplog):
+    machine().refusals["cuInit"] = 3
+    with pytest.raises(bwgen.DeviceError, match="forked"):
+        bwgen.build(SCALED, device="gpu")
+    assert_array_equal(bwgen.build(SCALED)(A, B, 1.0), product(A, B))
+    assert "spawn" in caplog.text
 
-    stored = path.read_bytes()
-    for damaged in (b"", b"[]", stored[:-9], struct.pack("d", -1), stored.replace(b'"raster"', b'"future"')):
-        path.write_bytes(damaged)
-        assert raster() != 3
-        assert path.read_bytes() == damaged
+
+def test_an_array_whose_memory_is_gone_is_named(machine):
+    gpu = machine()
+    a = Foreign(gpu, A)
+    gpu.memory.clear()
+    with pytest.raises(bwgen.ArgumentError, match=r"(?s)`a`.*not in a GPU's memory"):
+        bwgen.build(SCALED)(a, Foreign(gpu, B), 1.0)

@@ -1,6 +1,9 @@
 """What only a real driver and real GPU libraries can show."""
 
-import gc
+import copy
+import pickle
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -8,22 +11,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bwgen
-from bwgen.runtime.driver import find_gpu
-from bwgen.runtime.workspace import workspaces
-from tests.runtime.samples import BF16, SCALED, integers, product, sample
+from tests.runtime.samples import BF16, SCALED, cuda, exact, integers, product, sample
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
 A, B = integers(200, 64), integers(136, 64)
-
-
-def cuda(*shape, dtype=torch.float16, device="cuda"):
-    return torch.randint(-2, 3, shape, device=device, dtype=torch.int8).to(dtype)
-
-
-def exact(a, b):
-    return (a.double() @ b.double().T).float()
 
 
 def test_numpy_views_go_to_the_gpu_and_back():
@@ -119,35 +112,29 @@ def test_a_graph_replays_with_new_inputs_and_run_ends():
     assert_array_equal(y.float().cpu(), kernel.reference(x, token, ends, w))
 
 
-def test_split_sums_are_right_on_concurrent_streams_and_in_graphs_captured_cold():
-    kernel, b = bwgen.build(SCALED, schedule={"split_k": 4}), cuda(256, 4096)
-    runs = []
-    for _ in range(3):
-        a, graph = cuda(64, 4096), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            runs.append((a, graph, kernel(a, b, 1.0), torch.cuda.Stream()))
-    torch.cuda.synchronize()
-    results = []
-    for a, graph, d, stream in runs * 20:
-        with torch.cuda.stream(stream):
-            graph.replay()
-            results += [(a, d.clone()), (a, kernel(a, b, 1.0))]
-    torch.cuda.synchronize()
-    assert all(torch.equal(d, exact(a, b)) for a, d in results)
+def test_a_kernel_and_a_bound_launch_are_copied_after_they_have_run():
+    kernel, a, b = bwgen.build(SCALED), cuda(200, 64), cuda(136, 64)
+    launch = kernel.bind(a, b, 1.0)
+    kernel(a, b, 1.0), launch()
+    for twin, bound in (copy.deepcopy((kernel, launch)), pickle.loads(pickle.dumps((kernel, launch)))):
+        assert torch.equal(twin(a, b, 1.0), exact(a, b)) and torch.equal(bound(), exact(a, b))
 
 
-def test_graphs_that_come_and_go_reuse_their_workspaces():
-    kernel, a, b = bwgen.build(SCALED, schedule={"split_k": 4}), cuda(64, 4096), cuda(256, 4096)
-    spaces = workspaces(find_gpu())._spaces
-    before = len(spaces)
-    for _ in range(12):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            d = kernel(a, b, 1.0)
-        graph.replay()
-        assert torch.equal(d, exact(a, b))
-        del graph
-        gc.collect()
-    assert len(spaces) - before < 6
+def test_a_forked_process_is_told_to_spawn():
+    program = f"""
+import os, bwgen
+fresh, used = (bwgen.build({SCALED!r}) for _ in range(2))
+for kernel in (fresh, used):
+    if not os.fork():
+        for attempt in (kernel, lambda: bwgen.build({SCALED!r})()):
+            try: attempt()
+            except bwgen.DeviceError as error: print(error.code, flush=True)
+        os._exit(0)
+    os.wait()
+    assert used.check().passed
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["forked"] * 4
 
 
 def test_cupy_arrays_give_cupy_arrays_on_cupys_stream():
