@@ -35,7 +35,9 @@ def read_fields(
 
 
 class Converter:
-    def __init__(self, k: Kernel, feed: Feed, tile: Tile, step: Int, stage: Reg) -> None:
+    def __init__(self, k: Kernel, feed: Feed, tile: Tile, step: Int, stage: Reg, spread: int) -> None:
+        """Threads' columns differ only within an aligned `spread` of them."""
+        self.spread = spread
         self.k, self.b, self.feed, self.tile, self.step, self.stage = k, k.b, feed, tile, step, stage
         self._clears = False
         self._joined: dict[Hashable, tuple[Reg, ...]] = {}
@@ -101,7 +103,11 @@ class Converter:
         k, feed = self.k, self.feed
         assert feed.scale
         base, offset = split(column)
-        shared = gcd(feed.block, k.geometry.k, count if isinstance(base, Reg) else 0)
+        shared = gcd(feed.block, k.geometry.k)
+        if shared % self.spread == 0:
+            base = 0
+        elif isinstance(base, Reg):
+            shared = gcd(shared, count)
         places = {
             feed.stream.side: first_row(k, self.tile, feed.stream) + row,
             Axis.K: self.step * k.geometry.k + base + offset // shared * shared,

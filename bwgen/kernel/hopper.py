@@ -148,7 +148,7 @@ class _Wgmma:
             }
         stage, row = stage_address(k, slots["operands"]), seat.warp * 16 + top
         fragments: _A = {}
-        for converter in Converter(k, self.a, tile, step, stage).cases():
+        for converter in Converter(k, self.a, tile, step, stage, self.method.k // 2).cases():
             for s in dict.fromkeys(s for s, _ in wanted):
                 for n, words in enumerate(self._fragments(converter, stage, row, s)):
                     fragments[s, n] = converter.joined((s, n), words)

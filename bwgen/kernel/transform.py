@@ -32,7 +32,7 @@ def transform(k: Kernel) -> None:
     ):
         for feed in k.plan.operands.transformed:
             k.b.comment(f"{feed.stream.name}, {feed.conversion.value}, goes {feed.place.value.split(',')[0]}")
-            for converter in Converter(k, feed, tile, step, stage_address(k, stage)).cases():
+            for converter in Converter(k, feed, tile, step, stage_address(k, stage), k.geometry.k).cases():
                 if lanes is not None and feed.place is Place.TMEM_STORED:
                     _to_tmem(k, converter, member, lanes + slot * k.plan.operands.piece_columns)
                 else:
