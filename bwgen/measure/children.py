@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal, TypeVar
 
-from bwgen.errors import Error
+from bwgen.errors import DeviceError, Error
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -29,6 +29,8 @@ class Failure:
     @staticmethod
     def of(error: BaseException) -> Failure:
         message = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        if isinstance(error, DeviceError) and error.cause:  # the driver's own words
+            message = f"{message}: {error.cause}"
         return Failure("error", message.partition("\n")[0], "".join(traceback.format_exception(error)))
 
 

@@ -60,9 +60,10 @@ def _mma(d: Decoding) -> Step:
     # Indices into the flat registers. A lane's two sums lie side by side, in two registers or two halves.
     a_at, b_at = layouts.fragment_words(m, words), layouts.fragment_words(n, words) + 32 * len(a_slots)
     row, column = np.indices((m, n))
-    register, shift = (row // 8, 16 * (column % 2)) if halves else (2 * (row // 8) + column % 2, 0)
+    register = row // 8 if halves else 2 * (row // 8) + column % 2
+    shift = (16 * (column % 2) * halves).astype(np.uint32)
     d_at = 32 * register + 4 * (row % 8) + column // 2
-    c_at, shift = d_at + 32 * len(a_slots + b_slots), np.uint32(shift)
+    c_at = d_at + 32 * len(a_slots + b_slots)
     back, element = np.argsort(d_at.ravel(), kind="stable"), np.uint32(0xFFFF if halves else WORD)
 
     def to_registers(matrix: Array) -> Array:
@@ -77,7 +78,7 @@ def _mma(d: Decoding) -> Step:
         a, b, c = _codes(data.take(a_at), a_name), _codes(data.take(b_at), b_name), data.take(c_at) >> shift
         results: list[Value] = list(to_registers(warp_sums(a, b, c & element, *types, saturate)))
         if undefined is not None:  # kernels leave junk in the rows and columns that they do not store
-            spoilt = undefined.take(a_at).any(axis=1)[:, None] | undefined.take(b_at).any(axis=1)
+            spoilt = np.logical_or.outer(undefined.take(a_at).any(axis=1), undefined.take(b_at).any(axis=1))
             bits = to_registers((spoilt | (undefined.take(c_at) >> shift & element != 0)) * element)
             results = [poison(*pair, 32, origin_of(*values)) for pair in zip(results, bits, strict=True)]
         for target, value in zip(targets, results, strict=True):
