@@ -9,7 +9,7 @@ from bwgen.isa.formats import E8M0
 from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.functions import FUNCTIONS, floor_divide
-from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Expr, Extent, Number, Product, Read, Run, Tensor
+from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Expr, InRun, Number, Product, Read, Run, Tensor
 
 
 class Position:
@@ -34,8 +34,6 @@ class Position:
                 return value
             case Run():
                 return self.run
-            case Extent(size=size):
-                return self.k.extent(size)
             case Coordinate(axis=axis, times=times, plus=plus, over=over):
                 place = self.places[axis] * times + plus
                 signed = plus < 0 and over > 1 and isinstance(place, Reg)
@@ -57,6 +55,9 @@ class Position:
                 return self.products[number]
             case Apply(function=function, operands=operands):
                 return FUNCTIONS[function](self.b, *map(self.value, operands))
+            case InRun(operand=operand, run=run):
+                inside, total = self.run < self.k.extent(run.ends.shape[0]), self.value(operand)
+                return self.b.held(self.b.select(inside, total, 0 if expr.kind == "i32" else 0.0))
             case Cast(format=format, operand=operand):
                 return codec.cast(self.b, format, self.value(operand))
             case Read(tensor=Tensor(by_value=True) as tensor):

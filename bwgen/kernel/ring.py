@@ -143,7 +143,9 @@ class Ring:
             self.b.emit(ops.FenceTmem("before"))
         if self.pipeline.fences_proxy(end):
             self.b.emit(ops.FenceProxy())
-        if end.touch is not Touch.ASYNC:  # a warp waits for a wgmma as one
+        # A warp waits for a wgmma as one. And a throttle, which neither waits nor touches, must do without:
+        # a barrier there makes ptxas take the whole loop for divergent.
+        if end.touch is not Touch.ASYNC and self._waits_on:
             self.b.sync_warp()
 
     def _expect(self, end: End, slot: Int, size: Int) -> None:

@@ -20,7 +20,7 @@ from bwgen.plan.call import Call
 from bwgen.plan.choose import Planner
 from bwgen.runtime.files import cache_dir, read_entry, write_entry
 from bwgen.runtime.notices import notice
-from bwgen.spec.problem import Problem, Setting
+from bwgen.spec.problem import InRun, Problem, Setting
 
 if TYPE_CHECKING:
     from bwgen.spec import Spec
@@ -118,6 +118,8 @@ def _mathematics(problem: Problem) -> str:
             return repr([(key, digest(part)) for key, part in value.items()])
         if isinstance(value, tuple):
             return repr([digest(part) for part in value])
+        if isinstance(value, InRun):  # it follows from the rest, and the names of stored files lack it
+            return digest(value.operand)
         if not dataclasses.is_dataclass(value):
             return repr(value)
         if id(value) not in seen:

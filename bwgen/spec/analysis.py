@@ -20,7 +20,7 @@ from bwgen.spec.problem import (
     Axis,
     Coordinate,
     Expr,
-    Extent,
+    InRun,
     Kind,
     Operand,
     Problem,
@@ -251,16 +251,10 @@ class _Rewriter:
             for other in others:
                 factor = self.graph.add(folded(self.graph.convert(self.rewrite(other), total.kind)))
                 value = self.graph.apply(function, value, factor, span=total.span)
-        return self._zero_outside(factors.group, value) if factors.group else value
-
-    def _zero_outside(self, group: Group, total: Expr) -> Expr:
-        """A row in no run meets weights of zero, but it may hold NaN."""
-        graph, span = self.graph, total.span
-        runs = graph.add(Extent(kind="i32", size=group.ends.shape[0], span=span))
-        in_run = graph.apply("<", self.rewrite(group), runs, kind="bool", span=span)
-        return graph.apply(
-            "where", in_run, total, graph.number(0 if total.kind == "i32" else 0.0, span), span=span
-        )
+        if factors.group is None:
+            return value
+        run = cast(Run, self.rewrite(factors.group))
+        return InRun(kind=total.kind, operand=value, run=run, span=total.span)
 
 
 def _coordinate(axis: Axis, times: int, plus: int, over: int, span: Span) -> Coordinate:

@@ -103,8 +103,15 @@ class Run(Expr):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Extent(Expr):
-    size: Size
+class InRun(Expr):
+    """A sum whose weights `run` chooses, or 0 for a row in no run: it meets zeros, but it may hold NaN."""
+
+    operand: Expr
+    run: Run
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operand, self.run
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

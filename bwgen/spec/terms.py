@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from bwgen.errors import Span
 from bwgen.isa.formats import F32, I32, Format
-from bwgen.spec.problem import Apply, Cast, Expr, Kind, Number, Read, Size, Tensor
+from bwgen.spec.problem import Apply, Cast, Expr, InRun, Kind, Number, Read, Run, Size, Tensor
 
 E = TypeVar("E", bound=Expr)
 
@@ -78,6 +78,8 @@ def with_children(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
             return replace(expr, operands=tuple(map(rewrite, expr.operands)))
         case Cast():
             return replace(expr, operand=rewrite(expr.operand))
+        case InRun():
+            return replace(expr, operand=rewrite(expr.operand), run=cast(Run, rewrite(expr.run)))
         case Reduce():
             return replace(expr, body=rewrite(expr.body))
     return expr

@@ -6,7 +6,7 @@ import numpy as np
 
 from bwgen.isa.formats import BF16, F16, F32
 from bwgen.spec.numbers import applied, rounded, saturated
-from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Extent, Number, Product, Read, Run
+from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, InRun, Number, Product, Read, Run
 from bwgen.spec.reference import elements, gathered, reduced
 from bwgen.spec.terms import extent
 
@@ -34,8 +34,8 @@ def solve(problem, dims, inputs):
                 return (grid[expr.axis] * expr.times + expr.plus) // expr.over
             case Run():
                 return (grid[expr.axis][..., None] >= inputs[expr.ends.name]).sum(-1)
-            case Extent():
-                return extent(expr.size, dims)
+            case InRun():
+                return np.where(value(expr.run) < len(inputs[expr.run.ends.name]), value(expr.operand), 0)
             case Read():
                 return gathered(
                     elements(expr.tensor, dims, inputs[expr.tensor.name]), [*map(value, expr.indices)]
