@@ -59,7 +59,7 @@ class Program:
             Decoding(entry.instructions, i, module, self.file) for i in range(len(entry.instructions))
         ]
         bare = [self._decode(decoding) for decoding in self.decodings]
-        watched = {slot for decoding in self.decodings for slot in decoding.in_flight}
+        watched = wgmma.watched_slots(self.decodings)
         self.steps = [_wrap(step, d, watched) for step, d in zip(bare, self.decodings, strict=True)]
         self.steps.append(_end)
         self.waits_for_grid = any(i.opcode[:2] == ("griddepcontrol", "wait") for i in entry.instructions)

@@ -97,6 +97,18 @@ def test_chained_wgmmas_accumulate_and_leave_no_note(seed):
     assert notes == []
 
 
+def copied_early(before_wait):
+    """HOPPER, with %r20 stored in place of %r11."""
+    return edited(edited(HOPPER, "// commit", before_wait), "{%r10, %r11}; st", "{%r10, %r20}; st")
+
+
+@pytest.mark.parametrize("copies", ["mov.b32 %r20, %r11;", "mov.b32 %r21, %r11; mov.b32 %r20, %r21;"])
+def test_a_sum_that_is_copied_before_the_wait_and_used_after_it_is_right_and_a_note(copies):
+    d, notes = gemm(copied_early(copies), steps=1)
+    assert (d[:64] == 2 * PRODUCT[:64]).all()
+    assert [note.code for note in notes] == ["wgmma-wait"]
+
+
 def test_a_lane_mask_keeps_those_rows_from_being_written():
     d, _ = gemm(edited(BLACKWELL, "0x8020010, 1, 1", "0x8020010, {0, 0xFFFF, 0, 0}, 1"))
     assert (d == PRODUCT * np.where(np.arange(128) // 16 == 2, 1, 2)[:, None]).all()
@@ -197,6 +209,15 @@ BROKEN = {
     "no wgmma wait": (without(HOPPER, "wait"), "race", "wgmma"),
     "no proxy fence for wgmma": (without(HOPPER, "proxy"), "race", "fence.proxy.async"),
     "read under a wgmma": (edited(HOPPER, "/* between */", "mov.b32 %r20, %r11;"), "race", "under a wgmma"),
+    "sum under a wgmma": (copied_early("add.f32 %r20, %r11, %r11;"), "race", "under a wgmma"),
+    "guarded copy": (copied_early("@%p1 mov.b32 %r20, %r11;"), "race", "under a wgmma"),
+    "copy into a sum": (copied_early("mov.b32 %r20, 0; mov.b32 %r10, %r11;"), "race", "under a wgmma"),
+    "copy used early": (copied_early("mov.b32 %r20, %r11; neg.f32 %r21, %r20;"), "race", "under a wgmma"),
+    "copy is no wait": (
+        edited(without(copied_early("mov.b32 %r20, %r11;"), "wait"), STEP, ""),
+        "race",
+        "under a wgmma",
+    ),
     "write under a wgmma": (edited(HOPPER, "/* between */", "mov.b32 %r11, 0;"), "race", "under a wgmma"),
     "write after the fence": (edited(HOPPER, "// fence", "add.f32 %r10, %r4, %r4;"), "race", "wgmma.fence"),
 }

@@ -2,6 +2,7 @@
 
 The four warps each issue their part, and the product is formed when the last has. The result reaches the
 registers only at a wait, and until then any other instruction that names them is a race.
+A `mov` out of them is the exception: ptxas gives both names one register, so the copy is in flight too.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from bwgen.sim.values import ALL_LANES, Array, Value, stack
 
 _TYPES = {"f16": F16, "bf16": BF16, "tf32": TF32, "e4m3": E4M3, "e5m2": E5M2, "s8": I8, "u8": U8}
 _SUMS = {"f32": F32, "f16": F16, "s32": I32}
+_TOUCHED = "a register is touched under a wgmma, before wgmma.commit_group and wait_group"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -59,6 +61,15 @@ class Product:
     issued: Clock | None = None  # what the four warps knew
 
 
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A register that a `mov` has made another name for one of a product's sums."""
+
+    product: Product
+    source: int
+    site: Site
+
+
 class Warpgroup:
     def __init__(self, warp: Warp) -> None:
         self.column = warp.cluster.column(self)
@@ -85,15 +96,55 @@ class Flights:
         self.commits: deque[int] = deque()
         self.fenced = False
         self.touched: dict[int, Site] = {}  # since the last wgmma.fence
+        self.copies: dict[int, Copy] = {}
+
+    def copy(self, target: int, source: int, site: Site) -> bool:
+        """Put off a `mov` until its source has been waited for. Says whether it had to be, and can be."""
+        source = self.copies[source].source if source in self.copies else source
+        product = next((each for sums, each in self.latest.items() if source in sums), None)
+        if product is None or any(target in each.form.slots for each in self.pending):
+            return False
+        self.copies[target] = Copy(product, source, site)
+        message = (
+            "an accumulator is copied while a wgmma is in flight, and the copy is valid only after a wait"
+        )
+        self.warp.gpu.report.note("wgmma-wait", message, (product.form.site, self.warp.name))
+        return True
+
+    def spoil_copies(self, slots: frozenset[int]) -> None:
+        """These registers are used, so no copy in flight may be one of them or come from one."""
+        for target, copy in list(self.copies.items()):
+            if target in slots or copy.source in slots:
+                del self.copies[target]
+                who = self.warp.name
+                fault = Fault("race", _TOUCHED).at(copy.product.form.site, who).at(copy.site, who)
+                self.warp.gpu.findings.race(fault, reads_early=True)
+
+
+def _is_copy(d: Decoding) -> bool:
+    widths = [d.file.widths[slot] for slot in d.writes + d.reads]
+    return d.mnemonic == "mov" and d.instruction.guard is None and len(d.writes) == 1 and widths == [32, 32]
+
+
+def watched_slots(decodings: list[Decoding]) -> set[int]:
+    """The registers that some wgmma names, and their copies."""
+    slots = {slot for d in decodings for slot in d.in_flight}
+    copies = [(d.writes[0], d.reads[0]) for d in decodings if slots and _is_copy(d)]
+    while more := {target for target, source in copies if source in slots} - slots:
+        slots |= more
+    return slots
 
 
 def watching(step: Step, d: Decoding) -> Step:
-    """Wrap an instruction that names a register which some wgmma does too."""
+    """Wrap an instruction that names one of the `watched_slots`."""
     reads, writes, site = frozenset(d.reads), frozenset(d.writes), d.site
     names, unpacks = dict.fromkeys(reads | writes, site), d.mnemonic == "mov" and len(writes) == 2
+    copy = (d.writes[0], d.reads[0]) if _is_copy(d) else None
 
     def watched(s: Strand, r: list[Value]) -> int | None:
         flights = s.warp.unit(Flights)
+        if copy and s.active == ALL_LANES and flights.copy(*copy, site):
+            return None
         for product in flights.pending:
             form = product.form
             if unpacks and form.types[2] is F16 and not reads.isdisjoint(form.sums):
@@ -104,8 +155,9 @@ def watching(step: Step, d: Decoding) -> Step:
                     return BLOCK
                 break
             if not (writes.isdisjoint(form.slots) and (reads & form.slots) <= form.inputs):
-                message = "a register is touched under a wgmma, before wgmma.commit_group and wait_group"
-                s.warp.gpu.findings.race(Fault("race", message).at(form.site, s.warp.name), reads_early=True)
+                s.warp.gpu.findings.race(Fault("race", _TOUCHED).at(form.site, s.warp.name), reads_early=True)
+        if flights.copies:
+            flights.spoil_copies(reads | writes)
         flights.touched.update(names)
         return step(s, r)
 
@@ -206,6 +258,7 @@ def _mma(d: Decoding) -> Step:
 
 def _check_registers(flights: Flights, form: Form, previous: Product | None) -> None:
     who, race = flights.warp.name, flights.warp.gpu.findings.race
+    flights.spoil_copies(form.slots)
     if not flights.fenced:
         race(Fault("race", "no wgmma.fence comes before this warp's first wgmma"))
     if flights.touched and not form.slots.isdisjoint(flights.touched):
@@ -336,6 +389,8 @@ def _finish(s: Strand, r: list[Value], last: int, site: Site) -> int | None:
             ):
                 r[slot] = value
             del flights.latest[form.sums]
+            for target in [slot for slot, copy in flights.copies.items() if copy.product is product]:
+                r[target] = r[flights.copies.pop(target).source]
     if issued:
         warp.clock.join(issued)
     warp.clock.learn(flights.group.column, last)
