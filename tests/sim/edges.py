@@ -6,6 +6,7 @@
 import hashlib
 import itertools
 import json
+import re
 import sys
 from dataclasses import dataclass, field
 from math import prod
@@ -255,7 +256,8 @@ def on_gpu(names):
 def outcome(result):
     if not isinstance(result, Failure):
         return digest(result)
-    return "hang" if result.kind == "hang" else result.text.split()[-1]
+    code = re.search(r"CUDA_ERROR_\w+", result.text)
+    return code[0] if code else result.text
 
 
 if __name__ == "__main__":

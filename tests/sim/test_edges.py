@@ -31,7 +31,7 @@ def test_the_simulator_does_what_a_gpu_was_recorded_to_do(name):
 @pytest.mark.gpu
 def test_this_gpu_does_what_was_recorded():
     results = on_gpu([name for name in EDGES if not UNDEFINED.match(name)])
-    assert {name: outcome(result) for name, result in results.items()}.items() <= RECORDED.items()
+    assert {name: result for name, result in results.items() if outcome(result) != RECORDED[name]} == {}
 
 
 def test_a_store_writes_all_of_the_16_bytes_in_which_a_row_ends():
