@@ -38,7 +38,15 @@ def _instruction(opcode: str) -> Callable[..., Reg]:
 
 
 def _extreme(name: str) -> Callable[[Builder, Reg, Value], Reg]:
-    return lambda b, x, y: b.binary(f"{name}.NaN" if x.type is Type.F32 else name, x, y)
+    def emit(b: Builder, x: Reg, y: Value) -> Reg:
+        if x.type is Type.F32:
+            return b.binary(f"{name}.NaN", x, y)
+        # ptxas drops an operand's negation when it fuses two of these (pytorch/pytorch#190973).
+        # A prmt that moves nothing keeps them apart.
+        extreme = b.binary(name, x, y)
+        return b.compute("prmt.b32", Type.I32, extreme, extreme, 0x3210)
+
+    return emit
 
 
 def _comparison(relation: str) -> Callable[[Builder, Reg, Reg], Reg]:

@@ -76,6 +76,23 @@ def test_only_its_owner_reads_an_element_of_a_vector_that_is_updated(machine, sc
     machine.exact(spec, schedule)
 
 
+@pytest.mark.parametrize(
+    "output, equation",
+    [
+        ("i32[M, N]", "d[m, n] = maximum(maximum(c[m, n], -h[m, n]), c[m, 0])"),
+        ("i32[M, N]", "d[m, n] = minimum(minimum(c[m, n], 0 - h[m, n]), c[m, 0])"),
+        ("i32[M]", "d[m] = max(n, -h[m, n])"),
+    ],
+)
+def test_a_negated_integer_keeps_its_sign_in_a_chain_of_extremes(machine, output, equation):
+    spec = spec_of(
+        f"in a: i8[M, K]; in b: i8[N, K]; in c: i32[M, N]; out d: {output}",
+        f"let h[m, n] = sum(k, a[m, k] * b[n, k]); {equation}",
+        dims="M = 16, N = 32, K = 32",
+    )
+    machine.exact(spec)
+
+
 def test_a_bias_gradient_is_summed_from_the_loads_that_the_tensor_cores_read(machine):
     plan = machine.exact(sample("weight_grad"), machine.two_ctas(), {"T": 200, "N": 264, "K": 72})
     assert [stream.read.tensor.name for stream in plan.operands.streams] == ["dy", "x"]

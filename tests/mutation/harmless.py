@@ -73,6 +73,14 @@ RULES = [
         r"(multiply|relay|transform|tally|copy)_wait_work_full, deleted: fence\.proxy\.async",
     ),
     Rule(
+        "The throttle puts a fence of the loader or the scheduler before the response's slot is reused",
+        r"(load|schedule)_wait_work_full, deleted: fence\.proxy\.async",
+    ),
+    Rule(
+        "The lanes meet in the role's next hand-over, and the throttle holds the slot's reuse until then",
+        r"((transform|tally)_wait_work_full|epilogue_unread), deleted: bar\.warp\.sync",
+    ),
+    Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",
         r"another value: .*// saturate = 0",
     ),
