@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
 
-from bwgen.errors import ArgumentError
 from bwgen.torch.functions import check_activation, linear, mlp, unfused_mlp
 
 
@@ -116,7 +116,7 @@ def _has_hooks_on_every_module() -> bool:
     )
 
 
-def _refuse_adapter_after_activation(parent: torch.nn.Module, name: str, layer: Any) -> None:
+def _warn_of_adapter_after_activation(parent: torch.nn.Module, name: str, layer: Any) -> None:
     """PEFT takes a `torch.nn.Linear` to be linear: it adds to its output, and later merges into its weight.
 
     A layer is not told that it is being wrapped, so this sees every module that gains a child.
@@ -128,12 +128,12 @@ def _refuse_adapter_after_activation(parent: torch.nn.Module, name: str, layer: 
         and hasattr(parent, "adapter_layer_names")  # every wrapper of PEFT's
         and not hasattr(parent, "parameter_name")  # the one that adapts the weight itself
     ):
-        raise ArgumentError(
-            f"an adapter cannot wrap a `Linear` with activation={layer.activation!r}",
-            code="activation",
-            cause="it would be added after the activation, and merging it would change the model",
-            fix="apply the activation in a module of its own, or name the weight in `target_parameters`",
+        warnings.warn(
+            f"an adapter on a `Linear` with activation={layer.activation!r} is added after the activation, "
+            "so merging it would change the model; apply the activation in a module of its own, or name the "
+            "weight in `target_parameters`",
+            stacklevel=3,
         )
 
 
-every_module.register_module_module_registration_hook(_refuse_adapter_after_activation)
+every_module.register_module_module_registration_hook(_warn_of_adapter_after_activation)

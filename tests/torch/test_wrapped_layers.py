@@ -1,7 +1,6 @@
 """An MLP whose layers are hooked, wrapped or replaced does what calling them does."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize, prune
 
-import bwgen
 from bwgen.torch import MLP, Linear
 from tests.torch.layers import ACTIVATIONS, assert_near, expected_of, loss_of, network
 
@@ -180,7 +178,7 @@ def test_layers_that_are_called_still_accumulate_in_the_kernel(device, built):
 
 
 @pytest.mark.parametrize(
-    ("marks", "activation", "refused"),
+    ("marks", "activation", "warns"),
     [
         (["adapter_layer_names"], "gelu", True),
         (["adapter_layer_names"], None, False),
@@ -188,17 +186,17 @@ def test_layers_that_are_called_still_accumulate_in_the_kernel(device, built):
         ([], "gelu", False),
     ],
 )
-def test_only_a_peft_wrapper_that_would_add_after_an_activation_is_refused(marks, activation, refused):
+def test_only_a_peft_wrapper_that_would_add_after_an_activation_is_warned_of(marks, activation, warns, recwarn):
     wrapper = type("Wrapper", (Adapter,), dict.fromkeys(marks, ()))
-    with pytest.raises(bwgen.ArgumentError, match="after the activation") if refused else nullcontext():
-        assert wrapper(Linear(16, 16, activation=activation)).base_layer.activation == activation
+    wrapper(Linear(16, 16, activation=activation))
+    assert any("after the activation" in str(each.message) for each in recwarn) == warns
 
 
 def test_pefts_lora_trains_and_merges_as_on_torchs_layers(device):
     peft = pytest.importorskip("peft")
     model = torch.nn.Sequential(Linear(16, 16, activation="gelu"), MLP(16, 24, gated=True)).to(device, BF16)
     x = torch.randn(10, 16, device=device, dtype=BF16)
-    with pytest.raises(bwgen.ArgumentError, match="target_parameters"):
+    with pytest.warns(UserWarning, match="target_parameters"):
         peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear"))
     targets = {"target_modules": ["gate", "up", "down"], "target_parameters": ["0.weight"]}
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **targets))
