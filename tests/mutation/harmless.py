@@ -78,7 +78,7 @@ RULES = [
     ),
     Rule(
         "The lanes meet in the role's next hand-over, and the throttle holds the slot's reuse until then",
-        r"((transform|tally)_wait_work_full|epilogue_unread), deleted: bar\.warp\.sync",
+        r"((?:transform|tally)_wait_work_full|epilogue_unread), deleted: bar\.warp\.sync",
     ),
     Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",

@@ -186,7 +186,7 @@ def test_layers_that_are_called_still_accumulate_in_the_kernel(device, built):
         ([], "gelu", False),
     ],
 )
-def test_only_a_peft_wrapper_that_would_add_after_an_activation_is_warned_of(marks, activation, warns, recwarn):
+def test_only_a_peft_wrapper_that_adds_after_an_activation_warns(marks, activation, warns, recwarn):
     wrapper = type("Wrapper", (Adapter,), dict.fromkeys(marks, ()))
     wrapper(Linear(16, 16, activation=activation))
     assert any("after the activation" in str(each.message) for each in recwarn) == warns
