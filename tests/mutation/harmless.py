@@ -65,20 +65,16 @@ RULES = [
         below=r"mbarrier\.try_wait",
     ),
     Rule(
-        "The throttle only balances the work; `tests/kernels/test_schedulers.py` checks its order apart",
-        r"schedule_wait_work_wanted, passes at once|schedule_(?:role|first_cta), never run: griddepcontrol",
-    ),
-    Rule(
         "With more steps than stages, the loader's own fence comes between; with one step it is caught",
         r"(multiply|relay|transform|tally|copy)_wait_work_full, deleted: fence\.proxy\.async",
     ),
     Rule(
-        "The throttle puts a fence of the loader or the scheduler before the response's slot is reused",
+        "In the first CTA, the throttle puts another fence before the response's slot is reused",
         r"(load|schedule)_wait_work_full, deleted: fence\.proxy\.async",
     ),
     Rule(
-        "The lanes meet in the role's next hand-over, and the throttle holds the slot's reuse until then",
-        r"((?:transform|tally)_wait_work_full|epilogue_unread), deleted: bar\.warp\.sync",
+        "In a lone CTA, the throttle holds the slot's reuse until the lanes meet in the next hand-over",
+        r"(transform|tally)_wait_work_full, deleted: bar\.warp\.sync",
     ),
     Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",

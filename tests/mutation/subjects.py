@@ -12,8 +12,8 @@ from bwgen import sim
 from tests.mutation.harmless import excuse
 
 SAMPLES = Path(__file__).parents[2] / "samples"
-# Most faults do not depend on the seed, but which cluster gets which tile does.
-SEEDS, MORE_SEEDS = range(3), range(3, 30)
+# Most faults do not depend on the seed, but which cluster gets which tile does, and how far a lane lags.
+SEEDS, MORE_SEEDS = range(30), range(30, 100)
 
 
 @dataclass

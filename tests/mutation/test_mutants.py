@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.mutation.mutants import KINDS, mutants
-from tests.mutation.subjects import MORE_SEEDS, SAMPLES, SUBJECTS, gemm
+from tests.mutation.subjects import SAMPLES, SUBJECTS, gemm
 
 
 def unexplained(subject, chosen):
@@ -34,7 +34,7 @@ def test_a_response_is_fenced_for_when_a_tile_has_fewer_steps_than_there_are_sta
         for mutant in mutants(subject.ptx)
         if mutant.label == "multiply_wait_work_full" and "fence.proxy.async" in mutant.statement
     )
-    assert subject.outcome(mutant.ptx, MORE_SEEDS)
+    assert subject.outcome(mutant.ptx)
 
 
 def test_a_kernel_that_is_not_mutated_is_not_caught():
