@@ -18,7 +18,7 @@ from benchmarks import lines
 from benchmarks.targets import GPU_SUITES, OTHER_SUITES
 from bwgen import DeviceError
 from bwgen.measure.children import Failure
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 
 _GROUPS = {"gpu": GPU_SUITES, "cpu": OTHER_SUITES}
 _MODULES = {"compile": "compile_time"}

@@ -11,8 +11,8 @@ from random import Random
 import torch
 import torch.nn.functional as F
 
-from bwgen.spec import load
-from bwgen.spec.terms import extent
+from bwgen.lang import load
+from bwgen.signature import extent
 
 
 @dataclass(frozen=True)

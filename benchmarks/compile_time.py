@@ -10,7 +10,7 @@ from functools import partial
 
 import bwgen
 from benchmarks.targets import bounded_row
-from bwgen.runtime.nvrtc import assemble
+from bwgen.runtime.cuda.nvrtc import assemble
 from bwgen.runtime.samples import samples
 
 REPEATS = 5

@@ -14,7 +14,7 @@ from bwgen.measure.card import Card
 from bwgen.measure.children import Failure, in_children
 from bwgen.measure.tensors import bytes_of, largest_error, relative_error, results_of
 from bwgen.measure.timing import FULL, Effort, compare, rotation
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 
 HOST, UNSEEN = "host", "unseen"
 BRIEF = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)

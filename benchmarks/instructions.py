@@ -18,9 +18,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import bwgen
-from bwgen.runtime.nvrtc import assemble
+from bwgen.lang import load
+from bwgen.runtime.cuda.nvrtc import assemble
 from bwgen.runtime.samples import samples
-from bwgen.spec import load
 
 CUTLASS = {"gemm": 41, "nvfp4": 83}
 LARGE = dict.fromkeys("MNKT", 8192)

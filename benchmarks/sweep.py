@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 from benchmarks import cases, gpu
-from bwgen.plan.call import Call
+from bwgen.fuse import problem_of, transposed_of
+from bwgen.lang import load
 from bwgen.plan.cost import Estimate, Workload
 from bwgen.plan.heuristics import candidates
 from bwgen.plan.method import choose_method
 from bwgen.plan.schedule import Schedule
-from bwgen.runtime.driver import find_gpu
-from bwgen.spec import load
+from bwgen.runtime.cuda.driver import find_gpu
+from bwgen.signature import Call
 
 _NEAR, _MOST = 1.35, 12  # times the best prediction; schedules for one shape
 
@@ -23,7 +24,7 @@ def views(shape, target, sms):
     """The product as it is and swapped, each as its problem, method and workload."""
     case = cases.plain("dense", shape)
     spec = load(case.spec)
-    for problem in (spec.problem, spec.transposed):
+    for problem in (problem_of(spec), transposed_of(spec)):
         method = choose_method(problem, target)
         yield problem, method, Workload.of(problem, method, target, Call(case.dims, sms))
 

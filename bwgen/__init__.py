@@ -10,7 +10,7 @@ from bwgen.errors import ArgumentError, DeviceError, Error, ScheduleError, SpecE
 if TYPE_CHECKING:
     from bwgen import formats, sim
     from bwgen.compiler import Compiled, compile
-    from bwgen.runtime.kernel import Kernel, build
+    from bwgen.jit import Kernel, build
     from bwgen.runtime.samples import sample
 
 __all__ = [
@@ -32,8 +32,8 @@ __all__ = [
 _HOMES = {
     "Compiled": "compiler",
     "compile": "compiler",
-    "Kernel": "runtime.kernel",
-    "build": "runtime.kernel",
+    "Kernel": "jit",
+    "build": "jit",
     "sample": "runtime.samples",
 }
 _MODULES = ("formats", "sim", "torch")

@@ -10,18 +10,17 @@ from functools import cached_property
 from typing import Any
 
 from bwgen.errors import Error, ScheduleError, Source
+from bwgen.ir.launch import Launch, TensorMap
 from bwgen.ir.printer import environment, listing, name_registers, ptx_lines
 from bwgen.ir.values import Reg, Type
 from bwgen.isa.targets import TARGETS, Target
 from bwgen.kernel.program import Program, build_program
-from bwgen.plan.call import Call
+from bwgen.lang import Setting, Spec, load, parse_setting
 from bwgen.plan.choose import Planner
-from bwgen.plan.launch import Launch, TensorMap
 from bwgen.plan.plan import Plan
 from bwgen.plan.schedule import KEYS, one_of
 from bwgen.plan.summary import schedule_lines, structure_lines
-from bwgen.spec import Spec, load, parse_setting
-from bwgen.spec.problem import Setting
+from bwgen.signature import Call
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Compiled:
 
     @cached_property
     def cubin(self) -> bytes:
-        from bwgen.runtime.nvrtc import cubin_of
+        from bwgen.runtime.cuda.nvrtc import cubin_of
 
         return cubin_of(self.kernel_source, self.target)
 

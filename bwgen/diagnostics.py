@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
-from bwgen.errors import Error, Label, Span
+from bwgen.source import Label, Span
 
 _SHOWN = 100  # the most characters of a long line on each side of its first label
 
 
-def render(error: Error) -> str:
+class Diagnostic(Protocol):
+    message: str
+    code: str
+    labels: tuple[Label, ...]
+    cause: str
+    fix: str
+
+
+def render(error: Diagnostic) -> str:
     lines = [f"error[{error.code}]: {error.message}" if error.code else f"error: {error.message}"]
     margin = " " * (1 + max((len(str(label.span.line)) for label in error.labels), default=0))
     if error.labels:

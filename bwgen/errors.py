@@ -3,44 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
+from bwgen.diagnostics import render
+from bwgen.source import Label, Source, Span
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    """The text of a spec, and the name that messages call it by."""
-
-    name: str
-    text: str = field(repr=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """The characters `source.text[start:end]`."""
-
-    source: Source
-    start: int
-    end: int
-
-    @property
-    def text(self) -> str:
-        return self.source.text[self.start : self.end]
-
-    @property
-    def line(self) -> int:
-        return self.source.text.count("\n", 0, self.start) + 1
-
-    @property
-    def column(self) -> int:
-        return self.start - self.source.text.rfind("\n", 0, self.start)
-
-
-@dataclass(frozen=True, slots=True)
-class Label:
-    """A remark under a piece of source. An error's first label is its place."""
-
-    span: Span
-    text: str = ""
+__all__ = ["ArgumentError", "DeviceError", "Error", "Label", "ScheduleError", "Source", "Span", "SpecError"]
 
 
 class Error(Exception):
@@ -57,8 +24,6 @@ class Error(Exception):
         self.fix = fix
 
     def __str__(self) -> str:
-        from bwgen.diagnostics import render
-
         return render(self)
 
 

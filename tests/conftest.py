@@ -1,7 +1,7 @@
 import pytest
 
 from bwgen import DeviceError
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ import pytest
 import bwgen
 from bwgen.cli import main
 from bwgen.isa.targets import TARGETS
-from bwgen.spec import load
+from bwgen.lang import load
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

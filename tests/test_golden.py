@@ -6,9 +6,9 @@ import pytest
 
 import bwgen
 from bwgen.isa.targets import TARGETS
-from bwgen.runtime.nvrtc import assemble
+from bwgen.lang import load
+from bwgen.runtime.cuda.nvrtc import assemble
 from bwgen.runtime.samples import samples
-from bwgen.spec import load
 
 GOLDEN = Path(__file__).with_name("golden")
 STORED = ("sm_100a", "sm_90a")  # sm_103a's differs from sm_100a's only in its name

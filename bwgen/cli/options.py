@@ -13,7 +13,7 @@ from bwgen.errors import ArgumentError, Error, SpecError
 from bwgen.runtime.samples import samples
 
 if TYPE_CHECKING:
-    from bwgen.spec import Spec
+    from bwgen.lang import Spec
 
 WRONG, BAD_INPUT = 1, 2
 
@@ -33,7 +33,7 @@ Settings = Annotated[
 
 def read_spec(name: str) -> Spec:
     """The file of that name, or else the sample."""
-    from bwgen.spec import load
+    from bwgen.lang import load
 
     path = Path(name)
     if not (os.path.exists(name) and not os.path.isdir(name)):
@@ -58,7 +58,7 @@ def read_dims(dims: list[str] | None) -> dict[str, int]:
 
 
 def read_schedule(settings: list[str] | None) -> dict[str, object]:
-    from bwgen.spec import parse_setting
+    from bwgen.lang import parse_setting
 
     return {setting.key: setting.value for setting in map(parse_setting, settings or ())}
 

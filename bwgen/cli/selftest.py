@@ -35,7 +35,7 @@ def command(
     It checks and times every sample, and a sweep of schedules.
     """
     from bwgen.measure import report, selftest
-    from bwgen.runtime.driver import find_gpu, target_on
+    from bwgen.runtime.cuda.driver import find_gpu, target_on
 
     gpu = find_gpu()
     target = target_on(gpu, None)

@@ -19,8 +19,8 @@ def command(
     from rich.console import Console
     from rich.progress import Progress
 
+    from bwgen import tuned
     from bwgen.plan.summary import schedule_lines
-    from bwgen.runtime import tuned
 
     with on_card(spec, arch, dim, settings) as subject:
         from bwgen.measure.tuning import Tuner

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from bwgen.compiler import Compiler, find_target
 from bwgen.explain import budgets, descriptors, pipelines, structure
 from bwgen.explain.document import Explanation
-from bwgen.plan.call import Call
-from bwgen.spec import Spec, load
+from bwgen.lang import Spec, load
+from bwgen.signature import Call
 
 __all__ = ["Explanation", "explain"]
 

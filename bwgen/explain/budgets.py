@@ -8,13 +8,13 @@ from bwgen.compiler import Compiled
 from bwgen.errors import DeviceError
 from bwgen.explain.document import Map, Part, Section, Table, counted, joined
 from bwgen.isa.targets import REGISTERS, SHARED_BYTES, TMEM_COLUMNS
-from bwgen.plan.call import Call
 from bwgen.plan.operands import Place
 from bwgen.plan.plan import Plan, make_plan
 from bwgen.plan.roles import WARPGROUP
 from bwgen.plan.schedule import KEYS, Refusal, Schedule
 from bwgen.plan.shared import Region
-from bwgen.runtime.nvrtc import assemble
+from bwgen.runtime.cuda.nvrtc import assemble
+from bwgen.signature import Call
 
 
 def shared_memory(plan: Plan) -> Section:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bwgen.compiler import Compiled
 from bwgen.explain.document import Section, Table
+from bwgen.ir.launch import TensorMap
 from bwgen.ir.ops import Descriptor
 from bwgen.ir.prune import walk
 from bwgen.isa.bits import Entry
 from bwgen.kernel.program import build_program
-from bwgen.plan.launch import TensorMap
 from bwgen.plan.schedule import written
 from bwgen.runtime.formulas import ELEMENT_BITS
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from bwgen.explain.document import counted, joined
 from bwgen.explain.pipelines import expected_bytes
 from bwgen.explain.structure import in_flow, warps_of
+from bwgen.fuse.problem import Axis
 from bwgen.plan.memory import Box
 from bwgen.plan.pipelines import Pipeline
 from bwgen.plan.plan import Plan
 from bwgen.plan.roles import PURPOSES, WARPGROUP, Step
-from bwgen.spec.problem import Axis
 
 _WIDTH, _PITCH, _GAP, _LINE = 156, 180, 72, 17  # pixels
 _LEAST_WIDTH = 900

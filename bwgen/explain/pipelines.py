@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bwgen.explain.document import Section, Table, counted
+from bwgen.fuse.problem import Axis
 from bwgen.ir.builder import Builder
 from bwgen.ir.values import Int
 from bwgen.kernel.peers import Peers
@@ -13,7 +14,6 @@ from bwgen.plan.memory import Box
 from bwgen.plan.pipelines import End, Pipeline, Reach, Signal
 from bwgen.plan.plan import RESPONSE_BYTES, Plan
 from bwgen.plan.work import Source
-from bwgen.spec.problem import Axis
 
 CONTENTS = {
     "operands": "stages of operands",

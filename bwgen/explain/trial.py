@@ -8,14 +8,14 @@ from math import prod
 
 from bwgen.compiler import Compiled
 from bwgen.errors import ArgumentError
-from bwgen.plan.call import Call
+from bwgen.fuse.problem import Axis
 from bwgen.plan.plan import Plan
 from bwgen.plan.shared import round_up
-from bwgen.runtime.arguments import complete, inspect
+from bwgen.reference.examples import example_inputs
+from bwgen.runtime.arrays.arguments import complete, inspect
 from bwgen.runtime.simulated import simulation
+from bwgen.signature import Call
 from bwgen.sim import Report
-from bwgen.spec.examples import example_inputs
-from bwgen.spec.problem import Axis
 
 _UNITS = 2  # of work, so that one's epilogue meets the next one's MMAs
 _SEEDS = 8

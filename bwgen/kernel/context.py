@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from itertools import chain, count
 
-from bwgen.ir import ops
+from bwgen.fuse.problem import Axis
+from bwgen.ir import launch, ops
 from bwgen.ir.builder import Builder
+from bwgen.ir.launch import Parameter, Term
 from bwgen.ir.values import Int, Reg, Type
 from bwgen.kernel.peers import Peers
-from bwgen.plan import launch
-from bwgen.plan.launch import Parameter, Term
 from bwgen.plan.plan import Plan
 from bwgen.plan.roles import Step
-from bwgen.spec.problem import Axis, Size, Tensor
+from bwgen.signature import Size, Tensor
 
 _Argument = launch.Integer | launch.Pointer | launch.Scalar | launch.TensorMap
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from math import gcd
 
+from bwgen.fuse.problem import Axis
 from bwgen.ir.values import Int, Reg, Type, split
 from bwgen.isa.formats import BF16, F32
 from bwgen.kernel import codec
@@ -14,7 +15,6 @@ from bwgen.kernel.shared import element_offset
 from bwgen.kernel.tiles import Tile
 from bwgen.plan.method import Conversion
 from bwgen.plan.operands import Feed, Stream
-from bwgen.spec.problem import Axis
 
 _Field = tuple[Reg, int]  # a word, and the bit at which an element starts
 

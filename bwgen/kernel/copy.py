@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from bwgen.fuse.problem import Axis
 from bwgen.ir import ops
 from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.kernel import codec
@@ -18,7 +19,6 @@ from bwgen.plan.memory import Box
 from bwgen.plan.operands import Copies, Elements, Stream
 from bwgen.plan.roles import Step
 from bwgen.plan.shared import Blocks, power_dividing
-from bwgen.spec.problem import Axis
 
 _THREADS = 128
 _UNROLLED_COPIES = 16  # beyond this many, their addresses would not stay in registers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bwgen.fuse.problem import Axis, Expr
 from bwgen.ir import ops
 from bwgen.ir.values import Condition, Int, Reg, at
 from bwgen.kernel import staging
@@ -16,7 +17,6 @@ from bwgen.kernel.tiles import SIDES, Tile
 from bwgen.plan.epilogue import Staged
 from bwgen.plan.memory import STORED_PIECE, Box
 from bwgen.plan.roles import Step
-from bwgen.spec.problem import Axis, Expr
 
 
 class Finisher:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, InRun, Number, Product, Read, Run
 from bwgen.ir.values import Condition, Int, Reg, Type
 from bwgen.isa.formats import E8M0
 from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.functions import FUNCTIONS, floor_divide
-from bwgen.spec.problem import Apply, Axis, Cast, Coordinate, Expr, InRun, Number, Product, Read, Run, Tensor
+from bwgen.signature import Tensor
 
 
 class Position:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from bwgen.fuse.problem import Axis
 from bwgen.ir import ops
+from bwgen.ir.launch import TensorMap
 from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.ring import Ring
 from bwgen.kernel.shared import panels
 from bwgen.kernel.tiles import Grid, Tile
 from bwgen.kernel.work import each_tile
-from bwgen.plan.launch import TensorMap
 from bwgen.plan.memory import Box
 from bwgen.plan.operands import Stream
 from bwgen.plan.roles import Step
 from bwgen.plan.shared import Blocks
-from bwgen.spec.problem import Axis
 
 # What CUTLASS passes for no hint. The policy `evict_normal` is not the same: on an H100 it cost a quarter of
 # the speed of kernels that L2 bounds.

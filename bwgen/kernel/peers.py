@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bwgen.fuse.problem import Axis
 from bwgen.ir.builder import Builder
 from bwgen.ir.values import Condition, Int, Reg, Type
 from bwgen.plan.cluster import Cluster
-from bwgen.spec.problem import Axis
 
 
 class Peers:

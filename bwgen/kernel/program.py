@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bwgen.ir import ops
+from bwgen.ir.launch import Launch
 from bwgen.ir.prune import prune
 from bwgen.ir.values import Condition, Reg, at
 from bwgen.kernel import blackwell, hopper
@@ -17,7 +18,6 @@ from bwgen.kernel.tally import tally
 from bwgen.kernel.tiles import Grid
 from bwgen.kernel.transform import transform
 from bwgen.kernel.work import schedule
-from bwgen.plan.launch import Launch
 from bwgen.plan.memory import Box
 from bwgen.plan.plan import Plan
 from bwgen.plan.roles import WARPGROUP, Role, Step

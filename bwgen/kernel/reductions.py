@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from math import inf
 
+from bwgen.fuse.problem import Axis, Reduction
+from bwgen.ir.launch import Term
 from bwgen.ir.values import Condition, Int, Reg, Type, Value
 from bwgen.kernel import codec
 from bwgen.kernel.combine import PAST_L1, arrives_last
@@ -14,9 +16,7 @@ from bwgen.kernel.expressions import Position
 from bwgen.kernel.functions import maximum
 from bwgen.kernel.sums import Seat, Slice, cells
 from bwgen.kernel.tiles import SIDES, Grid, Tile
-from bwgen.plan.launch import Term
 from bwgen.plan.shared import round_up
-from bwgen.spec.problem import Axis, Reduction
 
 _FAN_IN_BITS = 4
 _FAN_IN = 1 << _FAN_IN_BITS

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from bwgen.fuse.problem import Run
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, Type
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.expressions import element_address
-from bwgen.spec.problem import Run
 
 _SCAN = (1, 2, 4, 8, 16)
 

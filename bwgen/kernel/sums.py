@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Protocol
 
+from bwgen.fuse.problem import Axis, Coordinate, Read
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, Type, at
 from bwgen.isa.formats import F16, F32, I32
@@ -14,7 +15,6 @@ from bwgen.kernel import codec
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.tiles import Tile
 from bwgen.plan.roles import WARPGROUP
-from bwgen.spec.problem import Axis, Coordinate, Read
 
 _NOWHERE = -(1 << 30)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bwgen.fuse.problem import Axis, Expr, Reduction
 from bwgen.ir.values import Condition, Int, Reg
 from bwgen.kernel import codec
 from bwgen.kernel.combine import PAST_L1
@@ -15,7 +16,6 @@ from bwgen.kernel.tiles import Grid, Tile
 from bwgen.kernel.work import each_tile
 from bwgen.plan.operands import Stream
 from bwgen.plan.roles import Step
-from bwgen.spec.problem import Axis, Expr, Reduction
 
 _THREADS = 128
 _UNROLLED_LOADS = 8

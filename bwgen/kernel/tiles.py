@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from bwgen.fuse.problem import Axis
+from bwgen.ir.launch import Resident, Term, ceiling, extent, least, most, product
 from bwgen.ir.values import Int
 from bwgen.kernel.context import Kernel
 from bwgen.kernel.expressions import Position
 from bwgen.kernel.runs import Runs
 from bwgen.kernel.shares import Share, Split, Stream
-from bwgen.plan.launch import Resident, Term, ceiling, extent, least, most, product
 from bwgen.plan.work import Source
-from bwgen.spec.problem import Axis
 
 SIDES = (Axis.M, Axis.N)
 

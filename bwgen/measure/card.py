@@ -9,7 +9,7 @@ from typing import Any
 
 from bwgen.errors import DeviceError
 from bwgen.isa.targets import Target
-from bwgen.runtime.driver import find_gpu, target_on
+from bwgen.runtime.cuda.driver import find_gpu, target_on
 
 Work = Callable[[], object]
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from bwgen.formats import Compressed
-from bwgen.plan.launch import Address
+from bwgen.ir.launch import Address
+from bwgen.jit import Kernel
 from bwgen.runtime import devices, staging
-from bwgen.runtime.arguments import complete, inspect, stored_form
-from bwgen.runtime.driver import Gpu
-from bwgen.runtime.kernel import Kernel
-from bwgen.runtime.views import Array, View, aligned_bytes
+from bwgen.runtime.arrays.arguments import complete, inspect, stored_form
+from bwgen.runtime.arrays.views import Array, View, aligned_bytes
+from bwgen.runtime.cuda.driver import Gpu
 
 _MARGIN = 256  # bytes
 

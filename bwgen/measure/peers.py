@@ -9,12 +9,12 @@ from math import prod
 
 import torch
 
+from bwgen.fuse.problem import Axis, Problem
 from bwgen.isa.formats import BF16, E4M3, F16, F32, I8, Format
 from bwgen.measure.card import Card
 from bwgen.measure.tensors import bytes_of
 from bwgen.measure.timing import Side, rotation
-from bwgen.plan.call import Call
-from bwgen.spec.problem import Axis, Problem
+from bwgen.signature import Call
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from importlib import metadata
 
 from bwgen.measure.selftest import Row
 from bwgen.plan.schedule import written
-from bwgen.runtime.driver import Gpu, call
+from bwgen.runtime.cuda.driver import Gpu, call
 
 _PACKAGES = ("bwgen", "nvidia-cuda-nvrtc", "cuda-bindings", "numpy", "llvmlite", "torch")
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bwgen.compiler import Compiled
-from bwgen.runtime.sizes import shape_of
-from bwgen.spec.judge import Verdict, judge
-from bwgen.spec.reference import elements
+from bwgen.reference.judge import Verdict, judge
+from bwgen.reference.reference import elements
+from bwgen.runtime.arrays.sizes import shape_of
 
 _ALONG_AN_AXIS, _IN_ALL = 320, 1 << 17
 _SUSPECTS = 32

@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bwgen.errors import DeviceError, SpecError
+from bwgen.fuse import problem_of
+from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import Target
+from bwgen.jit import Kernel, build
+from bwgen.lang import Spec, load
 from bwgen.measure.card import Card, usable_torch
 from bwgen.measure.checks import Check
 from bwgen.measure.children import Failure, in_children
@@ -19,10 +23,7 @@ from bwgen.measure.guards import guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
 from bwgen.plan.method import choose_method
-from bwgen.runtime.kernel import Kernel, build
-from bwgen.spec import Spec, load
-from bwgen.spec.judge import judge
-from bwgen.spec.problem import Axis
+from bwgen.reference.judge import judge
 
 if TYPE_CHECKING:
     from bwgen.measure.subject import Figures
@@ -57,7 +58,7 @@ def run_checks(checks: Sequence[Check], target: Target, seconds: float, at_once:
 def run_check(target: Target, check: Check) -> Row:
     spec = load(check.spec)
     try:
-        choose_method(spec.problem, target)
+        choose_method(problem_of(spec), target)
     except SpecError as error:
         return Row(check, "skipped", error.message)
     kernel = build(spec, target.name, "gpu", check.schedule, check.dims)
@@ -78,7 +79,7 @@ def run_check(target: Target, check: Check) -> Row:
 
 
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
-    return {dim: size for axis, size in sizes.items() if (dim := spec.problem.sizes[axis].dim)}
+    return {dim: size for axis, size in sizes.items() if (dim := problem_of(spec).sizes[axis].dim)}
 
 
 def _against_simulator(

@@ -8,18 +8,19 @@ from functools import cached_property, partial
 from typing import Any
 
 from bwgen.errors import ArgumentError, Error
+from bwgen.fuse import problem_of
+from bwgen.jit import Kernel, build
+from bwgen.lang import Spec
 from bwgen.measure.assembly import assemble_all
 from bwgen.measure.card import Card
 from bwgen.measure.peers import Sizes, bare_product
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.tensors import agree, bytes_of, packed, results_of, uploaded
 from bwgen.measure.timing import FULL, Effort, Side, Timings, compare, rotation
-from bwgen.plan.call import Call
-from bwgen.runtime.arguments import inspect
+from bwgen.reference.examples import example_inputs
+from bwgen.runtime.arrays.arguments import inspect
 from bwgen.runtime.hosted import host_values
-from bwgen.runtime.kernel import Kernel, build
-from bwgen.spec import Spec
-from bwgen.spec.examples import example_inputs
+from bwgen.signature import Call
 
 Keys = Mapping[str, Any]
 
@@ -43,7 +44,7 @@ class Subject:
         self.card, self.spec, self.dims = card, spec, spec.with_dims(dims)
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
-        self.sizes = Sizes.of(spec.problem, Call(self.dims, card.sms))
+        self.sizes = Sizes.of(problem_of(spec), Call(self.dims, card.sms))
         self._examples = example_inputs(spec, self.dims)
         upload = partial(uploaded, packed(spec, self._examples), card.device)
         self.inputs = upload()  # never timed, so that an `inout` stays as it was
@@ -94,7 +95,7 @@ class Subject:
 
     @cached_property
     def _peer(self) -> tuple[str, Side]:
-        return bare_product(self.card, self.spec.problem, self.sizes)
+        return bare_product(self.card, problem_of(self.spec), self.sizes)
 
     def _on_host(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return host_values(inspect(self.spec, self.dims, {**self.inputs, **results}), but="in")

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from bwgen.formats import Compressed, pack
-from bwgen.runtime.kernel import Kernel
-from bwgen.spec import Spec
+from bwgen.jit import Kernel
+from bwgen.lang import Spec
 
 
 def packed(spec: Spec, inputs: Mapping[str, Any]) -> dict[str, Any]:

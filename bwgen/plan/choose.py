@@ -9,16 +9,17 @@ from math import prod
 from typing import Any
 
 from bwgen.errors import Error, Label, ScheduleError, SpecError
+from bwgen.fuse import problem_of, transposed_of
+from bwgen.fuse.problem import Problem
 from bwgen.isa.targets import Target
-from bwgen.plan.call import Call
+from bwgen.lang import Setting, Spec
 from bwgen.plan.cost import Estimate, Workload
 from bwgen.plan.heuristics import candidates
 from bwgen.plan.memory import memory_facts
 from bwgen.plan.method import Method, choose_method
 from bwgen.plan.plan import Plan, make_plan
 from bwgen.plan.schedule import KEYS, InvalidSetting, Refusal, Schedule, labels, read_schedule, written
-from bwgen.spec import Spec
-from bwgen.spec.problem import Problem, Setting
+from bwgen.signature import Call
 
 # Keys that name M and N. A user who sets one means the spec's M and N, unless they set `swap` too.
 _ORIENTED = ("tile", "cluster", "fallback_cluster", "a_source")
@@ -30,12 +31,12 @@ _FIXES = 2
 class Planner:
     def __init__(self, spec: Spec, target: Target, settings: Mapping[str, Setting]) -> None:
         self.spec, self.target, self.settings = spec, target, settings
-        self._plain = spec.problem, choose_method(spec.problem, target)
+        self._plain = problem_of(spec), choose_method(problem_of(spec), target)
         self._outcomes: dict[tuple[Schedule, Hashable], Plan | Refusal] = {}
 
     @cached_property
     def _swapped(self) -> tuple[Problem, Method] | None:
-        problem = self.spec.transposed
+        problem = transposed_of(self.spec)
         return (problem, choose_method(problem, self.target)) if problem else None
 
     @cached_property
@@ -92,7 +93,7 @@ class Planner:
         return ((*view, schedule.updated(division)) for _, division, view, schedule in timed)
 
     def _search(self, call: Call, wanted: Schedule) -> Plan:
-        refusals, facts = [], memory_facts(self.spec.problem, call)
+        refusals, facts = [], memory_facts(problem_of(self.spec), call)
         for problem, method, schedule in self.ranked(call, wanted):
             if (schedule, facts) not in self._outcomes:
                 try:
@@ -112,7 +113,7 @@ class Planner:
         given = self.wanted.keys()
         free = self.attempt(call, dict.fromkeys(given, "auto"))
         if free is None:
-            place = [Label(self.spec.problem.span)]
+            place = [Label(problem_of(self.spec).span)]
             fix = "use fewer products or outputs, or narrower types"
             return SpecError(
                 f"no schedule fits: {refusal.message}",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import CLUSTER_CTAS, Target
 from bwgen.plan.schedule import Refusal, Schedule
-from bwgen.spec.problem import Axis
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
+from bwgen.fuse.problem import Apply, Axis, Operand, Problem
 from bwgen.isa.mma import K_BYTES, MAX_N
 from bwgen.isa.targets import Target
-from bwgen.plan.call import Call
 from bwgen.plan.memory import LEAST_SAVED, MOST_CUT
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
 from bwgen.plan.work import HANDOVER_STEPS
-from bwgen.spec.problem import Apply, Axis, Operand, Problem
+from bwgen.signature import Call
 
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from bwgen.fuse.problem import Axis, Read
 from bwgen.plan.geometry import Fragment
 from bwgen.plan.memory import Box, Memory
 from bwgen.plan.shared import Allocator, SharedTile
-from bwgen.spec.problem import Axis, Read
 
 _RESULT = (Axis.M, Axis.N)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from bwgen.fuse.problem import Axis, Problem
 from bwgen.isa.targets import Target
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.schedule import Schedule
-from bwgen.spec.problem import Axis, Problem
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from bwgen.isa.descriptors import Swizzle
-from bwgen.plan.call import Call
-from bwgen.plan.launch import (
+from bwgen.fuse.problem import Axis, Coordinate, Expr, Problem, Read
+from bwgen.ir.launch import (
     Address,
     Requirement,
     Stride,
@@ -19,8 +18,9 @@ from bwgen.plan.launch import (
     most,
     product,
 )
+from bwgen.isa.descriptors import Swizzle
 from bwgen.plan.shared import Blocks, SharedTile, power_dividing
-from bwgen.spec.problem import Axis, Coordinate, Expr, Problem, Read, Tensor
+from bwgen.signature import Call, Tensor
 
 MATRIX_AXES = frozenset({Axis.M, Axis.N, Axis.K})
 LEAST_SAVED, MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 from bwgen.errors import Label, SpecError
+from bwgen.fuse.problem import Operand, Problem, Read
 from bwgen.isa.formats import BF16, E8M0, F16, F32, TF32, Format
 from bwgen.isa.mma import BLOCK_SCALES, KINDS, METADATA_DEPTH, Kind
 from bwgen.isa.targets import TARGETS, Target
-from bwgen.spec.problem import Operand, Problem, Read
 
 PIECE_BITS = 8  # of a significand, in one bf16
 _BANDS = {"bf16x9": 5, "bf16x8": 4, "bf16x6": 3}

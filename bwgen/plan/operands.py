@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from bwgen.errors import ArgumentError
+from bwgen.fuse.problem import Axis, Operand, Read
+from bwgen.ir.launch import extent
 from bwgen.isa.formats import TF32, Format
 from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
 from bwgen.plan.cluster import Cluster
 from bwgen.plan.geometry import Geometry
-from bwgen.plan.launch import extent
 from bwgen.plan.memory import Box, Memory
 from bwgen.plan.method import Conversion, Method, Side
 from bwgen.plan.schedule import Refusal, Schedule
 from bwgen.plan.shared import Allocator, Blocks, SharedTile
-from bwgen.spec.problem import Axis, Operand, Read
 
 
 @dataclass(frozen=True, slots=True)

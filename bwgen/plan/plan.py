@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from bwgen.fuse.problem import Axis, Problem
+from bwgen.ir.launch import Requirement
 from bwgen.isa.formats import F16
 from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
-from bwgen.plan.call import Call
 from bwgen.plan.cluster import Cluster, plan_clusters
 from bwgen.plan.epilogue import Epilogue, plan_epilogue
 from bwgen.plan.geometry import Geometry, plan_geometry
-from bwgen.plan.launch import Requirement
 from bwgen.plan.memory import Memory
 from bwgen.plan.method import Conversion, Method
 from bwgen.plan.operands import OperandPlanner, Operands, Place
@@ -23,7 +23,7 @@ from bwgen.plan.schedule import Refusal, Schedule
 from bwgen.plan.shared import Allocator, Region
 from bwgen.plan.wiring import Wiring
 from bwgen.plan.work import DEFAULT_RASTER, Work, plan_work
-from bwgen.spec.problem import Axis, Problem
+from bwgen.signature import Call
 
 RESPONSE_BYTES = 16  # of one slot of the work pipeline
 _MOST_STAGES = 8  # more hide no more latency

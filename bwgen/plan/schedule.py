@@ -8,7 +8,7 @@ from typing import Any
 
 from bwgen.diagnostics import closest
 from bwgen.errors import Label, ScheduleError, Span
-from bwgen.spec.problem import Setting
+from bwgen.lang import Setting
 
 
 @dataclass(frozen=True, slots=True)

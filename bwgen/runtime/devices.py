@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bwgen.errors import ArgumentError, DeviceError
+from bwgen.ir.launch import Address
 from bwgen.isa.targets import SM_100A, Target
-from bwgen.plan.call import Call
-from bwgen.plan.launch import Address
 from bwgen.runtime import staging
-from bwgen.runtime.arguments import Arguments
-from bwgen.runtime.driver import LEGACY_STREAM, Gpu, find_gpu, gpus, target_on
+from bwgen.runtime.arrays.arguments import Arguments
+from bwgen.runtime.arrays.views import GARBAGE
+from bwgen.runtime.cuda.driver import LEGACY_STREAM, Gpu, find_gpu, gpus, target_on
+from bwgen.runtime.launchable import Launchable
 from bwgen.runtime.repeats import prepare
-from bwgen.runtime.views import GARBAGE
+from bwgen.signature import Call
 
 if TYPE_CHECKING:
-    from bwgen.compiler import Compiled
     from bwgen.sim import Report
 
 DEVICES = ("auto", "gpu", "sim")
@@ -64,7 +64,7 @@ def poison(arguments: Arguments) -> None:
         arguments.arrays[Address(name)].view.span().array().fill(GARBAGE)
 
 
-def launch_on_gpu(gpu: Gpu, compiled: Compiled, arguments: Arguments) -> None:
+def launch_on_gpu(gpu: Gpu, compiled: Launchable, arguments: Arguments) -> None:
     if arguments.gpu is None:
         with staging.on_gpu(gpu, arguments.views, arguments.written) as views:
             prepared, values = prepare(gpu, compiled, arguments, views)
@@ -81,7 +81,7 @@ def launch_on_gpu(gpu: Gpu, compiled: Compiled, arguments: Arguments) -> None:
         gpu.synchronize(stream)
 
 
-def simulate(compiled: Compiled, call: Call, arguments: Arguments, seed: int) -> Report | None:
+def simulate(compiled: Launchable, call: Call, arguments: Arguments, seed: int) -> Report | None:
     from bwgen.runtime.simulated import simulation  # a process that launches on a GPU never needs it
 
     wait_for(arguments)

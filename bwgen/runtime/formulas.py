@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bwgen.errors import ArgumentError
-from bwgen.plan.launch import Address, Binary, Dim, Integer, Launch, Resident, Stride, TensorMap, Term
+from bwgen.ir.launch import Address, Binary, Dim, Integer, Launch, Resident, Stride, TensorMap, Term
 
 if TYPE_CHECKING:
-    from bwgen.runtime.views import View
+    from bwgen.runtime.arrays.views import View
 
 SPARE_ELEMENTS = 128  # in the buffer that stands for an empty tensor in a tensor map
 SPARE_BYTES = SPARE_ELEMENTS * 8

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from bwgen.formats import Compressed
-from bwgen.plan.launch import Address
-from bwgen.runtime.arguments import Arguments
+from bwgen.ir.launch import Address
+from bwgen.runtime.arrays.arguments import Arguments
+from bwgen.runtime.arrays.sizes import shape_of
+from bwgen.runtime.arrays.storage import settle
+from bwgen.runtime.arrays.views import Array
 from bwgen.runtime.devices import wait_for
-from bwgen.runtime.sizes import shape_of
 from bwgen.runtime.staging import download
-from bwgen.runtime.storage import settle
-from bwgen.runtime.views import Array
 
 
 def host_values(arguments: Arguments, but: str) -> dict[str, Any]:

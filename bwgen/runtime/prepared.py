@@ -8,20 +8,20 @@ from ctypes import byref, c_float, c_int32, c_uint32, c_uint64, c_void_p
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from bwgen.plan.launch import Address, Integer, Parameter, Pointer, Scalar, TensorMap, Workspace
-from bwgen.runtime.driver import Gpu, check, native
+from bwgen.ir.launch import Address, Integer, Parameter, Pointer, Scalar, TensorMap, Workspace
+from bwgen.runtime.arrays.storage import number_of
+from bwgen.runtime.arrays.views import aligned_bytes
+from bwgen.runtime.cuda.driver import Gpu, check, native
+from bwgen.runtime.cuda.modules import config_of, load
+from bwgen.runtime.cuda.workspace import Lender
 from bwgen.runtime.formulas import ELEMENT_BITS, SMALL_TENSOR_BYTES, SPARE_BYTES, Evaluator, Extents
-from bwgen.runtime.modules import config_of, load
-from bwgen.runtime.storage import number_of
-from bwgen.runtime.views import aligned_bytes
-from bwgen.runtime.workspace import Lender
+from bwgen.runtime.launchable import Launchable
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from bwgen.compiler import Compiled
-    from bwgen.runtime.pools import Pool
-    from bwgen.runtime.views import View
+    from bwgen.runtime.arrays.views import View
+    from bwgen.runtime.cuda.pools import Pool
 
 Slot = Address | str  # a name is that of a number passed by value
 
@@ -34,7 +34,7 @@ class Prepared:
     def __init__(
         self,
         gpu: Gpu,
-        compiled: Compiled,
+        compiled: Launchable,
         dims: Mapping[str, int],
         views: Mapping[Address, View],
         slots: Sequence[Slot],

@@ -7,26 +7,24 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Real
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bwgen.formats import Compressed
-from bwgen.plan.launch import Address
-from bwgen.runtime.arguments import Arguments, overlap
-from bwgen.runtime.driver import Gpu
-from bwgen.runtime.libraries import Probe
-from bwgen.runtime.pools import DriverPool
+from bwgen.ir.launch import Address
+from bwgen.runtime.arrays.arguments import Arguments, overlap
+from bwgen.runtime.arrays.libraries import Probe
+from bwgen.runtime.arrays.views import View
+from bwgen.runtime.cuda.driver import Gpu
+from bwgen.runtime.cuda.pools import DriverPool
+from bwgen.runtime.launchable import Launchable
 from bwgen.runtime.prepared import Prepared, Slot
-from bwgen.runtime.views import View
-
-if TYPE_CHECKING:
-    from bwgen.compiler import Compiled
 
 _MOST_STREAMS = 64  # that a bound launch remembers
 _MOST_HOLDING = 4  # of those, on which it holds scratch; on the others it borrows
 
 
 def prepare(
-    gpu: Gpu, compiled: Compiled, arguments: Arguments, views: Mapping[Address, View]
+    gpu: Gpu, compiled: Launchable, arguments: Arguments, views: Mapping[Address, View]
 ) -> tuple[Prepared, list[Any]]:
     """A launch, and its values for these arguments."""
     pool = DriverPool(gpu) if arguments.gpu is None else arguments.first.library.pool(gpu)
@@ -66,7 +64,7 @@ class Probes(dict[type, Probe]):
 class Repeat:
     """All that is left of a call whose shapes, strides, types and alignments have been seen before."""
 
-    def __init__(self, gpu: Gpu, compiled: Compiled, arguments: Arguments, given: Sequence[str]) -> None:
+    def __init__(self, gpu: Gpu, compiled: Launchable, arguments: Arguments, given: Sequence[str]) -> None:
         library, views = arguments.first.library, arguments.views
         names = [*given, *arguments.allocators]
         slots: list[Slot] = []
@@ -111,7 +109,7 @@ def _guard(arguments: Arguments, written: Address, other: Address) -> tuple[int,
     return a.reach[0] - b.reach[1], a.reach[1] - b.reach[0], examine
 
 
-def bound(gpu: Gpu, compiled: Compiled, arguments: Arguments, results: Any) -> Callable[[], Any]:
+def bound(gpu: Gpu, compiled: Launchable, arguments: Arguments, results: Any) -> Callable[[], Any]:
     """A launch with its parameters written out for each stream, so that only a workspace needs a lock."""
     new = partial(prepare, gpu, compiled, arguments, arguments.views)  # holds on to the arrays
     current = arguments.first.library.stream(arguments.first.value, gpu.ordinal)

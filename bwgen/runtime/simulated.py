@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bwgen import sim
-from bwgen.plan.launch import Address, Integer, Parameter, Pointer, Scalar, TensorMap, Workspace
+from bwgen.ir.launch import Address, Integer, Parameter, Pointer, Scalar, TensorMap, Workspace
+from bwgen.runtime.arrays.views import GARBAGE, Array, View, aligned_bytes
 from bwgen.runtime.formulas import SPARE_BYTES, Evaluator
-from bwgen.runtime.views import GARBAGE, Array, View, aligned_bytes
+from bwgen.runtime.launchable import Launchable
 
 if TYPE_CHECKING:
-    from bwgen.compiler import Compiled
-    from bwgen.plan.call import Call
-    from bwgen.runtime.arguments import Arguments
+    from bwgen.runtime.arrays.arguments import Arguments
+    from bwgen.signature import Call
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Simulation:
 
 
 def simulation(
-    compiled: Compiled, call: Call, arguments: Arguments, views: Mapping[Address, View]
+    compiled: Launchable, call: Call, arguments: Arguments, views: Mapping[Address, View]
 ) -> Simulation | None:
     """None if there is nothing to launch. The `views` are the arguments, in host memory."""
     launch = compiled.launch

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from bwgen.plan.launch import Address
-from bwgen.runtime.driver import LEGACY_STREAM, Gpu, api, call, gpus
-from bwgen.runtime.views import ALIGNMENT, View, aligned_bytes
+from bwgen.ir.launch import Address
+from bwgen.runtime.arrays.views import ALIGNMENT, View, aligned_bytes
+from bwgen.runtime.cuda.driver import LEGACY_STREAM, Gpu, api, call, gpus
 
 
 @contextmanager

@@ -12,10 +12,10 @@ import torch
 
 from bwgen.errors import ArgumentError
 from bwgen.formats import Compressed
-from bwgen.runtime.arguments import named, stored_form
-from bwgen.runtime.kernel import Kernel, build
-from bwgen.spec import Spec, load
-from bwgen.spec.problem import Tensor
+from bwgen.jit import Kernel, build
+from bwgen.lang import Spec, load
+from bwgen.runtime.arrays.arguments import named, stored_form
+from bwgen.signature import Tensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CASTABLE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

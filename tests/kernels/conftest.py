@@ -1,6 +1,6 @@
 import pytest
 
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.support.exact import Machine
 
 

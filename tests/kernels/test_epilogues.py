@@ -6,8 +6,8 @@ import pytest
 
 from bwgen.ir.builder import Builder
 from bwgen.kernel import staging
+from bwgen.lang.expressions import FLOAT_FUNCTIONS
 from bwgen.plan.shared import SharedTile
-from bwgen.spec.expressions import FLOAT_FUNCTIONS
 from tests.support.exact import sample, spec_of
 
 UNARY = sorted(set(FLOAT_FUNCTIONS) - {"maximum", "minimum", "where"})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.support.random_cases import check_random_case
 
 QUICK, ALL = 16, 400

@@ -6,7 +6,7 @@ import pytest
 
 import bwgen
 from bwgen.measure.guards import guarded_call
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.support.exact import gemm, sample
 
 NAMES = sorted(

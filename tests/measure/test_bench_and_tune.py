@@ -5,15 +5,15 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import bwgen  # noqa: E402
+from bwgen import tuned  # noqa: E402
 from bwgen.isa.targets import SM_100A  # noqa: E402
+from bwgen.lang import load  # noqa: E402
 from bwgen.measure import subject as subjects  # noqa: E402
 from bwgen.measure import tuning  # noqa: E402
 from bwgen.measure.subject import Subject, WrongResult  # noqa: E402
 from bwgen.measure.timing import Timings  # noqa: E402
-from bwgen.plan.call import Call  # noqa: E402
-from bwgen.runtime import tuned  # noqa: E402
 from bwgen.runtime.samples import samples  # noqa: E402
-from bwgen.spec import load  # noqa: E402
+from bwgen.signature import Call  # noqa: E402
 
 SMALL = {"M": 64, "N": 64, "K": 128, "T": 64}
 QUICK = ("nvfp4", "sparse", "weight_grad")

@@ -4,13 +4,13 @@ import sys
 import pytest
 
 import bwgen
+from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_90A, TARGETS
 from bwgen.measure import guards, report, selftest
 from bwgen.measure.checks import Check, checks_for
 from bwgen.measure.children import Failure
-from bwgen.runtime import driver
+from bwgen.runtime.cuda import driver
 from bwgen.runtime.samples import samples
-from bwgen.spec.problem import Axis
 
 GEMM = Check(samples()["gemm"], ("tile=64x64x64",), {"M": 64, "N": 64, "K": 64})
 

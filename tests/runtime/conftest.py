@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from bwgen.compiler import Compiler
-from bwgen.runtime import driver
+from bwgen.runtime.cuda import driver
+from bwgen.runtime.cuda.pools import CuPyPool
 from bwgen.runtime.notices import notice
-from bwgen.runtime.pools import CuPyPool
 from tests.runtime.mock_cupy import MockCupy
 from tests.runtime.mock_driver import Library, MockDriver
 

@@ -15,8 +15,8 @@ from math import prod
 import numpy as np
 
 from bwgen import sim
-from bwgen.plan.launch import Integer, Pointer, Scalar
-from bwgen.runtime.views import View
+from bwgen.ir.launch import Integer, Pointer, Scalar
+from bwgen.runtime.arrays.views import View
 
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, CAPTURE_UNSUPPORTED = 1, 100, 201, 400, 900
 RELAXED = 2

@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import bwgen
 from bwgen import formats
-from bwgen.plan.call import Layout
-from bwgen.runtime.views import View, aligned_bytes
+from bwgen.runtime.arrays.views import View, aligned_bytes
+from bwgen.signature import MemoryLayout
 from tests.runtime.samples import BF16, SCALED, SMALL, integers, product, sample
 
 A, B = integers(24, 32), integers(40, 32)
@@ -112,14 +112,14 @@ def test_a_view_overlaps_itself_exactly_when_two_elements_share_an_address():
 @pytest.mark.parametrize(
     ("a", "layout"),
     [
-        (aligned(24, 32), Layout(1, 64)),
-        (aligned(32, 24).T, Layout(0, 16)),
-        (aligned(24, 65)[:, :32], Layout(1, 2)),
-        (aligned(24, 64)[:, 4:36], Layout(1, 8)),
-        (aligned(24, 64)[:, ::2], Layout(None, 4)),
-        (aligned(24, 32)[::-1], Layout(1, 2)),
-        (aligned(1, 33)[:, :32], Layout(1, 128)),
-        (np.broadcast_to(aligned(32), (24, 32)), Layout(1, 2)),
+        (aligned(24, 32), MemoryLayout(1, 64)),
+        (aligned(32, 24).T, MemoryLayout(0, 16)),
+        (aligned(24, 65)[:, :32], MemoryLayout(1, 2)),
+        (aligned(24, 64)[:, 4:36], MemoryLayout(1, 8)),
+        (aligned(24, 64)[:, ::2], MemoryLayout(None, 4)),
+        (aligned(24, 32)[::-1], MemoryLayout(1, 2)),
+        (aligned(1, 33)[:, :32], MemoryLayout(1, 128)),
+        (np.broadcast_to(aligned(32), (24, 32)), MemoryLayout(1, 2)),
     ],
 )
 def test_a_view_is_described_by_its_adjacent_axis_and_alignment(kernel, a, layout):

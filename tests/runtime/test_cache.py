@@ -6,7 +6,7 @@ import pytest
 
 import bwgen
 from bwgen.isa.targets import SM_90A, SM_100A
-from bwgen.runtime import nvrtc
+from bwgen.runtime.cuda import nvrtc
 from bwgen.runtime.notices import notice
 from tests.runtime.samples import BF16, sample
 
@@ -89,7 +89,8 @@ def test_a_cache_in_an_unknown_home_folder_is_done_without_and_named(monkeypatch
 
 def test_eight_processes_share_one_cold_cache(cache):
     program = (
-        "import sys; from bwgen.runtime import nvrtc; from bwgen.isa.targets import SM_90A; sys.stdin.read();"
+        "import sys; from bwgen.runtime.cuda import nvrtc; from bwgen.isa.targets import SM_90A;"
+        "sys.stdin.read();"
         f"sys.stdout.buffer.write(nvrtc.cubin_of({SOURCE!r}, SM_90A))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import bwgen
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 from bwgen.runtime.samples import samples
 from tests.runtime.samples import SCALED
 

@@ -7,10 +7,10 @@ import struct
 import pytest
 
 import bwgen
+from bwgen import tuned
 from bwgen.isa.targets import SM_90A
-from bwgen.plan.call import Call
-from bwgen.runtime import tuned
-from bwgen.spec import load
+from bwgen.lang import load
+from bwgen.signature import Call
 from tests.runtime.samples import SCALED, integers
 
 A, B = integers(24, 32), integers(40, 32)

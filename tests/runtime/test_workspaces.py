@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bwgen
-from bwgen.plan.launch import Workspace
-from bwgen.runtime import workspace
+from bwgen.ir.launch import Workspace
+from bwgen.runtime.cuda import workspace
 from tests.runtime.mock_cupy import Foreign
 from tests.runtime.mock_driver import FIRST_CONTEXT
 from tests.runtime.samples import SCALED, integers, product

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import bwgen
-from bwgen.runtime import driver, pools, workspace
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda import driver, pools, workspace
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.runtime.samples import SCALED, cuda, exact
 
 torch = pytest.importorskip("torch")

@@ -17,8 +17,8 @@ import numpy as np
 
 from bwgen import sim
 from bwgen.measure.children import Failure, in_children
-from bwgen.runtime.driver import find_gpu
-from bwgen.runtime.views import aligned_bytes
+from bwgen.runtime.arrays.views import aligned_bytes
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.sim.kernels import kernel
 from tests.support import card
 

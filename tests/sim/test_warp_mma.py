@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bwgen import sim
-from bwgen.runtime.driver import find_gpu
+from bwgen.runtime.cuda.driver import find_gpu
 from tests.sim.kernels import edited, fault, kernel
 
 DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "tf32": np.float32, "f32": np.float32}

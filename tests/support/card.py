@@ -7,8 +7,8 @@ import numpy as np
 
 from bwgen import sim
 from bwgen.measure.guards import mirrored
-from bwgen.runtime.driver import call, check, find_gpu, native
-from bwgen.runtime.views import View, aligned_bytes
+from bwgen.runtime.arrays.views import View, aligned_bytes
+from bwgen.runtime.cuda.driver import call, check, find_gpu, native
 
 
 def launch(ptx, args, block, shared_bytes):

@@ -7,9 +7,9 @@ import numpy as np
 
 import bwgen
 from bwgen.measure.guards import Guarded, launch_with_guards
-from bwgen.spec.examples import example_inputs
-from bwgen.spec.numbers import rounded
-from bwgen.spec.reference import reference
+from bwgen.reference.examples import example_inputs
+from bwgen.reference.numbers import rounded
+from bwgen.reference.reference import reference
 
 
 def dense(name, array):

@@ -4,17 +4,18 @@ import random
 
 from bwgen.compiler import find_target
 from bwgen.errors import ScheduleError
+from bwgen.fuse import problem_of
+from bwgen.lang import load
 from bwgen.measure.guards import Guarded
 from bwgen.plan.heuristics import stage_depth
 from bwgen.plan.method import choose_method
-from bwgen.spec import load
 from tests.support.exact import assert_exact
 from tests.support.random_specs import FAMILIES, FEATURES, random_spec
 
 
 def random_schedule(rng, spec, arch):
     """Keys drawn without regard to what fits. Where they are refused, the error's own fix is applied."""
-    blackwell, problem = arch != "sm_90a", load(spec).problem
+    blackwell, problem = arch != "sm_90a", problem_of(load(spec))
     depth = stage_depth(choose_method(problem, find_target(arch)))
     group = rng.choice([1, 2]) if blackwell else 1
     height = rng.choice([64, 128, 128]) * group if blackwell else rng.choice([64, 64, 128, 128, 192, 256])

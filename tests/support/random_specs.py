@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from bwgen.isa.targets import TARGETS
-from bwgen.spec.expressions import FLOAT_FUNCTIONS
+from bwgen.lang.expressions import FLOAT_FUNCTIONS
 
 FEATURES = ("batch", "gather", "group", "gate", "transpose", "epilogue", "outputs", "inout", "reduction")
 FAMILIES = ("half", "f32", "fp8", "int8", "promoted", "widened", "f8f6f4", "mx", "nvfp4", "sparse")

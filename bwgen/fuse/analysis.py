@@ -1,0 +1,286 @@
+"""Checked mathematics to a Problem: every index becomes a coordinate, and every product a number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Literal, cast
+
+from bwgen.diagnostics import quoted
+from bwgen.errors import Label, Span, SpecError
+from bwgen.fuse import lowerable
+from bwgen.fuse.axes import Frame, Placement, find_anchor, frames
+from bwgen.fuse.folding import folded
+from bwgen.fuse.problem import (
+    Axis,
+    Coordinate,
+    Expr,
+    InRun,
+    Kind,
+    Operand,
+    Problem,
+    Product,
+    Read,
+    Reduction,
+    Run,
+    Store,
+)
+from bwgen.isa.formats import F32, FORMATS, I32, Format
+from bwgen.lang import limits
+from bwgen.lang.check import Mathematics
+from bwgen.lang.factors import factors_of
+from bwgen.lang.refusal import refusal
+from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of
+from bwgen.signature import Size, spelled
+
+_UNSHARED = "unshared-operand"
+_OF_THE_FRAME = ("bad-output", "bad-group")  # these may say only that another frame was the right one
+
+
+def analyse(mathematics: Mathematics) -> Problem:
+    errors = []
+    for frame in frames(find_anchor(mathematics)):
+        try:
+            problem = _Analysis(mathematics, frame).problem()
+            lowerable.check(problem)
+        except SpecError as error:
+            errors.append(error)
+        else:
+            return problem
+    raise min(errors, key=lambda error: (error.code == _UNSHARED, error.code in _OF_THE_FRAME))
+
+
+class _Analysis:
+    def __init__(self, mathematics: Mathematics, frame: Frame) -> None:
+        self.mathematics, self.frame = mathematics, frame
+        self.graph = Graph()
+        self.factors_of = cache(factors_of)
+        self.b: list[Operand] = []
+        self.stores: list[Store] = []
+        self.reductions: list[Reduction] = []
+        self.a = _Rewriter(self, self.along(frame.axes)).operand(frame.a)
+
+    def problem(self) -> Problem:
+        equations = self.mathematics.equations
+        for equation in sorted(equations, key=self._reduces_inputs_only):  # those need every B to be known
+            self._add(equation)
+        written = [equation.tensor for equation in equations]
+        self.reductions.sort(key=lambda reduction: written.index(reduction.target.tensor))
+        problem = Problem(
+            name=self.mathematics.name,
+            span=self.frame.anchor.total.span,
+            tensors=self.mathematics.tensors,
+            sizes=self.frame.sizes,
+            a=self.a,
+            b=tuple(self.b),
+            stores=tuple(self.stores),
+            reductions=tuple(self.reductions),
+            run=None,
+            precision=cast(Literal["bf16x9"], self.mathematics.options.get("precision", ("bf16x9",))[0]),
+            accumulate=self._accumulator(),
+        )
+        return replace(problem, run=lowerable.only_run(problem))
+
+    def along(self, axes: dict[Index, Axis], parts: int = 1, part: int = 0) -> Placement:
+        """Coordinates for the indices, where the one along N takes every `parts`th position."""
+        span = self.frame.anchor.total.span
+        whole = {index: Coordinate(kind="i32", axis=axis, span=span) for index, axis in axes.items()}
+        return {i: replace(c, times=parts, plus=part) if c.axis == Axis.N else c for i, c in whole.items()}
+
+    def _reduction_in(self, equation: Equation) -> Reduce | None:
+        """The equation's value, if that is a reduction and no product."""
+        value = equation.value
+        if not isinstance(value, Reduce):
+            return None
+        try:
+            self.factors_of(value)
+        except SpecError:
+            return value
+        return None if len(equation.indices) >= len(self.frame.anchor.indices) else value
+
+    def _reduces_inputs_only(self, equation: Equation) -> bool:
+        total = self._reduction_in(equation)
+        return total is not None and not any(isinstance(node, Reduce) for node in total.body.walk())
+
+    def _add(self, equation: Equation) -> None:
+        total = self._reduction_in(equation)
+        if total and len(equation.indices) >= len(self.frame.anchor.indices):
+            self.factors_of(total)  # it has the result's shape, so say why it is no product
+        indices = {**equation.indices, **({total.index: total.size} if total else {})}
+        errors = []
+        for axes in self.frame.placements(indices, total.index if total else None):
+            if not self._covers(axes, total):
+                continue
+            before = len(self.b), len(self.stores), len(self.reductions)
+            try:
+                return self._add_placed(equation, total, axes, indices)
+            except SpecError as error:
+                errors.append(error)
+                del self.b[before[0] :], self.stores[before[1] :], self.reductions[before[2] :]
+                if len(errors) == 4 or error.code == "limit":
+                    break
+        raise errors[0] if errors else self._misshapen(equation, total)
+
+    def _covers(self, axes: dict[Index, Axis], total: Reduce | None) -> bool:
+        """Whether exactly one thread of the kernel would produce each element."""
+        missing = set(self.frame.axes.values()) - set(axes.values())
+        if total and axes[total.index] == Axis.K:
+            return missing <= {Axis.M} or missing <= {Axis.N}
+        return missing == {Axis.K} and (total is None or axes[total.index] in (Axis.M, Axis.N))
+
+    def _add_placed(
+        self, equation: Equation, total: Reduce | None, axes: dict[Index, Axis], sizes: dict[Index, Size]
+    ) -> None:
+        results = list(self._parts(equation, total.body if total else equation.value, axes, sizes))
+        if total is None:
+            self.stores += [Store(target, value) for target, value in results]
+            return
+        over, function = axes[total.index], cast(Literal["sum", "max"], total.function)
+        if over == Axis.N:
+            target, value = results[0]
+            for _, other in results[1:]:
+                value = self.graph.apply(
+                    "+" if function == "sum" else "maximum", value, other, span=total.span
+                )
+            results = [(target, value)]
+        for target, value in results:
+            if over == Axis.K:
+                lowerable.check_operand_reduction(target, value, (self.a, *self.b), total.span)
+            self.reductions.append(Reduction(target, function, over, value))
+
+    def _parts(
+        self, equation: Equation, value: Expr, axes: dict[Index, Axis], sizes: dict[Index, Size]
+    ) -> Iterator[tuple[Read, Expr]]:
+        """The target and the value, once for each residue of an index that spans interleaved rows."""
+        parts = max((self.frame.parts(sizes[index], axis) for index, axis in axes.items()), default=1)
+        tensor, span = equation.tensor, equation.span
+        for part in range(parts):
+            placement = self.along(axes, parts, part)
+            indices = tuple(self.graph.add(placement[index]) for index in equation.indices)
+            target = Read(kind=kind_of(tensor.format), tensor=tensor, indices=indices, span=span)
+            yield self.graph.add(target), _Rewriter(self, placement).rewrite(value)
+
+    def _misshapen(self, equation: Equation, total: Reduce | None) -> SpecError:
+        shape = ", ".join(spelled(size) for size in self.frame.anchor.indices.values())
+        return refusal(
+            "bad-output",
+            f"`{equation.tensor.name}` cannot be computed from tiles of the product",
+            total.span if total else equation.span,
+            Label(self.frame.anchor.total.span, f"the product is computed over [{shape}]"),
+            cause="an output has the product's indices, in any order, or is a `sum` or `max` over "
+            "the product's rows, its columns, or the summed axis of one operand",
+            fix="give it those indices, or compute it in another kernel",
+        )
+
+    def _accumulator(self) -> Format:
+        integers = self.a.read.kind == self.b[0].read.kind == "i32"
+        if "accumulate" not in self.mathematics.options:
+            return I32 if integers else F32
+        name, span = self.mathematics.options["accumulate"]
+        if integers != (name == "i32"):
+            message = f"{'integer' if integers else 'floating-point'} products cannot be summed in {name}"
+            raise refusal("bad-option", message, span, fix="delete this line")
+        return FORMATS[name]
+
+
+class _Rewriter:
+    """Rewrites expressions for one placement of their indices."""
+
+    def __init__(self, analysis: _Analysis, placement: Placement) -> None:
+        self.analysis, self.graph, self.placement = analysis, analysis.graph, placement
+        self._done: dict[Expr, Expr] = {}
+        self._forms: dict[Expr, Affine | None] = {}
+
+    def rewrite(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            self._done[expr] = self.graph.add(self._rewritten(expr))
+            _ = self._done[expr].axes  # cached from the leaves up, so that no later use recurses deeply
+        return self._done[expr]
+
+    def operand(self, operand: Operand) -> Operand:
+        scale = operand.scale and cast(Read, self.rewrite(operand.scale))
+        return Operand(cast(Read, self.rewrite(operand.read)), scale, operand.block)
+
+    def _rewritten(self, expr: Expr) -> Expr:
+        if form := affine(expr, self._forms):
+            if form.index is None:
+                return self.graph.number(form.plus, expr.span)
+            outer = self.placement[form.index]
+            times, plus = outer.times * form.times, outer.plus * form.times + form.plus
+            return _coordinate(outer.axis, times, plus, form.over, expr.span)
+        if isinstance(expr, Group):
+            return lowerable.run_along(self.placement[expr.index], expr)
+        if isinstance(expr, Reduce):
+            return self._product(expr)
+        return folded(expr.with_children(self.rewrite))
+
+    def _product(self, total: Reduce) -> Expr:
+        analysis, factors = self.analysis, self.analysis.factors_of(total)
+        inside = _Rewriter(analysis, {**self.placement, **analysis.along({total.index: Axis.K})})
+        x, y = (inside.operand(operand) for operand in factors.operands)
+        if analysis.a not in (x, y) or total.size != analysis.frame.sizes[Axis.K]:
+            first = analysis.frame.anchor.total
+            raise refusal(
+                _UNSHARED,
+                f"this product shares no operand with {quoted(first.span)}",
+                total.span,
+                Label(first.span, "the other product"),
+                cause="the products of a kernel run together, from one load of an operand that they share",
+                fix="compute one of them in another kernel, and pass its result in",
+            )
+        b = y if x == analysis.a else x
+        if b not in analysis.b:
+            analysis.b.append(b)
+            limits.PRODUCTS.check(len(analysis.b), total.span)
+        kind: Kind = "i32" if x.read.kind == y.read.kind == "i32" and not (x.scale or y.scale) else "f32"
+        product = self.graph.add(Product(kind=kind, number=analysis.b.index(b), span=total.span))
+        value = self.graph.convert(product, total.kind)
+        for function, others in (("*", factors.multipliers), ("/", factors.divisors)):
+            for other in others:
+                factor = self.graph.add(folded(self.graph.convert(self.rewrite(other), total.kind)))
+                value = self.graph.apply(function, value, factor, span=total.span)
+        if factors.group is None:
+            return value
+        run = cast(Run, self.rewrite(factors.group))
+        return InRun(kind=total.kind, operand=value, run=run, span=total.span)
+
+
+def _coordinate(axis: Axis, times: int, plus: int, over: int, span: Span) -> Coordinate:
+    common = math.gcd(times, over)
+    return Coordinate(
+        kind="i32", axis=axis, times=times // common, plus=plus // common, over=over // common, span=span
+    )
+
+
+def transposed(problem: Problem) -> Problem | None:
+    """The same problem with M and N, and A and B, exchanged."""
+    if len(problem.b) > 1 or problem.a.read.tensor.sparse:
+        return None
+    other = {Axis.M: Axis.N, Axis.N: Axis.M}
+
+    @cache
+    def swap(expr: Expr) -> Expr:
+        if isinstance(expr, Coordinate | Run):
+            return replace(expr, axis=other.get(expr.axis, expr.axis))
+        return expr.with_children(swap)
+
+    def read(expr: Read) -> Read:
+        return cast(Read, swap(expr))
+
+    def operand(side: Operand) -> Operand:
+        return Operand(read(side.read), side.scale and read(side.scale), side.block)
+
+    return replace(
+        problem,
+        sizes={axis: problem.sizes[other.get(axis, axis)] for axis in problem.sizes},
+        a=operand(problem.b[0]),
+        b=(operand(problem.a),),
+        stores=tuple(Store(read(store.target), swap(store.value)) for store in problem.stores),
+        reductions=tuple(
+            Reduction(read(r.target), r.function, other.get(r.over, r.over), swap(r.value))
+            for r in problem.reductions
+        ),
+        run=problem.run and cast(Run, swap(problem.run)),
+    )

@@ -1,0 +1,50 @@
+"""Operations on numbers alone, done by the compiler in the arithmetic that the kernel would use."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable
+
+from bwgen.fuse.problem import Apply, Cast, Expr, Number
+from bwgen.isa.formats import F32
+
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "exp": math.exp,
+    "log": math.log,
+    "sqrt": math.sqrt,
+    "rsqrt": lambda x: 1 / math.sqrt(x),
+}
+
+
+def folded(expr: Expr) -> Expr:
+    """`expr` as a Number if it is f32 and has only Numbers under it. Integers are folded by `affine`."""
+    values = [child.value for child in expr.children if isinstance(child, Number)]
+    if expr.kind != "f32" or len(values) != len(expr.children):
+        return expr
+    if isinstance(expr, Number):
+        value = expr.value
+    elif isinstance(expr, Cast) and expr.format == F32:
+        value = values[0]
+    elif isinstance(expr, Apply) and expr.function in _FUNCTIONS:
+        try:
+            value = _FUNCTIONS[expr.function](*values)
+        except (ArithmeticError, ValueError):  # Python raises where the kernel gives Inf or NaN
+            return expr
+    else:
+        return expr
+    return Number(kind="f32", value=_nearest_f32(value), span=expr.span)
+
+
+def _nearest_f32(value: float) -> float:
+    try:
+        return float(struct.unpack("<f", struct.pack("<f", value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)

@@ -1,0 +1,134 @@
+"""A spec as a kernel sees it: matrix products over M, N and K, and what is done with their sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Literal, cast
+
+from bwgen.errors import Span
+from bwgen.isa.formats import Format
+from bwgen.lang.factors import Operand
+from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Number, Read
+from bwgen.signature import Size, Tensor
+
+__all__ = [
+    "BATCH_AXES",
+    "Apply",
+    "Axis",
+    "Cast",
+    "Coordinate",
+    "Expr",
+    "InRun",
+    "Kind",
+    "Number",
+    "Operand",
+    "Problem",
+    "Product",
+    "Read",
+    "Reduction",
+    "Run",
+    "Store",
+]
+
+
+class Axis(Enum):
+    M = "m"
+    N = "n"
+    K = "k"
+    BATCH0 = "batch0"
+    BATCH1 = "batch1"
+    BATCH2 = "batch2"
+
+
+BATCH_AXES = (Axis.BATCH0, Axis.BATCH1, Axis.BATCH2)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Coordinate(Expr):
+    """`(position * times + plus) // over` along an axis, with `times` and `over` positive."""
+
+    axis: Axis
+    times: int = 1
+    plus: int = 0
+    over: int = 1
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset({self.axis})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run(Expr):
+    """`group(m, ends)`: the number of the run, or the count of runs for a row that is in none."""
+
+    axis: Axis
+    ends: Tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InRun(Expr):
+    """A sum whose weights `run` chooses, or 0 for a row in no run: it meets zeros, but it may hold NaN."""
+
+    operand: Expr
+    run: Run
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operand, self.run
+
+    def with_children(self, rewrite: Callable[[Expr], Expr]) -> InRun:
+        return replace(self, operand=rewrite(self.operand), run=cast(Run, rewrite(self.run)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Product(Expr):
+    """The sum over K of `a` times `b[number]`, each with its scales."""
+
+    number: int
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset({Axis.M, Axis.N})
+
+
+@dataclass(frozen=True)
+class Store:
+    """`target = value`. The target's indices are Coordinates with `over == 1`, one for each axis."""
+
+    target: Read
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`target = sum(over, value)` or `max`.
+
+    Over M or N, the value is an epilogue expression. Over K, it reads nothing but one operand's `read`.
+    """
+
+    target: Read
+    function: Literal["sum", "max"]
+    over: Axis
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    name: str
+    span: Span  # of the first product
+    tensors: tuple[Tensor, ...]  # in the order of the call
+    sizes: dict[Axis, Size]  # M, N, K, then the batch axes, outermost first
+    a: Operand  # varies along M and K, and is shared by every product
+    b: tuple[Operand, ...]  # each varies along N and K
+    stores: tuple[Store, ...]
+    reductions: tuple[Reduction, ...]
+    run: Run | None  # along M or N; the only `group` in the spec
+    precision: Literal["bf16x9", "bf16x8", "bf16x6", "tf32"]
+    accumulate: Format  # F32, F16 or I32
+
+    @property
+    def batch_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)

@@ -1,0 +1,178 @@
+"""What the host does to launch a kernel, as integer formulas over a call's arguments.
+
+The runtime evaluates them and the CUDA export prints them as C, so neither knows how a kernel works.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from bwgen.isa.descriptors import Swizzle
+from bwgen.signature import Size
+
+
+class Formula:
+    """A 64-bit integer that the host works out at each call."""
+
+    def __add__(self, other: Term) -> Term:
+        return self if other == 0 else Binary("+", self, other)
+
+    def __sub__(self, other: Term) -> Term:
+        return self if other == 0 else Binary("-", self, other)
+
+    def __mul__(self, other: Term) -> Term:
+        return 0 if other == 0 else self if other == 1 else Binary("*", self, other)
+
+    def __floordiv__(self, other: Term) -> Term:
+        return self if other == 1 else Binary("/", self, other)
+
+    def __mod__(self, other: Term) -> Term:
+        return 0 if other == 1 else Binary("%", self, other)
+
+    def __rsub__(self, other: int) -> Term:
+        return Binary("-", other, self)
+
+    def __rfloordiv__(self, other: int) -> Term:
+        return Binary("/", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Term = Formula | int
+
+
+@dataclass(frozen=True)
+class Dim(Formula):
+    name: str
+
+
+@dataclass(frozen=True)
+class Address(Formula):
+    """Of a tensor's first element. A sparse tensor's kept values are the tensor; its codes lie apart."""
+
+    tensor: str
+    metadata: bool = False
+
+
+@dataclass(frozen=True)
+class Stride(Formula):
+    """In bytes. It is 0 for an axis of one element or none."""
+
+    tensor: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Resident(Formula):
+    """How many of the kernel's clusters the GPU runs at once, at one CTA to an SM."""
+
+
+@dataclass(frozen=True)
+class Workspace(Formula):
+    """The address of memory that no launch running at the same time has.
+
+    The counters are zero when a launch starts, and it leaves them so. The scratch holds anything.
+    """
+
+    part: Literal["counters", "scratch"]
+
+
+@dataclass(frozen=True)
+class Binary(Formula):
+    operator: Literal["+", "-", "*", "/", "%", "min", "max"]  # `/` and `%` never see a negative number
+    left: Term
+    right: Term
+
+
+def least(a: Term, b: Term) -> Term:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Binary("min", a, b)
+
+
+def most(a: Term, b: Term) -> Term:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Binary("max", a, b)
+
+
+def product(terms: Iterable[Term]) -> Term:
+    result: Term = 1
+    for term in terms:
+        result = result * term
+    return result
+
+
+def ceiling(a: Term, b: int) -> Term:
+    return (a + (b - 1)) // b
+
+
+def extent(size: Size) -> Term:
+    return size.times if size.dim is None else ceiling(Dim(size.dim) * size.times, size.over)
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: Term
+    bits: Literal[32, 64]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    value: Address | Workspace
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument passed by value, rounded to its declared type and widened to an f32 or an i32."""
+
+    tensor: str
+    type: Literal["f32", "s32"]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first.
+
+    A map cannot be empty. If a size is 0, the host maps a spare buffer instead, with 128 elements along the
+    first axis and one along the others; it holds zeros unless the map is `written`.
+    """
+
+    base: Address
+    offset: Term  # bytes from `base`
+    data_type: int
+    sizes: tuple[Term, ...]
+    strides: tuple[Term, ...]
+    box: tuple[Term, ...]
+    swizzle: Swizzle
+    l2_promotion: int
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str  # a valid identifier in PTX and C
+    value: Integer | Pointer | Scalar | TensorMap
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Something that the plan took from its `Call`. It holds when `zero` is."""
+
+    zero: Term
+    text: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch allows programmatic stream serialization. One whose grid is empty is skipped."""
+
+    entry: str
+    parameters: tuple[Parameter, ...]
+    grid: tuple[Term, Term]  # in CTAs
+    threads: int
+    shared_bytes: int
+    cluster: tuple[int, int]
+    fallback_cluster: tuple[int, int] | None  # if set, `cluster` is the preferred shape
+    counter_bytes: Term
+    scratch_bytes: Term
+    requirements: tuple[Requirement, ...]

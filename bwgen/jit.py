@@ -1,0 +1,287 @@
+"""`bwgen.build`, and the kernel that it returns."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from bwgen import tuned
+from bwgen.compiler import Compiled, Compiler, find_target
+from bwgen.errors import ArgumentError
+from bwgen.ir.launch import Address
+from bwgen.isa.targets import Target
+from bwgen.lang import Spec, load
+from bwgen.reference.examples import example_inputs
+from bwgen.reference.judge import Verdict, judge
+from bwgen.reference.reference import reference
+from bwgen.runtime import devices
+from bwgen.runtime.arrays.arguments import Arguments, complete, inspect, named
+from bwgen.runtime.arrays.sizes import check_room
+from bwgen.runtime.devices import Place
+from bwgen.runtime.hosted import host_values
+from bwgen.runtime.notices import notice
+from bwgen.runtime.repeats import Probes, Repeat, bound, probes_for
+from bwgen.signature import LARGEST_I32, Call
+
+if TYPE_CHECKING:
+    from bwgen.runtime.simulated import Simulation
+    from bwgen.sim import Report
+
+_MOST_REPEATS = 8192  # distinct shapes; past that a kernel forgets them all
+# What a kernel has learnt of this process and its GPUs, and can learn again.
+_LOCAL = frozenset({"place", "compiled", "_compilers", "_probes", "_repeats"})
+
+
+def build(
+    spec: str | os.PathLike[str] | Spec,
+    arch: str | None = None,
+    device: str = "auto",
+    schedule: Mapping[str, object] | None = None,
+    dims: Mapping[str, int] | None = None,
+    *,
+    seed: int = 0,
+    sms: int | None = None,
+) -> Kernel:
+    """A kernel from a spec's path or text.
+
+    `arch` defaults to the GPU's, and to sm_100a without a usable one. `device` is "gpu", "sim" or "auto".
+    `schedule` overrides the spec's keys, and `dims` its example sizes. In the simulator, `seed` chooses the
+    order of events, and `sms` is how many SMs the GPU has.
+    """
+    return Kernel(load(spec), None if arch is None else find_target(arch), device, schedule, dims, seed, sms)
+
+
+class Kernel:
+    """A spec as a function. It compiles what each call's sizes and layouts need, and keeps that."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        target: Target | None,
+        device: str,
+        schedule: Mapping[str, object] | None,
+        dims: Mapping[str, int] | None,
+        seed: int,
+        sms: int | None,
+    ) -> None:
+        if sms is not None and not (isinstance(sms, Integral) and 0 < sms <= LARGEST_I32):
+            fix = f"give a whole number from 1 to {LARGEST_I32:,}"
+            raise ArgumentError(f"`sms` cannot be {sms!r}", code="bad-size", fix=fix)
+        self.spec, self.device, self.seed = spec, device, _whole_seed(seed)
+        self.dims = spec.with_dims(dims)
+        self.last_report: Report | None = None
+        """What the simulator said of the last call."""
+        self._wanted, self._sms = target, sms and int(sms)
+        self._schedule = dict(schedule) if isinstance(schedule, Mapping) else schedule
+        self._forget()
+        _ = self.compiled  # so that `build` raises what a call would
+
+    def _forget(self) -> None:
+        self._compilers: dict[Target, Compiler] = {}
+        self._probes = Probes()
+        self._repeats: dict[tuple[object, ...], Repeat] = {}
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.spec.name} {vars(self).get('place', 'on no device yet')}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What `build` was given. The spec and the target go as text, so that another version can load it."""
+        return _portable(vars(self)) | {
+            "spec": self.spec.source,
+            "_wanted": self._wanted and self._wanted.name,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The device is looked for only when it is needed, so a pickle loads on any machine."""
+        vars(self).update(_portable(state))
+        spec, wanted = state["spec"], state["_wanted"]
+        self.spec = Spec(spec.source if isinstance(spec, Spec) else spec)  # older pickles hold the objects
+        self._wanted = wanted and find_target(str(wanted))
+        self._forget()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        """The copy shares all that has been compiled."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        shared = _LOCAL | {"spec", "_wanted"}
+        for name, value in vars(self).items():
+            setattr(twin, name, value if name in shared else copy.deepcopy(value, memo))
+        return twin
+
+    @cached_property
+    def place(self) -> Place:
+        """Where a call with host arrays runs."""
+        return devices.home(self.device, self._wanted)
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        """The kernel for dense arguments of the example sizes."""
+        return self._compile(self.place, Call(self.dims, self._sms_of(self.place)))
+
+    @property
+    def arch(self) -> str:
+        return self.place.target.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Launch, and return the `out` and `inout` tensors. With no arguments, use the example inputs."""
+        objects, probes = [*args, *kwargs.values()], self._probes
+        key: list[object] = [*kwargs]
+        values: list[Any] = []
+        try:
+            for value in objects:
+                probes[type(value)](value, key, values)
+            repeat = self._repeats[tuple(key)]
+        except (KeyError, RuntimeError, TypeError):  # a new kind of call, which the full check judges
+            pass
+        else:
+            return repeat(objects, values)
+        return self._check_and_call(args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """A function that repeats this call, on the stream that is current then, into the same outputs."""
+        given = self._named(args, kwargs)
+        arguments, place, call = self._check(given)
+        compiled, libraries = (
+            self._compile(place, call),
+            {stored.library for stored in arguments.arrays.values()},
+        )
+        if any(library.immutable for library in libraries):
+            return partial(self, **given)
+        given |= {name: arguments.arrays[Address(name)].value for name in arguments.allocators}
+        if place.gpu and arguments.gpu is not None and len(libraries) == 1:
+            launch = _Bound(bound(place.gpu, compiled, arguments, self._results(arguments)))
+            launch.kernel, launch.given = self, given
+            return launch
+        return partial(self, **given)
+
+    def example_inputs(self, /, seed: int = 0, **dims: int) -> dict[str, Any]:
+        """Valid random inputs, as NumPy arrays. A dim that is not given has its example size."""
+        sizes = self.spec.with_dims(self.dims | dims)
+        check_room(self.spec.tensors, sizes)
+        return example_inputs(self.spec, sizes, _whole_seed(seed))
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What a call returns, evaluated by NumPy in float64. It changes none of its arguments."""
+        arguments = inspect(self.spec, self.dims, self._named(args, kwargs))
+        results = reference(self.spec, arguments.dims, host_values(arguments, but="out"))
+        return _one_or_all(list(results.values()))
+
+    def check(self, /, *args: Any, **kwargs: Any) -> Verdict:
+        """Launch, and judge each element of the results against the reference, as `bwgen run` does."""
+        given = self._named(args, kwargs)
+        before = inspect(self.spec, self.dims, given)
+        sum_bits = self.compiled_for(**given).plan.sum_bits
+        inputs, results = host_values(before, but="out"), self(**given)
+        names = [tensor.name for tensor in self.spec.tensors if tensor.role != "in"]
+        given |= zip(names, results if len(names) > 1 else [results], strict=True)
+        outputs = host_values(inspect(self.spec, self.dims, given), but="in")
+        return judge(self.spec, before.dims, inputs, outputs, sum_bits=sum_bits)
+
+    def call_for(self, /, *args: Any, **kwargs: Any) -> Call:
+        """All that the compiler is told of a call with these arguments."""
+        return self._check(self._named(args, kwargs))[2]
+
+    def compiled_for(self, /, *args: Any, **kwargs: Any) -> Compiled:
+        """The kernel that a call with these arguments launches."""
+        return self._compile(*self._check(self._named(args, kwargs))[1:])
+
+    def simulation(self, /, *args: Any, **kwargs: Any) -> Simulation | None:
+        """A call with host arrays, ready for the simulator but not run. None if it would launch nothing."""
+        from bwgen.runtime.simulated import simulation
+
+        arguments, place, call = self._check(self._named(args, kwargs))
+        if arguments.gpu is not None:
+            raise ArgumentError("a simulation takes arrays in host memory", code="argument-device")
+        return simulation(self._compile(place, call), call, arguments, arguments.views)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return named(self.spec, args, kwargs) if args or kwargs else self.example_inputs()
+
+    def _check(self, given: Mapping[str, Any]) -> tuple[Arguments, Place, Call]:
+        arguments = inspect(self.spec, self.dims, given)
+        follows_arrays = arguments.gpu is not None and self.device != "sim"
+        place = devices.on(arguments.gpu or 0, self._wanted) if follows_arrays else self.place
+        complete(self.spec, arguments)
+        return arguments, place, arguments.call(self._sms_of(place))
+
+    def _check_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = self._named(args, kwargs)
+        arguments, place, call = self._check(given)
+        compiled = self._compile(place, call)
+        if place.gpu and arguments.gpu is not None and (probes := probes_for(arguments, given)):
+            repeat = Repeat(place.gpu, compiled, arguments, list(given))
+            del arguments  # with its outputs, since a repeat makes its own
+            self._probes.update(probes)
+            objects = list(given.values())
+            key: list[object] = [name for name in kwargs if name in given]
+            values: list[Any] = []
+            for value in objects:
+                self._probes[type(value)](value, key, values)
+            if len(self._repeats) >= _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[tuple(key)] = repeat
+            return repeat(objects, values)
+        return self._launch(compiled, place, call, arguments)
+
+    def _launch(self, compiled: Compiled, place: Place, call: Call, arguments: Arguments) -> Any:
+        if arguments.gpu is None:
+            devices.poison(arguments)
+        if place.gpu:
+            devices.launch_on_gpu(place.gpu, compiled, arguments)
+        else:
+            if place.reason:
+                notice(f"running in the simulator, because {place.reason}")
+            self.last_report = devices.simulate(compiled, call, arguments, self.seed)
+        for address in arguments.written:
+            arguments.arrays[address].library.changed(arguments.arrays[address].value)
+        return self._results(arguments)
+
+    def _results(self, arguments: Arguments) -> Any:
+        results = []
+        for tensor in self.spec.tensors:
+            if tensor.role != "in":
+                value, like = arguments.arrays[Address(tensor.name)].value, arguments.models.get(tensor.name)
+                results.append(like.library.result(like.value, value) if like else value)
+        return _one_or_all(results)
+
+    def _sms_of(self, place: Place) -> int:
+        return place.gpu.sms if place.gpu else self._sms or place.target.sms
+
+    def _compile(self, place: Place, call: Call) -> Compiled:
+        if place.target not in self._compilers:
+            self._compilers[place.target] = Compiler(self.spec, place.target, self._schedule)
+        compiler = self._compilers[place.target]
+        return compiler.compile(
+            call, tuned.usable(compiler.planner, place.gpu.name, call) if place.gpu else None
+        )
+
+
+class _Bound(partial[Any]):
+    """A launch on a GPU that is copied as a `partial` of its kernel is: bound to copies of its arrays."""
+
+    kernel: Kernel
+    given: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bind, (self.kernel, self.given)
+
+
+def _bind(kernel: Kernel, given: Mapping[str, Any]) -> Callable[[], Any]:
+    return kernel.bind(**given)
+
+
+def _portable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in _LOCAL}
+
+
+def _whole_seed(seed: object) -> int:
+    if not isinstance(seed, Integral):
+        raise ArgumentError(f"a seed is a whole number, not {seed!r}", code="bad-seed")
+    return int(seed)
+
+
+def _one_or_all(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,57 @@
+"""The .bwk language: text to checked mathematics."""
+
+from __future__ import annotations
+
+import os
+
+from bwgen.errors import Source, SpecError
+from bwgen.lang import limits
+from bwgen.lang.check import check
+from bwgen.lang.settings import Setting, parse_setting, read_schedules
+from bwgen.lang.syntax import parse
+from bwgen.signature import Signature
+
+__all__ = ["Setting", "Spec", "load", "parse_setting"]
+
+
+class Spec(Signature):
+    """A checked spec."""
+
+    def __init__(self, source: Source) -> None:
+        kernel = parse(source)
+        self.mathematics = checked = check(kernel)
+        super().__init__(source, checked.name, checked.dims, checked.tensors)
+        self._schedules = read_schedules([item for item in kernel.parts if item.rule == "schedule"])
+
+    def __repr__(self) -> str:
+        return f"<Spec {self.name}>"
+
+    def settings(self, target_name: str) -> tuple[Setting, ...]:
+        """The keys for every target, then those for this one. A later key overrides an earlier."""
+        return self._schedules.get(None, ()) + self._schedules.get(target_name, ())
+
+
+def load(spec: str | os.PathLike[str] | Spec) -> Spec:
+    """A spec from its path or its text."""
+    if isinstance(spec, Spec):
+        return spec
+    if not isinstance(spec, str | os.PathLike):
+        raise SpecError(f"a spec is a path or its text, not {type(spec).__name__}", code="unreadable")
+    if isinstance(spec, str) and ("\n" in spec or ("{" in spec and not os.path.isfile(spec))):
+        text = spec.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return Spec(Source("<spec>", text))
+    return Spec(_read(os.fspath(spec)))
+
+
+def _read(path: str) -> Source:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return Source(path, file.read(limits.CHARACTERS.most + 1))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"the byte 0x{error.object[error.start]:02X} on line {line} is not valid in UTF-8"
+        message = f"`{path}` is not UTF-8 text"
+        raise SpecError(message, code="unreadable", cause=cause, fix="save it as UTF-8") from None
+    except (OSError, ValueError) as error:
+        message = f"cannot read `{path[:200]}`: {getattr(error, 'strerror', error)}"
+        raise SpecError(message, code="unreadable", fix="give the path of a .bwk file") from None

@@ -1,0 +1,220 @@
+"""A sum taken apart into two operands, their scales, and the factors that do not vary along it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from bwgen.diagnostics import quoted
+from bwgen.errors import Label, SpecError
+from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
+from bwgen.lang import limits
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.refusal import refusal
+from bwgen.lang.terms import Group, Index, Reduce, affine, indices_in
+
+_PRODUCT = "`sum(k, a[m, k] * b[n, k])`"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product. Its scale has one index `k / block`."""
+
+    read: Read
+    scale: Read | None = None
+    block: int = 0
+
+
+@dataclass(frozen=True)
+class Factors:
+    """`sum(k, operands[0] * operands[1])`, times each of `multipliers` and over each of `divisors`."""
+
+    operands: tuple[Operand, Operand]
+    multipliers: tuple[Expr, ...]
+    divisors: tuple[Expr, ...]
+
+    @property
+    def group(self) -> Group | None:
+        """The runs of rows, if an operand or a scale depends on them."""
+        reads = (read for operand in self.operands for read in (operand.read, operand.scale) if read)
+        return next((node for read in reads for node in read.walk() if isinstance(node, Group)), None)
+
+
+def is_widened(weight: Read, other: Read) -> bool:
+    return weight.tensor.format.bits <= 8 and other.tensor.format in (BF16, F16)
+
+
+def factors_of(total: Reduce) -> Factors:
+    """Raises SpecError unless the reduction is a matrix product."""
+    _check_is_innermost_sum(total)
+    found = _Flattened(total)
+    found.add(total.body)
+    reads = sorted(found.reads, key=lambda read: _operand_rank(read, total.index), reverse=True)
+    if len(reads) < 2:
+        raise not_an_output(total)
+    first = reads.pop(0)
+    whole = [read for read in reads if _block(read, total.index) in (None, 1)]
+    second = next((read for read in whole if indices_in(read) - indices_in(first)), reads[0])
+    reads.remove(second)
+    operands = [Operand(read) for read in sorted((first, second), key=found.reads.index)]
+    for rounding, inside in found.roundings:
+        _attach_rounded(operands, rounding, inside, total.index)
+        for read in inside:
+            pool: list[Read] | list[Expr] = reads if read in reads else found.multipliers
+            if read in pool:
+                pool.remove(read)
+    for scale in reads:
+        _attach(operands, scale, total.index)
+    multipliers = [factor for factor in found.multipliers if not _attach_to_weight(operands, factor)]
+    return Factors((operands[0], operands[1]), tuple(multipliers), tuple(found.divisors))
+
+
+def not_an_output(total: Reduce) -> SpecError:
+    return refusal(
+        "reduction-feeds",
+        f"this `{total.function}` is not a matrix product, so it must go straight to an output",
+        total.span,
+        cause="its value is known only once every tile has finished",
+        fix=f"make it a whole equation, as in `r[m] = {total.function}(n, ...)`, with any factor inside it; "
+        "use the result in the next kernel",
+    )
+
+
+def _check_is_innermost_sum(total: Reduce) -> None:
+    if total.function != "sum" or any(isinstance(node, Reduce) for node in total.body.walk()):
+        raise not_an_output(total)
+
+
+@dataclass
+class _Flattened:
+    total: Reduce
+    reads: list[Read] = field(default_factory=list)  # those that vary along the sum
+    multipliers: list[Expr] = field(default_factory=list)
+    divisors: list[Expr] = field(default_factory=list)
+    roundings: list[tuple[Cast, list[Read]]] = field(default_factory=list)  # as in `bf16(w[n, k] * s[n])`
+
+    def add(self, expr: Expr) -> None:
+        limits.FACTORS.check(len(self.reads) + len(self.multipliers) + 1, self.total.span)
+        expr = _without_exact_casts(expr)
+        match expr:
+            case _ if not self._varies(expr):
+                self.multipliers.append(expr)
+            case Read():
+                self.reads.append(expr)
+            case Apply(function="*"):
+                self.add(expr.operands[0])
+                self.add(expr.operands[1])
+            case Apply(function="/") if not self._varies(expr.operands[1]):
+                self.add(expr.operands[0])
+                self.divisors.append(expr.operands[1])
+            case Apply(function="neg"):
+                self.add(expr.operands[0])
+                self.multipliers.append(Number(kind="i32", value=-1, span=expr.span))
+            case Cast(operand=Apply(function="*") as product) if reads := _as_reads(product.operands):
+                self.add(product)
+                self.roundings.append((expr, reads))
+            case _:
+                raise self._not_a_factor(expr)
+
+    def _varies(self, expr: Expr) -> bool:
+        return any(getattr(node, "index", None) == self.total.index for node in expr.walk())
+
+    def _not_a_factor(self, expr: Expr) -> SpecError:
+        fix = "compute it beforehand and pass it as a tensor, or apply it outside the sum"
+        if isinstance(expr, Apply) and expr.function in ("+", "-"):
+            fix = "write each product as a `sum` of its own, and add them outside"
+        return refusal(
+            "not-a-product",
+            f"{quoted(expr.span)} cannot be a factor of a matrix product",
+            Label(expr.span, f"varies along `{self.total.index.name}`"),
+            cause=f"the tensor cores multiply two tensors as they are stored, as in {_PRODUCT}, "
+            "each with at most one scale",
+            fix=fix,
+        )
+
+
+def _without_exact_casts(expr: Expr) -> Expr:
+    while isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind == "i32":
+        expr = expr.operand
+    if isinstance(expr, Cast):
+        inner = _without_exact_casts(expr.operand)
+        if isinstance(inner, Read) and _holds(expr.format, inner.tensor.format):
+            return inner
+    return expr
+
+
+def _holds(wide: Format, narrow: Format) -> bool:
+    if wide in (BF16, F16):
+        return narrow == wide or (narrow.bits <= 8 and narrow != E8M0)
+    return narrow == wide
+
+
+def _as_reads(factors: tuple[Expr, ...]) -> list[Read]:
+    reads = [read for factor in factors if isinstance(read := _without_exact_casts(factor), Read)]
+    return reads if len(reads) == len(factors) else []
+
+
+def _block(read: Read, along: Index) -> int | None:
+    """32 for a read whose one use of k is `k / 32`, 0 for a read without k, and None for any other use."""
+    forms = [affine(subscript) for subscript in read.indices if along in indices_in(subscript)]
+    if len(forms) == 1 and forms[0] and (forms[0].times, forms[0].plus) == (1, 0):
+        return forms[0].over
+    return None if forms else 0
+
+
+def _operand_rank(read: Read, along: Index) -> tuple[bool, bool, int, int]:
+    """Larger for a read that is more likely an operand than a scale."""
+    format = read.tensor.format
+    return _block(read, along) in (None, 1), format not in (E8M0, I32), len(indices_in(read)), -format.bits
+
+
+def _belongs(scale: Read, own: Read, other: Read) -> bool:
+    return not indices_in(scale) & (indices_in(other) - indices_in(own))
+
+
+def _attach(operands: list[Operand], scale: Read, along: Index) -> None:
+    sides = [side for side in (0, 1) if _belongs(scale, operands[side].read, operands[1 - side].read)]
+    sides = [side for side in sides if operands[side].scale is None]
+    block = _block(scale, along)
+    if not sides or block is None or not scale.tensor.format.is_float:
+        raise refusal(
+            "bad-scale",
+            f"{quoted(scale.span)} is neither an operand of this product nor the scale of one",
+            scale.span,
+            cause="an operand has at most one scale, of a floating-point type, which varies along that "
+            f"operand's own indices and `{along.name} / block`",
+            fix="multiply it into an operand or its scale beforehand",
+        )
+    side = min(sides, key=lambda side: operands[side].read.tensor.format.bits)
+    operands[side] = replace(operands[side], scale=scale, block=block)
+
+
+def _attach_rounded(operands: list[Operand], rounding: Cast, inside: list[Read], along: Index) -> None:
+    """A cast may spell out what widening a scaled weight does anyway."""
+    for side, (own, other) in enumerate((operands, operands[::-1])):
+        scales = [read for read in inside if read not in (own.read, other.read)]
+        if own.read not in inside or len(scales) != 1 or rounding.format != other.read.tensor.format:
+            continue
+        block = _block(scales[0], along)
+        if (
+            is_widened(own.read, other.read)
+            and block is not None
+            and _belongs(scales[0], own.read, other.read)
+        ):
+            operands[side] = Operand(own.read, scales[0], block)
+            return
+    cause = "only a narrow weight times its scale is rounded, and to the other operand's type"
+    message = "the tensor cores cannot round this before they multiply"
+    raise refusal("not-a-product", message, rounding.span, cause=cause, fix="delete the cast")
+
+
+def _attach_to_weight(operands: list[Operand], factor: Expr) -> bool:
+    """A factor for each row of a widened weight is its scale, since it is applied before the rounding."""
+    if not (isinstance(factor, Read) and factor.tensor.format.is_float):
+        return False
+    for side, (own, other) in enumerate((operands, operands[::-1])):
+        by_row = indices_in(factor) & (indices_in(own.read) - indices_in(other.read))
+        unscaled = own.scale is None and is_widened(own.read, other.read)
+        if unscaled and by_row and _belongs(factor, own.read, other.read):
+            operands[side] = replace(own, scale=factor)
+            return True
+    return False

@@ -1,0 +1,107 @@
+"""What a kernel takes and gives, and the sizes and strides of one call to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Literal
+
+from bwgen.diagnostics import suggest
+from bwgen.errors import ArgumentError, Source, Span
+from bwgen.isa.formats import Format
+
+LARGEST_I32 = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """`ceil(dim * times / over)`; without a dim, the constant `times`."""
+
+    dim: str | None
+    times: int = 1
+    over: int = 1
+
+
+def extent(size: Size, dims: Mapping[str, int]) -> int:
+    return size.times if size.dim is None else -(-dims[size.dim] * size.times // size.over)
+
+
+def spelled(size: Size) -> str:
+    if size.dim is None:
+        return str(size.times)
+    return f"{size.times} * " * (size.times != 1) + size.dim + f" / {size.over}" * (size.over != 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    role: Literal["in", "out", "inout"]
+    format: Format
+    shape: tuple[Size, ...]
+    span: Span = field(compare=False)
+    by_value: bool = False
+    blocked: bool = False
+    sparse: bool = False
+
+
+class Signature:
+    """All that the runtime needs to check a call's arguments and make its outputs."""
+
+    def __init__(self, source: Source, name: str, dims: dict[str, int], tensors: tuple[Tensor, ...]) -> None:
+        self.source = source
+        self.name = name
+        self.dims = dims  # with their example sizes
+        self.tensors = tensors  # in the order of the call
+
+    def with_dims(self, dims: Mapping[str, object] | None) -> dict[str, int]:
+        """The example sizes, with these in their place."""
+        sizes = dict(self.dims)
+        if not isinstance(dims, Mapping | None):
+            raise ArgumentError(
+                f"`dims` must be a dict, not {dims!r}", code="bad-size", fix='write `{"M": 512}`'
+            )
+        for name, size in (dims or {}).items():
+            if name not in sizes:
+                fix = suggest(str(name), sizes)
+                raise ArgumentError(f"`{self.name}` has no dim `{name}`", code="unknown-name", fix=fix)
+            if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) <= LARGEST_I32:
+                fix = f"give a whole number from 0 to {LARGEST_I32:,}"
+                raise ArgumentError(f"the size `{name}` cannot be {size!r}", code="bad-size", fix=fix)
+            sizes[name] = int(size)
+        return sizes
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryLayout:
+    """How an argument lies in memory.
+
+    `axis` is the one whose elements are adjacent (for 4- and 6-bit types, packed), or None. An axis of one
+    element counts only if no longer one is adjacent. `alignment` is the largest power of two, up to 128, that
+    divides the address and the byte stride of every other axis longer than one; a stride that is zero or
+    negative lowers it to the element's size.
+    """
+
+    axis: int | None
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a plan may know about a call."""
+
+    dims: Mapping[str, int]
+    sms: int
+    layouts: Mapping[str, MemoryLayout] = field(default_factory=dict)  # a tensor left out is dense, in order
+
+    def size(self, size: Size) -> int:
+        return extent(size, self.dims)
+
+    def layout(self, tensor: Tensor) -> MemoryLayout:
+        if tensor.name in self.layouts:
+            return self.layouts[tensor.name]
+        if not tensor.shape:
+            return MemoryLayout(None, 128)
+        padded = tensor.sparse or all(self.size(size) == 1 for size in tensor.shape[:-1])
+        pitch = 128 if padded else tensor.format.bytes_of(self.size(tensor.shape[-1])) | 128
+        return MemoryLayout(len(tensor.shape) - 1, pitch & -pitch)

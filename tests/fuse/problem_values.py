@@ -1,0 +1,66 @@
+"""A Problem evaluated as its documentation says, one term of each sum at a time."""
+
+from functools import cache
+
+import numpy as np
+
+from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, InRun, Number, Product, Read, Run
+from bwgen.isa.formats import BF16, F16, F32
+from bwgen.reference.numbers import applied, rounded, saturated
+from bwgen.reference.reference import elements, gathered, reduced
+from bwgen.signature import extent
+
+TYPES = {"f32": np.float64, "i32": np.int64, "bool": np.bool_}
+
+
+def solve(problem, dims, inputs):
+    axes = list(problem.sizes)
+    grid = dict(zip(axes, np.ix_(*(np.arange(extent(problem.sizes[a], dims)) for a in axes)), strict=True))
+
+    def operand(own, other):
+        values = value(own.read) * (value(own.scale) if own.scale else 1)
+        widened = own.read.tensor.format.bits <= 8 and other.read.tensor.format in (BF16, F16)
+        return rounded(rounded(values, F32), other.read.tensor.format) if widened else values
+
+    def over(axis, function, values):
+        whole = np.broadcast_arrays(values, grid[axis])[0]
+        return np.expand_dims(reduced(function, whole, axes.index(axis)), axes.index(axis))
+
+    def evaluated(expr):
+        match expr:
+            case Number():
+                return expr.value
+            case Coordinate():
+                return (grid[expr.axis] * expr.times + expr.plus) // expr.over
+            case Run():
+                return (grid[expr.axis][..., None] >= inputs[expr.ends.name]).sum(-1)
+            case InRun():
+                return np.where(value(expr.run) < len(inputs[expr.run.ends.name]), value(expr.operand), 0)
+            case Read():
+                return gathered(
+                    elements(expr.tensor, dims, inputs[expr.tensor.name]), [*map(value, expr.indices)]
+                )
+            case Apply():
+                return applied(expr.function, *map(value, expr.operands))
+            case Cast():
+                return rounded(value(expr.operand), expr.format)
+            case Product():
+                b = problem.b[expr.number]
+                return over(Axis.K, "sum", operand(problem.a, b) * operand(b, problem.a))
+
+    @cache
+    def value(expr):
+        return np.asarray(evaluated(expr), TYPES[expr.kind])
+
+    outputs = {
+        t.name: np.full([extent(s, dims) for s in t.shape], np.nan) for t in problem.tensors if t.role != "in"
+    }
+    with np.errstate(all="ignore"):
+        results = [(store.target, value(store.value)) for store in problem.stores]
+        results += [(r.target, over(r.over, r.function, value(r.value))) for r in problem.reductions]
+        for target, values in results:
+            format = target.tensor.format
+            stored = saturated(values, format) if format.is_float else rounded(values, format)
+            stored, *indices = np.broadcast_arrays(stored, *map(value, target.indices))
+            outputs[target.tensor.name][tuple(indices)] = stored if indices else stored.item()
+    return outputs

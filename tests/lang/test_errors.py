@@ -1,0 +1,189 @@
+import pytest
+
+from bwgen.diagnostics import render
+from bwgen.errors import ArgumentError, Error, Label, ScheduleError, Source, Span, SpecError
+from bwgen.fuse import problem_of
+from bwgen.lang import load, parse_setting
+from bwgen.lang.syntax import KEYWORDS
+from tests.support.specs import kernel, sample
+
+D = "out d: f32[M, N]; "
+GEMM = D + "d[m, n] = P; "
+
+# The statements, the text under the caret, and a part of what is said.
+MISTAKES = [
+    (D + "d[m, n] = (P", "}", "close the bracket with `)`"),
+    (D + "d[m, n] = P * c[m n]", "n", "expected `]`"),
+    (D + "d[m, n] = P *", "}", "expected a value"),
+    (D + "d[m, n] += P", "+", "expected `=`"),
+    (D + "d[m, n] = P × 2", "×", "write `*`"),
+    (D + "d[m, n] = P − 2", "−", "U+2212 minus sign"),
+    (D + "d[m, n] = P ** 2", "*", "as a product"),
+    (D + "d[m, n] = P\u200b", "\u200b", "zero width space"),
+    (D + "d[m, n] = P // half", "/", "start a comment with `#`"),
+    ("out d f32[M, N]", "f32", "`in a: bf16[M, K]`"),
+    ("inn v: f32[N]", "inn", "did you mean `in`?"),
+    ("in größe: f32[N]", "größe", "ASCII"),
+    (GEMM + "shedule { }", "shedule", "did you mean `schedule`?"),
+    (GEMM + "precison = tf32", "precison", "did you mean `precision`?"),
+    (GEMM + "tile = 128x128x64", "128x128x64", "schedule sm_90a {"),
+    (GEMM + "schedule { tile = 128 x }", "}", "schedule sm_90a {"),
+    (GEMM + "schedule { precision = tf32 }", "precision", "outside any schedule"),
+    (GEMM + "schedule { stages = 2.5 }", "2.5", "whole number"),
+    (GEMM + "schedule { stages = 2; STAGES = 3 }", "STAGES", "set twice"),
+    (GEMM + "schedule sm_100 { }", "sm_100", "did you mean `sm_100a`?"),
+    (GEMM + "precision = bf16x7", "bf16x7", "`bf16x9`, `bf16x8`, `bf16x6` or `tf32`"),
+    (GEMM + "accumulate = i32", "accumulate = i32", "cannot be summed in i32"),
+    (GEMM + "dim Q = 2.5", "2.5", "whole number"),
+    (GEMM + "dim Q = 3000000000", "3000000000", "2,147,483,647"),
+    (GEMM + "in a: f32", "a", "declared twice"),
+    (GEMM + "in v: bf61[N]", "bf61", "did you mean `bf16`?"),
+    (GEMM + "in v: f32[n]", "n", "did you mean `N`?"),
+    (GEMM + "in v: f32[N + 1]", "N + 1", "`2 * N` or `K / 32`"),
+    (GEMM + "in v: f32[N / 0]", "N / 0", "cannot be the size"),
+    (GEMM + "in v: bf16", "bf16", "write `bf16[]`"),
+    (GEMM + "in v: f32[N, K] blocked", "blocked", "e8m0 or e4m3"),
+    (GEMM + "in v: e2m1[N, K] sparse", "sparse", "8-bit operands"),
+    ("out d: e2m1[M, N]", "e2m1", "an output cannot be e2m1"),
+    ("", "test", "no output"),
+    (D, "out d: f32[M, N]", "never written"),
+    ("dim Q = 2; out d: f32[Q, M, N]; d[q, m, n] = P", "out d: f32[Q, M, N]", "no input has an axis of `Q`"),
+    (GEMM + "d[m, n] = 0", "d[m, n]", "defined twice"),
+    (GEMM + "c[m, n] = 0", "c", "cannot be written"),
+    (D + "d[m, n] = P + d[m, n]", "d", "declare it `inout`"),
+    (D + "in bias: f32[N]; d[m, n] = P + bais[n]", "bais", "did you mean `bias`?"),
+    (D + "d[m, n] = gleu(P)", "gleu", "did you mean `gelu`?"),
+    (D + "d[m, n] = P + c(m, n)", "c", "square brackets"),
+    (D + "d[m, n] = max(P, 0)", "sum(k, a[m, k] * b[n, k])", "`maximum(x, y)`"),
+    (D + "d[m, n] = where(P, 0)", "where(sum(k, a[m, k] * b[n, k]), 0)", "takes 3 arguments"),
+    (D + "d[m, n] = P / K", "K", "pass the number as an argument"),
+    (D + "d[m, n] = P + c[m]", "c[m]", "has 2 axes, but is given 1 index"),
+    (D + "d[m, n] = P + c[n, m]", "m", "`m` ranges over M"),
+    (D + "d[m, n] = P + c[m, 0.5]", "0.5", "`i32(...)`"),
+    (D + "d[m, n] = P + c[m, n / m]", "m", "positive whole number"),
+    (D + "d[m, m] = 0", "m", "already an index"),
+    (D + "d[M, N] = 0", "M", "such as `m`"),
+    (D + "d[m, n] = e8m0(P)", "e8m0(sum(k, a[m, k] * b[n, k]))", "cannot be rounded to e8m0"),
+    (D + "d[m, n] = h[m, n]; let h[m, n] = P", "h", "before it is defined"),
+    (D + "let h[m, n] = h[m, n]", "h", "before it is defined"),
+    (D + "d[m, n] = sum(j, 1)", "j", "nothing says what `j` ranges over"),
+    (D + "d[m, n] = max(i < 32, P)", "i < 32", "reserved"),
+    (D + "in s: f32[M, K / 32]; d[m, n] = sum(k, a[m, k] * s[m, k / 16] * b[n, k])", "k / 16", "`K / 16`"),
+    (D + "in t: i32[M]; d[t[m], n] = P", "t[m]", "no scatter"),
+    (D + "d[m, n] = c[m, n]", "c[m, n]", "no matrix product"),
+    (D + "d[m, n] = sum(k, relu(a[m, k]) * b[n, k])", "relu(a[m, k])", "cannot be a factor"),
+    (
+        D + "d[m, n] = sum(k, a[m, k] * b[n, k] + a[m, k])",
+        "a[m, k] * b[n, k] + a[m, k]",
+        "a `sum` of its own",
+    ),
+    (D + "d[m, n] = sum(k, e4m3(a[m, k] * b[n, k]))", "e4m3(a[m, k] * b[n, k])", "delete the cast"),
+    (
+        D + "in s: f32[M, N, K / 4]; d[m, n] = sum(k, a[m, k] * b[n, k] * s[m, n, k / 4])",
+        "s[m, n, k / 4]",
+        "one scale",
+    ),
+    (D + "d[m, n] = P - max(j, c[m, j])", "max(j, c[m, j])", "straight to an output"),
+    ("out r: f32[M]; r[m] = sum(n, P) / 2", "sum(n, sum(k, a[m, k] * b[n, k]))", "with any factor inside it"),
+    ("out r: f32[]; r[] = sum(m, sum(n, P))", "sum(n, sum(k, a[m, k] * b[n, k]))", "straight to an output"),
+    (GEMM + "out r: f32[M]; r[m] = c[m, 0]", "r[m]", "cannot be computed from tiles"),
+    (GEMM + "out r: f32[M]; r[m] = sum(k, a[m, k] + k)", "sum(k, a[m, k] + k)", "only one operand"),
+    (
+        D + "in x: bf16[M, K]; in w: bf16[N, K]; d[m, n] = P + sum(k, x[m, k] * w[n, k])",
+        "sum(k, x[m, k] * w[n, k])",
+        "shares no operand",
+    ),
+    (D + "in w: f16[N, K]; d[m, n] = P * sum(k, a[m, k] * w[n, k])", "w[n, k]", "differ in type"),
+    (D + "d[m, n] = sum(k, a[m + k, k] * b[n, k])", "a[m + k, k]", "two axes"),
+    ("inout d: f32[M, N]; d[m, n] = P + d[m, n + 1]", "d[m, n + 1]", "only at the element being written"),
+    ("inout g: f32[K, K]; g[i, j] = sum(k, g[i, k] * g[j, k])", "g[i, k]", "cannot be multiplied"),
+    (D + "in s: bf16[K, M] sparse; d[m, n] = sum(k, s[k, m] * b[n, k])", "s[k, m]", "along its last axis"),
+    (D + "in s: bf16[M, K] sparse; d[m, n] = sum(k, s[m + 1, k] * b[n, k])", "s[m + 1, k]", "index it as in"),
+    (D + "in s: e8m0[M, N] blocked; d[m, n] = P * s[m, n]", "s[m, n]", "a scale inside a product"),
+    (D + "in s: i4[M, N]; d[m, n] = P * s[m, n]", "s[m, n]", "8 bits or more"),
+    (D + "d[m, n] = P + group(m, c)", "c", "i32 with one axis"),
+    (D + "in e: i32[4]; d[m, n] = P + c[group(m, e), n]", "group(m, e)", "there are 4 runs"),
+    (D + "in e: i32[4]; d[m, n] = P + group(m, e) + group(n, e)", "group(n, e)", "in one way only"),
+    (
+        D + "in e: i32[2]; in x: bf16[2, M, K]; d[m, n] = sum(k, x[group(m, e), m, k] * b[n, k])",
+        "x[group(m, e), m, k]",
+        "runs of its own rows",
+    ),
+]
+
+
+def refusal(text):
+    with pytest.raises(Error) as raised:
+        _ = problem_of(load(text))
+    return raised.value
+
+
+@pytest.mark.parametrize(("statements", "marked", "said"), MISTAKES)
+def test_a_mistake_is_shown_at_its_place_with_a_fix(statements, marked, said):
+    error = refusal(kernel(statements))
+    assert error.labels[0].span.text == marked
+    assert said in str(error)
+    assert error.fix and error.code
+
+
+@pytest.mark.parametrize("word", sorted(KEYWORDS))
+@pytest.mark.parametrize("use", ["in {}: f32[N]", "dim {} = 4", "let {}[m] = 1", "let h[{}] = 1"])
+def test_a_keyword_used_as_a_name_says_so(use, word):
+    error = refusal(kernel(GEMM + use.format(word)))
+    assert f"`{word}` is a reserved word" in error.message
+
+
+def test_an_error_gives_the_place_the_source_the_cause_and_the_fix(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my gemm.bwk").write_text(sample("gemm").source.text.replace("b[n, k]", "b[k, n]"))
+    assert str(refusal("my gemm.bwk")).split("\n") == [
+        "error[index-size]: `k` ranges over K, which does not match this axis",
+        "  --> my gemm.bwk:9:32",
+        "   |",
+        " 9 |   d[m, n] = sum(k, a[m, k] * b[k, n])",
+        "   |                                ^ this axis has size N",
+        "   |                         - the range comes from this one, of size K",
+        "   = cause: each index ranges over one size",
+        "   = fix: check the order of the indices, or declare this axis as `K`",
+    ]
+
+
+def test_the_caret_stays_under_its_text_after_tabs_and_wide_characters():
+    source = Source("a\x1b[2J\n.bwk", "\t行列 \x07 here")
+    lines = render(Error("wrong", labels=[Label(Span(source, 6, 10))])).split("\n")
+    assert lines[1:] == ["  --> a?[2J .bwk:1:7", "   |", " 1 |     行列 ? here", "   |            ^^^^"]
+
+
+def test_a_long_line_is_cut_round_the_caret():
+    error = refusal(kernel(D + " " * 5000 + "?" + " x" * 5000))
+    *_, line, caret, _ = str(error).split("\n")
+    assert len(line) < 250 and line.index("?") == caret.index("^")
+
+
+@pytest.mark.parametrize(
+    "text", ["\n", "# nothing\n", "kernel {", "kernel a {", "Kernel a { }", "kernel a { } }"]
+)
+def test_a_spec_without_its_frame_is_refused_at_a_place(text):
+    assert "<spec>:1:" in str(refusal(text))
+
+
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "old.bwk").write_bytes("kernel a {\n# größe\n}".encode("latin-1"))
+    assert "0xF6 on line 2" in str(refusal(tmp_path / "old.bwk"))
+    assert "No such file" in str(refusal(tmp_path / "none.bwk"))
+    assert "directory" in str(refusal(tmp_path))
+    assert isinstance(refusal(None), SpecError)
+
+
+@pytest.mark.parametrize("text", ["tile", "tile=", "=4", "stages=-1", "tile=128x", "tile=1,2", "stages=٣"])
+def test_a_malformed_setting_is_refused(text):
+    with pytest.raises(ScheduleError):
+        parse_setting(text)
+
+
+@pytest.mark.parametrize(
+    ("dims", "said"), [({"m": 4}, "did you mean `M`"), ({"M": -1}, "-1"), ({"M": 2.5}, "2.5")]
+)
+def test_bad_dims_are_refused(dims, said):
+    with pytest.raises(ArgumentError, match=said):
+        sample("gemm").with_dims(dims)
