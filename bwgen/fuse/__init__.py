@@ -18,6 +18,7 @@ _transposed: WeakKeyDictionary[Spec, Problem | None] = WeakKeyDictionary()
 def problem_of(spec: Spec) -> Problem:
     """Raises SpecError if no kernel can compute the spec."""
     if spec not in _problems:
+        spec.require_equations()
         _problems.setdefault(spec, analysis.analyse(spec.mathematics))
     return _problems[spec]
 

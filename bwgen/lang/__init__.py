@@ -7,24 +7,37 @@ import os
 from bwgen.errors import Source, SpecError
 from bwgen.lang import limits
 from bwgen.lang.check import check
+from bwgen.lang.refusal import refusal
 from bwgen.lang.settings import Setting, parse_setting, read_schedules
 from bwgen.lang.syntax import parse
 from bwgen.signature import Signature
 
-__all__ = ["Setting", "Spec", "load", "parse_setting"]
+__all__ = ["Setting", "Spec", "load", "load_interface", "parse_setting"]
 
 
 class Spec(Signature):
     """A checked spec."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, needs_equations: bool = True) -> None:
         kernel = parse(source)
-        self.mathematics = checked = check(kernel)
+        self.mathematics = checked = check(kernel, needs_equations)
         super().__init__(source, checked.name, checked.dims, checked.tensors)
         self._schedules = read_schedules([item for item in kernel.parts if item.rule == "schedule"])
 
     def __repr__(self) -> str:
         return f"<Spec {self.name}>"
+
+    @property
+    def has_equations(self) -> bool:
+        """False for an interface, which only declares the dims and tensors of a kernel written elsewhere."""
+        return bool(self.mathematics.equations)
+
+    def require_equations(self) -> None:
+        if not self.has_equations:
+            cause = "it only declares its tensors, so there is nothing to compile or to evaluate"
+            fix = "add an equation for each output"
+            message = f"`{self.name}` has no equations"
+            raise refusal("no-equations", message, self.mathematics.span, cause=cause, fix=fix)
 
     def settings(self, target_name: str) -> tuple[Setting, ...]:
         """The keys for every target, then those for this one. A later key overrides an earlier."""
@@ -33,14 +46,21 @@ class Spec(Signature):
 
 def load(spec: str | os.PathLike[str] | Spec) -> Spec:
     """A spec from its path or its text."""
-    if isinstance(spec, Spec):
-        return spec
+    return spec if isinstance(spec, Spec) else Spec(_source(spec))
+
+
+def load_interface(spec: str | os.PathLike[str] | Spec) -> Spec:
+    """As `load`, but the spec may have no equations at all. If it has any, each output needs one."""
+    return spec if isinstance(spec, Spec) else Spec(_source(spec), needs_equations=False)
+
+
+def _source(spec: str | os.PathLike[str]) -> Source:
     if not isinstance(spec, str | os.PathLike):
         raise SpecError(f"a spec is a path or its text, not {type(spec).__name__}", code="unreadable")
     if isinstance(spec, str) and ("\n" in spec or ("{" in spec and not os.path.isfile(spec))):
         text = spec.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        return Spec(Source("<spec>", text))
-    return Spec(_read(os.fspath(spec)))
+        return Source("<spec>", text)
+    return _read(os.fspath(spec))
 
 
 def _read(path: str) -> Source:

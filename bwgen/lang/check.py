@@ -25,7 +25,7 @@ class Mathematics:
     equations: tuple[Equation, ...]
 
 
-def check(kernel: Node) -> Mathematics:
+def check(kernel: Node, needs_equations: bool) -> Mathematics:
     name, *items = kernel.parts
     if name.text in KEYWORDS - {"sparse", "blocked"}:
         raise reserved(name.span)
@@ -41,7 +41,7 @@ def check(kernel: Node) -> Mathematics:
             tensor = _target(item.parts[0], declared, equations)
             equations[tensor.name] = _equation(item, tensor, statement)
     tensors = tuple(declared.tensors.values())
-    _check_outputs(tensors, equations, name.span)
+    _check_outputs(tensors, equations if equations or needs_equations else None, name.span)
     return Mathematics(name.text, name.span, declared.dims, tensors, declared.options, (*equations.values(),))
 
 
@@ -116,14 +116,15 @@ def _equation(item: Node, tensor: Tensor, statement: Statement) -> Equation:
     return Equation(tensor, indices, value, left.span)
 
 
-def _check_outputs(tensors: tuple[Tensor, ...], equations: dict[str, Equation], kernel: Span) -> None:
+def _check_outputs(tensors: tuple[Tensor, ...], equations: dict[str, Equation] | None, kernel: Span) -> None:
+    """`equations` is None for an interface."""
     outputs = [tensor for tensor in tensors if tensor.role != "in"]
     if not outputs:
-        fix = "declare one, such as `out d: bf16[M, N]`, and define it"
+        fix = "declare one, such as `out d: bf16[M, N]`" + ", and define it" * (equations is not None)
         raise refusal("no-output", "this kernel has no output", kernel, fix=fix)
     given = {size.dim for tensor in tensors if tensor.role != "out" for size in tensor.shape}
     for tensor in outputs:
-        if tensor.name not in equations:
+        if equations is not None and tensor.name not in equations:
             fix = f"add an equation `{tensor.name}[...] = ...`, or delete it"
             raise refusal("no-output", f"`{tensor.name}` is never written", tensor.span, fix=fix)
         for dim in (size.dim for size in tensor.shape if size.dim and size.dim not in given):

@@ -33,6 +33,7 @@ def reference(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) ->
 def scopes(
     spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any], at: Selection | None = None
 ) -> Iterator[tuple[Equation, Scope]]:
+    spec.require_equations()
     arrays = {t.name: elements(t, dims, inputs[t.name]) for t in spec.tensors if t.role != "out"}
     shared: dict[object, Scope] = {}
     for equation in spec.mathematics.equations:
