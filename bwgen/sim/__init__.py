@@ -54,15 +54,14 @@ def launch(
     if not isinstance(ptx, str):
         raise ArgumentError(f"the PTX must be text, not a {type(ptx).__name__}")
     program, random = load(ptx, entry), Random(int(seed))
-    shape = Grid(
-        program, grid, block, int(shared_bytes), cluster, fallback_cluster, resident_clusters, random
-    )
-    memory, parameters, addresses = bind(program, args, variables or {})
-    gpu = Gpu(program, memory, parameters, shape, random, trace, Findings(keep_going, seed))
+    kernel = program.kernel
+    shape = Grid(kernel, grid, block, int(shared_bytes), cluster, fallback_cluster, resident_clusters, random)
+    memory, parameters, addresses = bind(kernel, args, variables or {})
+    gpu = Gpu(kernel, program.live, memory, parameters, shape, random, trace, Findings(keep_going, seed))
     fatal = None
     try:
-        with np.errstate(all="ignore"), _progress_bar(program.entry.name, prod(shape.size)) as advance:
-            Scheduler(gpu, addresses, advance).run()
+        with np.errstate(all="ignore"), _progress_bar(kernel.entry.name, prod(shape.size)) as advance:
+            Scheduler(gpu, program, addresses, advance).run()
     except Fault as fault:
         fatal = fault
     gpu.report.faults = gpu.findings.conclude(fatal)

@@ -9,7 +9,7 @@ import numpy as np
 from bwgen.sim.clocks import ORDER, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
-from bwgen.sim.machine import GRID_COLUMN, Strand, Warp
+from bwgen.sim.machine import GRID_COLUMN, CtaRegion, Strand, Warp
 from bwgen.sim.memory import RANK_SHIFT, WIDEST, WINDOW_BITS, WINDOWS, Region
 from bwgen.sim.ordering import BARRIER_INIT, BARRIER_INVAL, STORE, TMEM_FREE, Access, Path, Verdict, judge
 from bwgen.sim.shadow import Check
@@ -26,10 +26,10 @@ class LocalMemory:
     """The private memory of a warp's threads, one after another."""
 
     def __init__(self, warp: Warp) -> None:
-        self.size = warp.gpu.program.layout.sizes["local"]
+        self.size = warp.gpu.kernel.layout.sizes["local"]
         self.pitch = -(-self.size // WIDEST) * WIDEST
-        self.region = Region.unwritten("local", "local memory", 0, 32 * self.pitch, warp.gpu.spares)
-        self.region.high = self.size
+        data, undefined = warp.gpu.spares.unwritten(32 * self.pitch)
+        self.region = Region("local", "local memory", data, 0, self.size, undefined=undefined)
 
 
 def find(warp: Warp, space: str, address: int) -> tuple[Region, int]:
@@ -113,12 +113,12 @@ def _checker(
             raise Fault("illegal", f"the {effect.noun} writes to {region.name}, which is read-only")
     if (
         region.space == "global"
-        and gpu.program.waits_for_grid
+        and gpu.kernel.waits_for_grid
         and not clock.time(ORDER, clock.cluster, GRID_COLUMN)
     ):
         message = f"the {effect.noun} reaches {region.name} before griddepcontrol.wait"
         gpu.findings.race(Fault("race", f"{message}, while the previous kernel may still be using it"))
-    if region.cta and region.cta is not warp.cta and effect is not TMEM_FREE:
+    if isinstance(region, CtaRegion) and region.cta is not warp.cta and effect is not TMEM_FREE:
         region.cta.visit(access, clock)
     own = access.who if effect.path is Path.THREAD else None
 
@@ -139,7 +139,7 @@ def _checker(
         places = (earlier.site, earlier.who), (access.site, access.who)
         if verdict.note:
             gpu.report.note(verdict.note, verdict.reason, *places)
-        elif effect is TMEM_FREE and region.cta is not warp.cta:
+        elif effect is TMEM_FREE and isinstance(region, CtaRegion) and region.cta is not warp.cta:
             gpu.report.note(
                 "pair-dealloc", "one CTA frees a pair's tensor memory before its peer is done", *places
             )
@@ -197,7 +197,7 @@ def check_against(warp: Warp, region: Region, cells: Array, access: Access) -> N
 
 def require_written(region: Region, cells: Array, use: str, lengths: Array | None = None) -> None:
     """Fault unless those 16-byte cells, or the first `lengths` bytes of each, have been written."""
-    if region.undefined is None or region.cta is None:
+    if region.undefined is None or not isinstance(region, CtaRegion):
         return
     undefined = region.undefined.reshape(-1, 16).take(cells, axis=0)
     if lengths is not None:

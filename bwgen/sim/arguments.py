@@ -11,8 +11,8 @@ import numpy as np
 from bwgen.errors import ArgumentError
 from bwgen.sim import names, tensormaps
 from bwgen.sim.faults import Fault
+from bwgen.sim.kernel import Kernel
 from bwgen.sim.memory import WIDEST, GlobalMemory, Region
-from bwgen.sim.program import Program
 from bwgen.sim.syntax import Variable
 from bwgen.sim.tensormaps import IMAGE, TensorMap
 from bwgen.sim.values import Array
@@ -119,12 +119,12 @@ def _initialise(owned: dict[Variable, Array], values: Mapping[str, object]) -> l
 
 
 def bind(
-    program: Program, arguments: Sequence[object], variables: Mapping[str, object]
+    kernel: Kernel, arguments: Sequence[object], variables: Mapping[str, object]
 ) -> tuple[GlobalMemory, Region, dict[Variable, int]]:
     """Global memory, parameter space, and the addresses of the module's own global variables."""
-    parameters, layout = program.entry.parameters, program.layout
+    parameters, layout = kernel.entry.parameters, kernel.layout
     if len(arguments) != len(parameters):
-        raise ArgumentError(f"`{program.entry.name}` takes {len(parameters)} arguments, not {len(arguments)}")
+        raise ArgumentError(f"`{kernel.entry.name}` takes {len(parameters)} arguments, not {len(arguments)}")
     size, references = layout.sizes["param"], []
     data = np.zeros(size // WIDEST * WIDEST + WIDEST, np.uint8)
     for parameter, argument in zip(parameters, arguments, strict=True):

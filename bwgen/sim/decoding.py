@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from bwgen.sim.faults import Fault
+from bwgen.sim.machine import Step, Strand
 from bwgen.sim.syntax import (
     SINK,
     Address,
@@ -22,15 +22,6 @@ from bwgen.sim.syntax import (
 )
 from bwgen.sim.tokens import Real
 from bwgen.sim.values import ALL_LANES, Poisoned, Value, literal_bits, ones
-
-if TYPE_CHECKING:
-    from bwgen.sim.machine import Strand
-
-# A step runs one instruction on a strand's registers. It returns None to go on, the index of an instruction
-# to jump to, or one of the two codes below.
-Step = Callable[["Strand", list[Value]], int | None]
-BLOCK = -1  # the strand sleeps, and runs this instruction again when it is woken
-SWITCH = -2  # it is done, and the warp's strands have changed
 
 _VECTORS = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
 SPECIAL_REGISTERS = {f"%{name}.{axis}" for name in _VECTORS for axis in "xyz"} | {

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from itertools import product
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
 from bwgen.errors import ArgumentError
 from bwgen.sim.faults import Fault
+from bwgen.sim.kernel import Kernel
 from bwgen.sim.memory import SHARED_START
-
-if TYPE_CHECKING:
-    from bwgen.sim.program import Program
 
 Triple = tuple[int, int, int]
 Extent = int | Sequence[int]
@@ -46,7 +43,7 @@ def tiles(size: Triple, shape: Triple, corner: Triple = (0, 0, 0)) -> list[Tripl
 class Grid:
     def __init__(
         self,
-        program: Program,
+        kernel: Kernel,
         size: Extent,
         block: Extent,
         shared_bytes: int,
@@ -55,7 +52,7 @@ class Grid:
         resident: int | None,
         random: Random,
     ) -> None:
-        directives = program.entry.directives
+        directives = kernel.entry.directives
         self.size, self.block = _triple(size, "grid"), _triple(block, "block")
         self.cluster = _triple(
             directives.get("reqnctapercluster", 1) if cluster is None else cluster, "cluster"
@@ -65,11 +62,11 @@ class Grid:
         self.warps = -(-prod(self.block) // 32)
         if shared_bytes < 0 or (resident is not None and resident < 1):
             raise ArgumentError("shared_bytes cannot be negative, and resident_clusters must be at least 1")
-        if problem := self._block_problem(program) or self._cluster_problem(directives, cluster is not None):
+        if problem := self._block_problem(kernel) or self._cluster_problem(directives, cluster is not None):
             raise Fault("illegal", f"the launch is refused: {problem}")
         if prod(self.size) > MAX_CTAS:
             raise Fault("unsupported", f"the grid has {prod(self.size)} CTAs; the limit is {MAX_CTAS}")
-        self.sms = 132 if program.module.target.startswith("sm_90") else 148
+        self.sms = 132 if kernel.module.target.startswith("sm_90") else 148
         self.most_resident = resident
         self.resident = resident or random.randint(1, 3)
         self.waiting = tiles(self.size, self.cluster)[::-1]
@@ -77,13 +74,13 @@ class Grid:
         if resident is None and prod(self.size) <= self.sms:  # a grid that fits may start in any order
             random.shuffle(self.waiting)
 
-    def _block_problem(self, program: Program) -> str | None:
-        directives, threads = program.entry.directives, prod(self.block)
+    def _block_problem(self, kernel: Kernel) -> str | None:
+        directives, threads = kernel.entry.directives, prod(self.block)
         if threads > min(MAX_THREADS, prod(directives.get("maxntid", (MAX_THREADS,)))):
             return f"a block of {threads} threads is more than .maxntid, or the GPU's {MAX_THREADS}, allows"
         if "reqntid" in directives and (*directives["reqntid"], 1, 1)[:3] != self.block:
             return f"the block is {self.block}, and .reqntid asks for {directives['reqntid']}"
-        total = program.layout.sizes["shared"] - SHARED_START + self.shared_bytes
+        total = kernel.layout.sizes["shared"] - SHARED_START + self.shared_bytes
         if total > MAX_SHARED_BYTES:
             return f"it needs {total} bytes of shared memory, and a CTA can have {MAX_SHARED_BYTES}"
         return None

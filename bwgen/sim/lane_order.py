@@ -7,7 +7,7 @@ For races a warp is one agent, as it is on a GPU while its lanes stay together. 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -15,15 +15,23 @@ from bwgen.sim.clocks import EVERY_LANE, Clock
 from bwgen.sim.ordering import Access, Path
 from bwgen.sim.values import ALL_LANES, lanes_of
 
-if TYPE_CHECKING:
-    from bwgen.sim.machine import Warp
+
+class ClockedLanes(Protocol):
+    """A warp, as far as order goes: the lanes that have not exited, and the clock that they share."""
+
+    lanes: int
+    clock: Clock
+    column: int
+    time: int
+
+    def tick(self) -> None: ...
 
 
 class LaneOrder:
-    __slots__ = ("busy", "private", "synchronised", "warp")
+    __slots__ = ("busy", "new_clock", "private", "synchronised", "warp")
 
-    def __init__(self, warp: Warp) -> None:
-        self.warp = warp
+    def __init__(self, warp: ClockedLanes, new_clock: Callable[[], Clock]) -> None:
+        self.warp, self.new_clock = warp, new_clock
         self.busy = 0  # lanes with accesses that the warp's releases do not cover yet
         self.synchronised = 0  # the warp's time at its last barrier
         self.private: dict[int, Clock] = {}  # what each set of lanes has learnt since
@@ -47,7 +55,7 @@ class LaneOrder:
             if not self.private:
                 self.private[ALL_LANES] = warp.clock.copy()
             if lanes not in self.private:
-                self.private[lanes] = warp.cluster.new_clock()
+                self.private[lanes] = self.new_clock()
             learn(self.private[lanes])
         learn(warp.clock)
 

@@ -6,27 +6,29 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from random import Random
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from bwgen.sim.clocks import ORDER, Clock
-from bwgen.sim.decoding import BLOCK
 from bwgen.sim.faults import Event, Fault, Report, Site
 from bwgen.sim.findings import Findings
+from bwgen.sim.grid import Grid, Triple
+from bwgen.sim.kernel import Kernel
 from bwgen.sim.lane_order import LaneOrder
-from bwgen.sim.memory import RANK_SHIFT, SHARED_START, GlobalMemory, Region, Spares
+from bwgen.sim.memory import RANK_SHIFT, SHARED_START, GlobalMemory, Region, Sleeper, Spares
 from bwgen.sim.ordering import Access, Effect
 from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import ALL_LANES, Poisoned, Value, flags_of, lanes_of, same
 
-if TYPE_CHECKING:
-    from bwgen.sim.grid import Grid
-    from bwgen.sim.mbarrier import Barrier
-    from bwgen.sim.program import Program
-
 T = TypeVar("T")
-Triple = tuple[int, int, int]
 Task = Callable[[], None]
 Rank = int | Callable[[], int]
+Sleepers = list["Strand"] | list[Sleeper]
+
+# A step runs one instruction on a strand's registers. It returns None to go on, the index of an instruction
+# to jump to, or one of the two codes below.
+Step = Callable[["Strand", list[Value]], int | None]
+BLOCK = -1  # the strand sleeps, and runs this instruction again when it is woken
+SWITCH = -2  # it is done, and the warp's strands have changed
 
 FOR_LANES = 3  # the rank of a wait for other lanes of the same warp
 GRID_COLUMN = 0  # reaches time 1 at griddepcontrol.wait
@@ -36,7 +38,8 @@ GRID_COLUMN = 0  # reaches time 1 at griddepcontrol.wait
 class Gpu:
     """What the clusters of one launch share."""
 
-    program: Program
+    kernel: Kernel
+    live: Callable[[int], list[int]]  # the slots that may still be read when an instruction is reached
     memory: GlobalMemory
     parameters: Region
     grid: Grid
@@ -107,23 +110,36 @@ class Cluster(Holder):
         return [self.cta(rank) for rank in lanes_of(mask)]
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class CtaRegion(Region):
+    """Shared or tensor memory, which is there only while its CTA runs."""
+
+    cta: Cta
+
+
 class Cta(Holder):
     def __init__(self, cluster: Cluster, rank: int, position: Triple) -> None:
         super().__init__()
         self.cluster, self.rank, self.position, self.gpu = cluster, rank, position, cluster.gpu
         self.id = tuple(corner + offset for corner, offset in zip(cluster.corner, position, strict=True))
-        grid, layout = self.gpu.grid, self.gpu.program.layout
+        grid, layout = self.gpu.grid, self.gpu.kernel.layout
         self.index = self.id[0] + grid.size[0] * (self.id[1] + grid.size[1] * self.id[2])
         axes = 3 if grid.size[2] > 1 else 2 if grid.size[1] > 1 else 1
         self.name = f"CTA {self.id[:axes] if axes > 1 else self.id[0]}"
         self.base = rank << RANK_SHIFT
         end = layout.dynamic_start + grid.shared_bytes if grid.shared_bytes else layout.sizes["shared"]
-        self.shared = Region.unwritten(
-            "shared", f"the shared memory of {self.name}", SHARED_START, end, self.gpu.spares
+        data, undefined = self.gpu.spares.unwritten(end)
+        self.shared = CtaRegion(
+            "shared",
+            f"the shared memory of {self.name}",
+            data,
+            SHARED_START,
+            end,
+            undefined=undefined,
+            shadow=Shadow(len(data) // 16),
+            namer=self.name_of,
+            cta=self,
         )
-        self.shared.shadow = Shadow(len(self.shared.data) // 16)
-        self.shared.cta, self.shared.namer = self, self.name_of
-        self.barriers: dict[int, Barrier] = {}
         self.running: list[Warp] = []
         self.started = cluster.column(("started", rank))
         self.visits: dict[int, Access] = {}  # by column: the last that must be over before this CTA exits
@@ -140,9 +156,9 @@ class Cta(Holder):
 
     def name_of(self, offset: int, barrier: bool = False) -> str:
         """A place in shared memory, in the PTX's own words."""
-        program = self.gpu.program
-        start = program.layout.dynamic_start
-        spans = [(start + low, start + high, name) for low, high, name in program.module.shared_names]
+        kernel = self.gpu.kernel
+        start = kernel.layout.dynamic_start
+        spans = [(start + low, start + high, name) for low, high, name in kernel.module.shared_names]
         spans.sort(key=lambda span: span[1] - span[0])
         for low, high, name in spans:
             if low <= offset < high and barrier:
@@ -150,9 +166,7 @@ class Cta(Holder):
             if low <= offset < high:
                 return f"{name}+{offset - low:#x}"
         below = [
-            (low, v.name)
-            for v, low in program.layout.offsets.items()
-            if v.space == "shared" and low <= offset
+            (low, v.name) for v, low in kernel.layout.offsets.items() if v.space == "shared" and low <= offset
         ]
         low, name = max(below, default=(0, "shared"))
         return f"{name}+{offset - low:#x}"
@@ -185,7 +199,7 @@ class Warp(Holder):
         self.fenced: Clock | None = None  # the clock at the last tcgen05.fence::after_thread_sync
         self.time = 0
         self.tick()
-        self.lane_order = LaneOrder(self)
+        self.lane_order = LaneOrder(self, self.cluster.new_clock)
         self.strands: list[Strand] = []
         self.queued = False
         self.loose = False  # its strands may run ahead of one that sleeps
@@ -208,7 +222,7 @@ class Warp(Holder):
             gpu.report.events.setdefault((self.cta.index, self.index), []).append(event)
 
 
-def wake_all(sleepers: list[Strand]) -> None:
+def wake_all(sleepers: Sleepers) -> None:
     for strand in sleepers:
         strand.wake()
     sleepers.clear()
@@ -273,7 +287,7 @@ class Strand:
             raise Fault("illegal", f"{use} differs between the lanes of the warp")
         return found.pop()
 
-    def block(self, explain: Callable[[], str], sleepers: list[Strand] | None = None, rank: Rank = 1) -> int:
+    def block(self, explain: Callable[[], str], sleepers: Sleepers | None = None, rank: Rank = 1) -> int:
         self.waiting = Waiting(explain, rank=rank)
         if sleepers is not None and self not in sleepers:
             sleepers.append(self)
@@ -306,10 +320,10 @@ class Strand:
         return self.active != ALL_LANES
 
     def poll(
-        self, pc: int, seen: Hashable, explain: Callable[[], str], space: str, sleepers: list[Strand]
+        self, pc: int, seen: Hashable, explain: Callable[[], str], space: str, sleepers: Sleepers
     ) -> bool:
         """Fall asleep if this instruction saw the same the last time that it ran. Says whether it did."""
-        values = [self.registers[slot] for slot in self.warp.gpu.program.live(pc)]
+        values = [self.registers[slot] for slot in self.warp.gpu.live(pc)]
         last, self.polls[pc] = self.polls.get(pc), (seen, values)
         if last is None or last[0] != seen:
             return False
@@ -320,7 +334,7 @@ class Strand:
     def sleep_if_circling(self) -> None:
         """Fall asleep if nothing has changed, in registers or elsewhere, since the last time here."""
         gpu, key = self.warp.gpu, ~self.pc
-        values = [self.registers[slot] for slot in gpu.program.live(self.pc)]
+        values = [self.registers[slot] for slot in gpu.live(self.pc)]
         last, self.polls[key] = self.polls.get(key), (gpu.progress + gpu.stores, values)
         if last and last[0] == gpu.progress + gpu.stores and all(map(same, values, last[1])):
             self.waiting = Waiting(lambda: "goes round a loop in which nothing changes", polls="global")

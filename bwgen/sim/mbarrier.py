@@ -8,7 +8,7 @@ from bwgen.sim.accesses import find
 from bwgen.sim.clocks import EVERY_LANE, FENCED, ORDER, VISIBLE, Clock
 from bwgen.sim.decoding import Pointer
 from bwgen.sim.faults import Fault
-from bwgen.sim.machine import Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import Cluster, Cta, CtaRegion, Strand, Warp, wake_all
 from bwgen.sim.ordering import COMMIT, JOINT_ARRIVAL, Access, Path
 from bwgen.sim.values import WORD, Value
 
@@ -22,6 +22,7 @@ class Barrier:
 
     def __init__(self, cta: Cta, offset: int) -> None:
         self.cta, self.offset, self.race = cta, offset, cta.gpu.findings.race
+        self.by_offset = barriers_of(cta)  # it stays among them until it is invalidated
         self.init: Access | None = None
         self.held: list[Signal] = []
         self.column = cta.cluster.column(self)
@@ -78,7 +79,7 @@ class Barrier:
         self, access: Access, clock: Clock, arrivals: int, size: int = 0, relaxed: bool = False
     ) -> None:
         """Some arrivals, or bytes that land. `clock` is what the signal comes after."""
-        if self.cta.barriers.get(self.offset) is not self:
+        if self.by_offset.get(self.offset) is not self:
             return self.race(Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval"))
         if self.init and arrivals and not self.pending:
             message = (
@@ -185,7 +186,7 @@ class Barrier:
         if self.sleepers:
             waiter = self.sleepers[0].warp.name
             return self.race(Fault("race", f"{access.doer} reaches {self.title} while {waiter} waits on it"))
-        del self.cta.barriers[self.offset]
+        del self.by_offset[self.offset]
 
     def explain(self, warp: Warp, parity: int) -> str:
         """Why a wait does not pass."""
@@ -218,15 +219,26 @@ class Barrier:
         return f"\n      {title}: {'; '.join(found[:8])}{'; ...' * (len(found) > 8)}" if found else ""
 
 
+class BarrierTables:
+    """Each CTA's mbarriers, by offset. The cluster holds them, as a signal can come after a CTA's exit."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.by_rank: list[dict[int, Barrier]] = [{} for _ in cluster.ctas]
+
+
+def barriers_of(cta: Cta) -> dict[int, Barrier]:
+    return cta.cluster.unit(BarrierTables).by_rank[cta.rank]
+
+
 def barrier_place(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> tuple[Cta, int]:
     address = s.at(r[pointer.slot], lane, "an mbarrier's address") + pointer.offset
     space = pointer.space or (
         "cluster" if address <= WORD else ""
     )  # Triton widens a shared address for these
     region, offset = find(s.warp, space, address)
-    if region.cta is None:
+    if not isinstance(region, CtaRegion):
         raise Fault("illegal", f"an mbarrier must be in shared memory, not at {region.describe(offset)}")
-    if offset not in region.cta.barriers:
+    if offset not in barriers_of(region.cta):
         region.check_bounds(offset, offset + 8, "mbarrier")
         if offset % 8:
             raise Fault("bounds", f"the mbarrier is misaligned: {region.describe(offset)} is not on 8 bytes")
@@ -235,9 +247,10 @@ def barrier_place(s: Strand, r: list[Value], pointer: Pointer, lane: int) -> tup
 
 def barrier_at(cta: Cta, offset: int) -> Barrier:
     cta.require_running("a signal")
-    if offset not in cta.barriers:
+    barriers = barriers_of(cta)
+    if offset not in barriers:
         place = f"{cta.name_of(offset, barrier=True)} of {cta.name}"
         message = f"{place} is not an mbarrier: no mbarrier.init comes before this use, or an inval does"
         cta.gpu.findings.race(Fault("race", message))
-        cta.barriers[offset] = Barrier(cta, offset)
-    return cta.barriers[offset]
+        barriers[offset] = Barrier(cta, offset)
+    return barriers[offset]

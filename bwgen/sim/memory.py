@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,9 +14,6 @@ from bwgen.sim.clocks import Knowledge
 from bwgen.sim.faults import Fault
 from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import Array
-
-if TYPE_CHECKING:
-    from bwgen.sim.machine import Cta, Strand
 
 WINDOW_BITS = 44  # each memory has a window of its own, so that a stray address cannot land in another
 WINDOWS = {"shared": 1 << WINDOW_BITS, "local": 2 << WINDOW_BITS, "param": 3 << WINDOW_BITS}
@@ -37,10 +34,22 @@ class Spares:
         """Bytes that hold junk, or what another CTA left."""
         return self.by_size[size].pop() if self.by_size.get(size) else np.full(size, JUNK, np.uint8)
 
+    def unwritten(self, size: int) -> tuple[Array, Array]:
+        """The bytes of a new memory, and their undefined bits, which are all set."""
+        data, undefined = (self.take(-(-size // WIDEST) * WIDEST) for _ in range(2))
+        undefined.fill(0xFF)
+        return data, undefined
+
     def give(self, *arrays: Array | None) -> None:
         for array in arrays:
             if array is not None:
                 self.by_size.setdefault(array.nbytes, []).append(array.view(np.uint8).ravel())
+
+
+class Sleeper(Protocol):
+    """Lanes that wait for something to change."""
+
+    def wake(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -56,17 +65,10 @@ class Region:
     undefined: Array | None = None  # the bits of each byte that nothing has written
     shadow: Shadow | None = None  # None where no race is possible
     writable: bool = True
-    cta: Cta | None = None
     namer: Callable[[int], str] | None = None
     start: int = 0  # the offset at which the kernel's pointer points
     released: dict[int, dict[object, Knowledge]] = field(default_factory=dict)  # by offset, then by scope
-    sleepers: list[Strand] = field(default_factory=list)  # that poll it
-
-    @staticmethod
-    def unwritten(space: str, name: str, low: int, high: int, spares: Spares) -> Region:
-        data, undefined = (spares.take(-(-high // WIDEST) * WIDEST) for _ in range(2))
-        undefined.fill(0xFF)
-        return Region(space, name, data, low, high, undefined=undefined)
+    sleepers: list[Sleeper] = field(default_factory=list)  # that poll it
 
     def describe(self, offset: int) -> str:
         if self.namer:

@@ -2,55 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from bwgen.sim import names
-from bwgen.sim.decoding import BLOCK, FAMILIES, SWITCH, Decoding, RegisterFile, Step
+from bwgen.sim.decoding import FAMILIES, Decoding, RegisterFile
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions import arithmetic, wgmma
-from bwgen.sim.machine import Strand
-from bwgen.sim.memory import SHARED_START
+from bwgen.sim.kernel import Kernel
+from bwgen.sim.machine import BLOCK, SWITCH, Step, Strand
 from bwgen.sim.parser import parse
-from bwgen.sim.syntax import Entry, Module, Not, Variable
+from bwgen.sim.syntax import Entry, Not
 from bwgen.sim.values import ALL_LANES, Poisoned, Value, blend, lanes_of
-
-MAX_MEMORY = {"param": 32764, "local": 1 << 19, "global": 1 << 26}
-
-
-@dataclass(slots=True)
-class Layout:
-    """Where the variables are."""
-
-    offsets: dict[Variable, int] = field(default_factory=dict)
-    sizes: dict[str, int] = field(default_factory=lambda: {"shared": SHARED_START, "param": 0, "local": 0})
-    globals: list[Variable] = field(default_factory=list)
-    dynamic_start: int = 0
-
-    @staticmethod
-    def of(parameters: list[Variable], variables: list[Variable]) -> Layout:
-        layout = Layout(globals=[v for v in variables if v.space in ("global", "const")])
-        for parameter in parameters:
-            if parameter.space != "param" or not parameter.size:
-                raise Fault("illegal", f"the parameter `{parameter.name}` needs .param and a size")
-        for variable in parameters + [v for v in variables if v.space in ("shared", "local")]:
-            if variable.size:
-                offset = -(-layout.sizes[variable.space] // variable.align) * variable.align
-                layout.offsets[variable], layout.sizes[variable.space] = offset, offset + variable.size
-        layout.dynamic_start = -(-layout.sizes["shared"] // 1024) * 1024
-        layout.offsets |= {v: layout.dynamic_start for v in variables if v.space == "shared" and not v.size}
-        for space, size in (layout.sizes | {"global": sum(v.size for v in layout.globals)}).items():
-            if size > MAX_MEMORY.get(space, size):
-                raise Fault(
-                    "unsupported", f"{size} bytes of .{space} are past the limit of {MAX_MEMORY[space]}"
-                )
-        return layout
 
 
 class Program:
-    def __init__(self, module: Module, entry: Entry) -> None:
-        self.module, self.entry = module, entry
-        self.layout = Layout.of(entry.parameters, module.variables_of(entry))
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, module, entry = kernel, kernel.module, kernel.entry
         self.file = RegisterFile()
         _check_cta_groups(entry)
         self.sites = [instruction.site for instruction in entry.instructions]
@@ -62,7 +29,6 @@ class Program:
         watched = wgmma.watched_slots(self.decodings)
         self.steps = [_wrap(step, d, watched) for step, d in zip(bare, self.decodings, strict=True)]
         self.steps.append(_end)
-        self.waits_for_grid = any(i.opcode[:2] == ("griddepcontrol", "wait") for i in entry.instructions)
         self._live: dict[int, list[int]] = {}
 
     def _decode(self, decoding: Decoding) -> Step:
@@ -186,4 +152,4 @@ def _guarded(step: Step, slot: int, flip: int, d: Decoding) -> Step:
 @lru_cache(maxsize=8)
 def load(ptx: str, entry: str | None) -> Program:
     module = parse(ptx)
-    return Program(module, module.entries[names.choose(entry, module.entries, "entry")])
+    return Program(Kernel(module, module.entries[names.choose(entry, module.entries, "entry")]))

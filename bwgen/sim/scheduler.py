@@ -8,12 +8,13 @@ from math import prod
 
 import numpy as np
 
-from bwgen.sim.decoding import BLOCK, Step
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import tiles
 from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
-from bwgen.sim.machine import FOR_LANES, Cluster, Cta, Gpu, Strand, Warp
+from bwgen.sim.machine import BLOCK, FOR_LANES, Cluster, Cta, Gpu, Step, Strand, Warp
+from bwgen.sim.mbarrier import barriers_of
 from bwgen.sim.memory import SHARED_START
+from bwgen.sim.program import Program
 from bwgen.sim.syntax import Variable
 from bwgen.sim.values import ALL_LANES, LANE, Value, blend, lanes_of, ones
 
@@ -25,9 +26,11 @@ MAX_REPORTED = 10
 
 
 class Scheduler:
-    def __init__(self, gpu: Gpu, addresses: dict[Variable, int], advance: Callable[[int], None]) -> None:
-        self.gpu, self.program, self.advance = gpu, gpu.program, advance
-        self.addresses = self.program.layout.offsets | addresses
+    def __init__(
+        self, gpu: Gpu, program: Program, addresses: dict[Variable, int], advance: Callable[[int], None]
+    ) -> None:
+        self.gpu, self.program, self.advance = gpu, program, advance
+        self.addresses = gpu.kernel.layout.offsets | addresses
         self.clusters: list[Cluster] = []
         self.suspicion: Fault | None = None
         self.stored = False  # since the last stall: a loop may keep its count in memory
@@ -213,9 +216,9 @@ class Scheduler:
                 with findings.at(*cta.exit):
                     findings.race(Fault("race", message).at(visit.site, visit.who))
         cta.retire()
-        if cta.barriers:
-            barrier = next(iter(cta.barriers.values()))
-            message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(cta.barriers)} in all"
+        if barriers := barriers_of(cta):
+            barrier = next(iter(barriers.values()))
+            message = f"a CTA exits without mbarrier.inval for {barrier.name}, of {len(barriers)} in all"
             self.gpu.report.note("mbarrier-inval", message, cta.exit)
         cta.units.clear()  # a cluster is a reference cycle, so its memories would wait for the collector
         if findings.keep_going:  # a peer or a copy may still come
@@ -244,7 +247,8 @@ class Scheduler:
             self.idle_polls = 0 if self.stored else self.idle_polls + 1
         self.stored = False
         if not polling or self.idle_polls > MAX_POLLS:
-            barriers = [b for cluster in self.clusters for cta in cluster.ctas for b in cta.barriers.values()]
+            ctas = [cta for cluster in self.clusters for cta in cluster.ctas]
+            barriers = [barrier for cta in ctas for barrier in barriers_of(cta).values()]
             if not (self.gpu.findings.races and sum(barrier.excuse_lapped() for barrier in barriers)):
                 raise self._deadlock(strands)
             self.gpu.progress += 1

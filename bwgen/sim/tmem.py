@@ -11,8 +11,7 @@ import numpy as np
 from bwgen.sim.accesses import touch_cells
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.layouts import Cells
-from bwgen.sim.machine import Cta, Strand, Warp
-from bwgen.sim.memory import Region
+from bwgen.sim.machine import Cta, CtaRegion, Strand, Warp
 from bwgen.sim.ordering import Access
 from bwgen.sim.shadow import Shadow
 from bwgen.sim.values import WORD, Array
@@ -61,7 +60,7 @@ class TensorMemory:
         )
         shadow = Shadow(LANES // _BAND * COLUMNS)
         name = f"the tensor memory of {cta.name}"
-        self.region = Region("tensor", name, self.data, 0, 0, shadow=shadow, cta=cta, namer=_describe)
+        self.region = CtaRegion("tensor", name, self.data, 0, 0, shadow=shadow, cta=cta, namer=_describe)
         self.allocations: dict[int, tuple[int, Site, str]] = {}  # by first column: how many, and who asked
         self.allocated = 0  # a bit for each column
         self.smallest = COLUMNS

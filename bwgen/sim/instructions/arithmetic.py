@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bwgen.sim import alu
-from bwgen.sim.decoding import Decoding, Step, elements
+from bwgen.sim.decoding import Decoding, elements
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.shortcuts import Function, shortcut
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import Step, Strand
 from bwgen.sim.syntax import Operand, Pair, type_bits
 from bwgen.sim.values import (
     ALL_LANES,

@@ -10,11 +10,11 @@ import numpy as np
 
 from bwgen.sim import alu
 from bwgen.sim.accesses import locate_lanes, touch
-from bwgen.sim.decoding import Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.fences import publish, scope_of, subscribe
 from bwgen.sim.instructions.loads import Elements, polled
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import CtaRegion, Step, Strand
 from bwgen.sim.memory import Region
 from bwgen.sim.ordering import ATOMIC_STORE
 from bwgen.sim.syntax import SINK, type_bits
@@ -55,7 +55,8 @@ def apply(region: Region, offsets: Array, update: Callable[..., Array], operands
     """Update the memory one lane after another, as far as order matters, and give the old bytes."""
     size = operands[0].shape[1]
     rows, memory = offsets // size, region.data.reshape(-1, size)
-    if region.cta and region.undefined is not None and region.undefined.reshape(-1, size)[rows].any():
+    undefined = region.undefined
+    if isinstance(region, CtaRegion) and undefined is not None and undefined.reshape(-1, size)[rows].any():
         message = f"an atomic update reads {region.describe(int(offsets[0]))} before any write"
         region.cta.gpu.findings.unwritten(Fault("uninitialized", message))
     old = np.empty_like(operands[0])

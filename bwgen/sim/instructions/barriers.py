@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from bwgen.sim.clocks import Clock
-from bwgen.sim.decoding import BLOCK, Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.fences import release_clock
-from bwgen.sim.machine import FOR_LANES, Cluster, Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import BLOCK, FOR_LANES, Cluster, Cta, Step, Strand, Warp, wake_all
 from bwgen.sim.values import ALL_LANES, Value
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from bwgen.sim.accesses import locate, require_written, touch, touch_cells
 from bwgen.sim.clocks import NEVER
-from bwgen.sim.decoding import Decoding, Step, family, nothing
+from bwgen.sim.decoding import Decoding, family, nothing
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.atomics import REDUCTIONS, updater
 from bwgen.sim.instructions.mbarriers import lane_groups
 from bwgen.sim.instructions.queues import Queue, land
-from bwgen.sim.machine import Cta, Strand, Warp
+from bwgen.sim.machine import Cta, CtaRegion, Step, Strand, Warp
 from bwgen.sim.mbarrier import barrier_at, barrier_place
 from bwgen.sim.memory import JUNK, Region
 from bwgen.sim.ordering import BULK_READ, BULK_REDUCE, BULK_WRITE, COPY_READ, COPY_WRITE, RED_ASYNC, Access
@@ -135,15 +135,16 @@ def start_load(s: Strand, r: list[Value], lane: int, load: Load, signal: Signal)
         written, read = (warp.access(effect, site, barrier.column, NEVER) for effect in effects)
         target.visit(written, clock)
         load.source.touch(warp, read)
-        if load.source.region.cta:
+        if isinstance(load.source.region, CtaRegion):
             load.source.region.cta.visit(read, clock)
         touch_cells(warp, target.shared, load.cells, written)
         land(warp, barrier, [written, read], load.size, partial(_deliver, load, target.shared), clock)
 
 
 def _deliver(load: Load, shared: Region) -> None:
-    for cta in filter(None, (shared.cta, load.source.region.cta)):
-        cta.require_running("a copy in flight")
+    for region in (shared, load.source.region):
+        if isinstance(region, CtaRegion):
+            region.cta.require_running("a copy in flight")
     assert shared.undefined is not None
     data, source = load.fetch(), load.source.region.undefined
     if load.update:
@@ -234,7 +235,7 @@ def _copy(d: Decoding) -> Step:
             target, at = locate(s, r, to, lane, size, 16, "bulk copy")
             region, start = locate(s, r, origin, lane, size, 16, "bulk copy")
             steps = np.arange(0, size, 16)
-            if signal and target.cta:
+            if signal and isinstance(target, CtaRegion):
                 pieces = Pieces(region, start + steps, None, "bulk copy")
                 start_load(
                     s, r, lane, Load(pieces, target.cta, at + steps >> 4, size, pieces.read, update), signal

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from math import prod
 
-from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Step, family, nothing
+from bwgen.sim.decoding import Decoding, family, nothing
 from bwgen.sim.faults import Fault
 from bwgen.sim.grid import REGISTERS
-from bwgen.sim.machine import GRID_COLUMN, Cta, Strand, wake_all
+from bwgen.sim.machine import BLOCK, GRID_COLUMN, SWITCH, Cta, Step, Strand, wake_all
 from bwgen.sim.syntax import Name
 from bwgen.sim.values import Value, lanes_of
 
@@ -95,7 +95,7 @@ class RegisterPool:
     """A CTA starts with the kernel's register limit in every warp, and nothing spare."""
 
     def __init__(self, cta: Cta) -> None:
-        directives, warps = cta.gpu.program.entry.directives, cta.gpu.grid.warps
+        directives, warps = cta.gpu.kernel.entry.directives, cta.gpu.grid.warps
         bound = directives.get("reqntid") or directives.get("maxntid")
         threads = max(
             1,
@@ -121,7 +121,7 @@ def _setmaxnreg(d: Decoding) -> Step:
     def step(s: Strand, r: list[Value]) -> int | None:
         if s.lacks():
             return BLOCK
-        if not any(map(s.warp.gpu.program.entry.directives.get, ("maxnreg", "maxntid", "reqntid"))):
+        if not any(map(s.warp.gpu.kernel.entry.directives.get, ("maxnreg", "maxntid", "reqntid"))):
             message = "ptxas ignores setmaxnreg in a kernel with no .maxnreg, .maxntid or .reqntid"
             s.warp.gpu.report.note("register-limit", message, (d.site, s.warp.name))
             return None

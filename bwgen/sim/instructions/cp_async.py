@@ -6,13 +6,13 @@ import numpy as np
 
 from bwgen.sim.accesses import locate, locate_lanes, touch
 from bwgen.sim.clocks import NEVER
-from bwgen.sim.decoding import Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.atomics import REDUCTIONS, apply, updater
 from bwgen.sim.instructions.loads import Elements, write
 from bwgen.sim.instructions.mbarriers import lane_groups
 from bwgen.sim.instructions.queues import Queue, land
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import Step, Strand
 from bwgen.sim.mbarrier import barrier_at, barrier_place
 from bwgen.sim.ordering import CP_ASYNC_READ, CP_ASYNC_WRITE, RED_ASYNC, ST_ASYNC
 from bwgen.sim.syntax import Not, Register
@@ -107,7 +107,7 @@ def _store(d: Decoding) -> Step:
             for region, offsets, mask in locate_lanes(
                 s, r, pointer, size, access.effect.noun, lanes & active
             ):
-                if region.cta is not barrier.cta:
+                if region is not barrier.cta.shared:
                     raise Fault(
                         "illegal", f"the data goes to {region.name}, and its bytes to {barrier.title}"
                     )

@@ -16,8 +16,8 @@ from bwgen.sim.clocks import (
     Knowledge,
     merged,
 )
-from bwgen.sim.decoding import Decoding, Step, family
-from bwgen.sim.machine import Strand, Warp, wake_all
+from bwgen.sim.decoding import Decoding, family
+from bwgen.sim.machine import Step, Strand, Warp, wake_all
 from bwgen.sim.memory import Region
 from bwgen.sim.values import Value
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bwgen.sim.decoding import BLOCK, Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import BLOCK, Step, Strand
 from bwgen.sim.syntax import SINK, Operand, Pair
 from bwgen.sim.values import (
     ALL_LANES,

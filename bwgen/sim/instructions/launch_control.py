@@ -8,11 +8,11 @@ import numpy as np
 
 from bwgen.sim.accesses import locate, touch_cells
 from bwgen.sim.clocks import NEVER, ORDER
-from bwgen.sim.decoding import Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.moves import resized
 from bwgen.sim.instructions.queues import land
-from bwgen.sim.machine import GRID_COLUMN, Cluster, Cta, Strand
+from bwgen.sim.machine import GRID_COLUMN, Cluster, Cta, Step, Strand
 from bwgen.sim.mbarrier import barrier_at, barrier_place
 from bwgen.sim.ordering import RESPONSE
 from bwgen.sim.values import ALL_LANES, WORD, Array, Poisoned, Value, blend, lanes_of, mask_of
@@ -54,7 +54,7 @@ def _try_cancel(d: Decoding) -> Step:
             raise Fault(
                 "illegal", f"{warp.cta.name} asks for another cluster after it has seen a refusal"
             ).at(*seen)
-        if warp.gpu.program.waits_for_grid and not warp.clock.time(ORDER, warp.clock.cluster, GRID_COLUMN):
+        if warp.gpu.kernel.waits_for_grid and not warp.clock.time(ORDER, warp.clock.cluster, GRID_COLUMN):
             message = "a cluster is claimed before griddepcontrol.wait, while its SMs may be about to be free"
             warp.gpu.report.note("early-claim", message, (site, warp.name))
         for lane in lanes_of(s.active):

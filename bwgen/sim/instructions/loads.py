@@ -9,10 +9,10 @@ import numpy as np
 
 from bwgen.sim import layouts
 from bwgen.sim.accesses import Places, locate, locate_lanes, touch
-from bwgen.sim.decoding import BLOCK, SWITCH, Decoding, Pointer, Step, elements, family
+from bwgen.sim.decoding import Decoding, Pointer, elements, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.fences import publish, scope_of, subscribe
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import BLOCK, SWITCH, Step, Strand
 from bwgen.sim.memory import Region
 from bwgen.sim.ordering import ATOMIC_LOAD, ATOMIC_STORE, LOAD, STORE, Access
 from bwgen.sim.syntax import Operand

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from bwgen.sim.accesses import touch
-from bwgen.sim.decoding import SWITCH, Decoding, Pointer, Step, family
+from bwgen.sim.decoding import Decoding, Pointer, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.fences import observe_relaxed, release_clock, scope_of
-from bwgen.sim.machine import Cta, Strand
-from bwgen.sim.mbarrier import Barrier, barrier_at, barrier_place
+from bwgen.sim.machine import SWITCH, Cta, Step, Strand
+from bwgen.sim.mbarrier import Barrier, barrier_at, barrier_place, barriers_of
 from bwgen.sim.ordering import ARRIVAL, BARRIER_INIT, BARRIER_INVAL, JOINT_ARRIVAL, WAIT
 from bwgen.sim.syntax import SINK, Name, Not, Operand
 from bwgen.sim.values import ALL_LANES, Value, blend, lanes_of
@@ -52,7 +52,7 @@ def _init(d: Decoding) -> Step:
             cta, offset = _own(s, r, pointer, lane, "mbarrier.init")
             access = s.warp.access(BARRIER_INIT, site)
             touch(s.warp, cta.shared, np.array([offset]), 8, access)
-            cta.barriers.setdefault(offset, Barrier(cta, offset)).initialise(s.at(r[slot], lane), access)
+            barriers_of(cta).setdefault(offset, Barrier(cta, offset)).initialise(s.at(r[slot], lane), access)
 
     return step
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from bwgen.sim.decoding import Decoding, Step, elements, family
+from bwgen.sim.decoding import Decoding, elements, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions import arithmetic
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import Step, Strand
 from bwgen.sim.memory import RANK_SHIFT, WINDOWS
 from bwgen.sim.syntax import Name
 from bwgen.sim.values import DTYPES, Poisoned, Value, blend, ones, origin_of, parts, poison

@@ -10,12 +10,12 @@ from bwgen.isa.descriptors import Swizzle
 from bwgen.sim import layouts, tensormaps
 from bwgen.sim.accesses import locate, require_written, touch_cells
 from bwgen.sim.clocks import MAP_ACQUIRED, MAP_RELEASED
-from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, family
+from bwgen.sim.decoding import Decoding, Pointer, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.atomics import REDUCTIONS
 from bwgen.sim.instructions.bulk import Load, Pieces, Signal, Update, issuers, reduction, start_load, store
 from bwgen.sim.instructions.fences import scope_of
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import BLOCK, CtaRegion, Step, Strand
 from bwgen.sim.memory import JUNK
 from bwgen.sim.ordering import LOAD, STORE
 from bwgen.sim.syntax import Address
@@ -120,7 +120,7 @@ def _copy(d: Decoding) -> Step:
             rows = pieces.count // tiling.pieces
             shared, offset = locate(s, r, pointer, lane, 16 * rows * tiling.pitch, 128, what)
             cells = _shared_cells(offset, rows, tiling.pieces, tiling.pitch, tiling.mode)
-            if signal and shared.cta:
+            if signal and isinstance(shared, CtaRegion):
                 size, fetch = pieces.count * tiling.piece_bytes, partial(_fetch, pieces, tiling)
                 start_load(s, r, lane, Load(pieces, shared.cta, cells, size, fetch), signal)
             elif min(corner) < 0 or tiling.element == "b4_padded" or shared is not s.warp.cta.shared:

@@ -9,12 +9,12 @@ import numpy as np
 from bwgen.sim import alu, layouts
 from bwgen.sim.accesses import check_against, locate
 from bwgen.sim.clocks import FENCED, ORDER
-from bwgen.sim.decoding import BLOCK, Decoding, Pointer, Step, elements, family
+from bwgen.sim.decoding import Decoding, Pointer, elements, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import MAX_SHARED_BYTES
 from bwgen.sim.instructions.loads import write
 from bwgen.sim.instructions.queues import Queue
-from bwgen.sim.machine import Cluster, Cta, Strand, wake_all
+from bwgen.sim.machine import BLOCK, Cluster, Cta, Step, Strand, wake_all
 from bwgen.sim.ordering import STORE, TMEM_FREE, TMEM_LOAD, TMEM_STORE, Access
 from bwgen.sim.syntax import Operand
 from bwgen.sim.tmem import COLUMNS, LANES, Pattern, TensorMemory, pattern

@@ -12,12 +12,12 @@ from bwgen.isa.descriptors import INSTRUCTION_DESCRIPTORS, SMEM_DESCRIPTOR
 from bwgen.isa.formats import BF16, E4M3, E8M0, F16, F32, I32
 from bwgen.sim import layouts
 from bwgen.sim.clocks import FENCED
-from bwgen.sim.decoding import Decoding, Pointer, Step, family
+from bwgen.sim.decoding import Decoding, Pointer, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.operands import Tile, read_bytes, read_tile, selected_k
 from bwgen.sim.instructions.queues import Queue
 from bwgen.sim.instructions.tensor_memory import cta_group
-from bwgen.sim.machine import Cta, Strand, Warp
+from bwgen.sim.machine import Cta, Step, Strand, Warp
 from bwgen.sim.mbarrier import barrier_at, barrier_place
 from bwgen.sim.ordering import COMMIT, MMA_OPERAND, MMA_RESULT, TENSOR_READ, TMEM_COPY, Access
 from bwgen.sim.sums import multiply_accumulate

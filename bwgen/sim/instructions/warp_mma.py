@@ -8,9 +8,9 @@ import numpy as np
 
 from bwgen.isa.formats import BF16, E4M3, E5M2, F16, F32, I8, I32, TF32, U8
 from bwgen.sim import layouts
-from bwgen.sim.decoding import BLOCK, Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault
-from bwgen.sim.machine import Strand
+from bwgen.sim.machine import BLOCK, Step, Strand
 from bwgen.sim.sums import warp_sums
 from bwgen.sim.values import WORD, Array, Value, origin_of, poison, stack
 

@@ -17,10 +17,10 @@ from bwgen.isa.descriptors import WGMMA_DESCRIPTOR
 from bwgen.isa.formats import BF16, E4M3, E5M2, F16, F32, I8, I32, TF32, U8, Format
 from bwgen.sim import layouts
 from bwgen.sim.clocks import Clock
-from bwgen.sim.decoding import BLOCK, Decoding, Step, family
+from bwgen.sim.decoding import Decoding, family
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions.operands import Tile, read_tile, selected_k
-from bwgen.sim.machine import Cta, Strand, Warp, wake_all
+from bwgen.sim.machine import BLOCK, Cta, Step, Strand, Warp, wake_all
 from bwgen.sim.ordering import WGMMA_READ
 from bwgen.sim.sums import multiply_accumulate
 from bwgen.sim.values import ALL_LANES, Array, Value, stack
