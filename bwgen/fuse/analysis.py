@@ -12,7 +12,6 @@ from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span, SpecError
 from bwgen.fuse import lowerable
 from bwgen.fuse.axes import Frame, Placement, find_anchor, frames
-from bwgen.fuse.folding import folded
 from bwgen.fuse.problem import (
     Axis,
     Coordinate,
@@ -31,6 +30,7 @@ from bwgen.isa.formats import F32, FORMATS, I32, Format
 from bwgen.lang import limits
 from bwgen.lang.check import Mathematics
 from bwgen.lang.factors import factors_of
+from bwgen.lang.folding import folded
 from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of
 from bwgen.signature import Size, spelled

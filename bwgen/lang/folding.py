@@ -7,8 +7,8 @@ import operator
 import struct
 from collections.abc import Callable
 
-from bwgen.fuse.problem import Apply, Cast, Expr, Number
 from bwgen.isa.formats import F32
+from bwgen.lang.nodes import Apply, Cast, Expr, Number
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     "+": operator.add,

@@ -1,0 +1,51 @@
+"""Which expressions differ only in the names of their indices, so that one `let` can stand for them all."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.terms import Group, Index, Position, Reduce
+
+
+class Instance(NamedTuple):
+    """An expression, as a pattern applied to the indices that it does not bind itself."""
+
+    pattern: int
+    indices: tuple[Index, ...]  # in the order of their first use
+
+
+class Patterns:
+    """Numbers each distinct pattern."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._instances: dict[Expr, Instance] = {}
+
+    def of(self, expr: Expr) -> Instance:
+        if expr not in self._instances:
+            children = [self.of(child) for child in expr.children]
+            own = [expr.index] if isinstance(expr, Position | Group | Reduce) else []
+            used = [*dict.fromkeys([*own, *(index for child in children for index in child.indices)])]
+            links = ((child.pattern, *map(used.index, child.indices)) for child in children)
+            key = (type(expr), expr.kind, _label(expr), *links)
+            free = used[1:] if isinstance(expr, Reduce) else used
+            self._instances[expr] = Instance(self._numbers.setdefault(key, len(self._numbers)), tuple(free))
+        return self._instances[expr]
+
+
+def _label(expr: Expr) -> object:
+    match expr:
+        case Number():
+            return repr(expr.value)  # tells -0.0 from 0.0
+        case Read():
+            return expr.tensor.name
+        case Group():
+            return expr.ends.name
+        case Apply():
+            return expr.function
+        case Cast():
+            return expr.format.name
+        case Reduce():
+            return expr.function, expr.size
+    return None

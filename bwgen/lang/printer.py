@@ -1,0 +1,265 @@
+"""Checked mathematics back to the text of a spec.
+
+The mathematics has every `let` written out, so the printer names values anew: those that are used twice, and
+those too long for a line. The keys of tuned schedules are digests of this text; see `canonical`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+from bwgen.isa.formats import F32
+from bwgen.lang.check import Mathematics
+from bwgen.lang.expressions import FLOAT_FUNCTIONS
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.patterns import Patterns
+from bwgen.lang.syntax import KEYWORDS
+from bwgen.lang.terms import Affine, Equation, Group, Index, Position, Reduce, affine, scaled
+from bwgen.signature import LARGEST_I32, Size, Tensor, spelled
+
+_LONGEST_REPEATED = 30  # characters of a value that is written at each use
+_LONGEST_OPERAND = 100  # characters; this also keeps brackets within the limit on nesting
+
+
+class _Binding(IntEnum):
+    """How tightly a text holds together, in the order of the grammar's rules."""
+
+    OR = 0
+    AND = 1
+    NOT = 2
+    COMPARISON = 3
+    TERMS = 4
+    FACTORS = 5
+    SIGNED = 6
+    ATOM = 7
+
+
+_OPERATORS = {
+    "or": _Binding.OR,
+    "and": _Binding.AND,
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _Binding.COMPARISON),
+    **dict.fromkeys(("+", "-"), _Binding.TERMS),
+    **dict.fromkeys(("*", "/", "//"), _Binding.FACTORS),
+}
+
+
+class _Text(NamedTuple):
+    text: str
+    binding: _Binding = _Binding.ATOM
+
+    def within(self, least: int) -> str:
+        return self.text if self.binding >= least else f"({self.text})"
+
+
+class _Bound(NamedTuple):
+    """An index that is in scope."""
+
+    name: str
+    size: Size
+
+
+class _Range(NamedTuple):
+    """What the checker would infer of an index from one subscript. It prefers one that is not scaled."""
+
+    is_scaled: bool
+    size: Size
+
+
+class _Let(NamedTuple):
+    name: str
+    places: list[int]  # of its subscripts among the indices of its pattern
+
+
+_Scope = Mapping[Index, _Bound]
+
+
+def text_of(mathematics: Mathematics) -> str:
+    """A spec with this mathematics, and no comments or schedules.
+
+    It parses back unless it outgrows the limits on a spec's size, or a `let` hid an axis from the checker, as
+    `let window[i, j] = x[i + j]` does for `window[m, 1]`.
+    """
+    sections = [
+        [f"dim {', '.join(f'{name} = {size}' for name, size in mathematics.dims.items())}"]
+        * bool(mathematics.dims),
+        [_declaration(tensor) for tensor in mathematics.tensors],
+        [f"{key} = {value}" for key, (value, _) in sorted(mathematics.options.items())],
+        _Statements(mathematics).lines,
+    ]
+    body = "\n".join("".join(f"  {line}\n" for line in lines) for lines in sections if lines)
+    return f"kernel {mathematics.name} {{\n{body}}}\n"
+
+
+def _declaration(tensor: Tensor) -> str:
+    shape = "" if tensor.by_value else f"[{', '.join(map(spelled, tensor.shape))}]"
+    storage = " blocked" * tensor.blocked + " sparse" * tensor.sparse
+    return f"{tensor.role} {tensor.name}: {tensor.format.name}{shape}{storage}"
+
+
+class _Statements:
+    """The equations, each after the `let`s that it is the first to use."""
+
+    def __init__(self, mathematics: Mathematics) -> None:
+        values = [equation.value for equation in mathematics.equations]
+        nodes = {node for value in values for node in value.walk()}
+        self._instance = Patterns().of
+        distinct = {self._pattern(node): node for node in nodes}
+        operands = (child for node in distinct.values() for child in node.children)
+        self._uses = Counter(map(self._pattern, (*values, *operands)))
+        for pattern, node in distinct.items():
+            if _widens(node):  # it may go unwritten, and leave its operand at each use
+                self._uses[self._pattern(node.children[0])] += self._uses[pattern] - 1
+
+        tensors = mathematics.tensors
+        self._not_indices = {*KEYWORDS, *mathematics.dims, *(t.name for t in tensors if not t.shape)}
+        indices = [node.index for node in nodes if isinstance(node, Reduce)]
+        indices += [index for equation in mathematics.equations for index in equation.indices]
+        taken = {*mathematics.dims, *(named.name for named in tensors), *(index.name for index in indices)}
+        self._let_names = (name for number in itertools.count(1) if (name := f"t{number}") not in taken)
+
+        self._lets: dict[int, _Let] = {}  # by pattern
+        self._identity = ""  # a `let` that gives its index
+        self._ranges: dict[Expr, dict[Index, _Range]] = {}
+        self._forms: dict[Expr, Affine | None] = {}
+        self._reductions_written = 0
+        self.lines: list[str] = []
+        for equation in mathematics.equations:
+            self._add(equation)
+
+    def _pattern(self, expr: Expr) -> int:
+        return self._instance(expr).pattern
+
+    def _add(self, equation: Equation) -> None:
+        scope: _Scope = {}
+        for index, size in equation.indices.items():
+            scope = self._with(scope, index, size)
+        value = self._text(equation.value, scope, longest=math.inf).text
+        target = _element(equation.tensor.name, (bound.name for bound in scope.values()))
+        self.lines.append(f"{target} = {value}")
+
+    def _with(self, scope: _Scope, index: Index, size: Size) -> _Scope:
+        name = index.name
+        while name in self._not_indices or any(name == bound.name for bound in scope.values()):
+            name += "_"
+        return {**scope, index: _Bound(name, size)}
+
+    def _text(
+        self, expr: Expr, scope: _Scope, in_index: bool = False, longest: float = _LONGEST_OPERAND
+    ) -> _Text:
+        """The expression itself, or the `let` that names it."""
+        if not self._can_be_named(expr, scope):
+            return self._written_out(expr, scope, in_index)
+        pattern, indices = self._instance(expr)
+        if pattern not in self._lets:
+            before = self._reductions_written
+            written = self._written_out(expr, scope, in_index)
+            reduces = self._reductions_written > before
+            too_costly = self._uses[pattern] > 1 and (reduces or len(written.text) > _LONGEST_REPEATED)
+            if not expr.children or not (too_costly or len(written.text) > longest):
+                return written
+            value = self._written_out(expr, scope, False) if in_index else written
+            places = [indices.index(index) for index in scope if index in indices]
+            self._lets[pattern] = _Let(next(self._let_names), places)
+            self.lines.append(f"let {self._use(expr, scope)} = {value.text}")
+            self._reductions_written = before
+        return _Text(self._use(expr, scope))
+
+    def _use(self, expr: Expr, scope: _Scope) -> str:
+        pattern, indices = self._instance(expr)
+        let = self._lets[pattern]
+        return _element(let.name, (scope[indices[place]].name for place in let.places))
+
+    def _can_be_named(self, expr: Expr, scope: _Scope) -> bool:
+        """`s[k / 32]` with `s: f32[4]` cannot if k ranges over 100, since a `let` of it ranges over 128."""
+        return all(at.size == scope[index].size for index, at in self._ranges_in(expr).items())
+
+    def _ranges_in(self, expr: Expr) -> dict[Index, _Range]:
+        """The range that the expression alone gives to each index that it does not bind."""
+        if expr not in self._ranges:
+            found = [item for child in expr.children for item in self._ranges_in(child).items()]
+            if isinstance(expr, Read):
+                for subscript, axis in zip(expr.indices, expr.tensor.shape, strict=True):
+                    if (form := affine(subscript, self._forms)) and form.index:
+                        size = scaled(axis, form.over, form.times)
+                        found.append((form.index, _Range((form.times, form.over) != (1, 1), size)))
+            found.sort(key=lambda item: item[1].is_scaled)
+            free = self._instance(expr).indices
+            self._ranges[expr] = {index: at for index, at in reversed(found) if index in free}
+        return self._ranges[expr]
+
+    def _written_out(self, expr: Expr, scope: _Scope, in_index: bool) -> _Text:
+        match expr:
+            case Number():
+                return _number(expr)
+            case Position():
+                return _Text(scope[expr.index].name)
+            case Group():
+                return _Text(f"group({scope[expr.index].name}, {expr.ends.name})")
+            case Read():
+                subscripts = (self._text(subscript, scope, True).text for subscript in expr.indices)
+                return _Text(_element(expr.tensor.name, subscripts))
+            case Cast():
+                implied = expr.format.is_float and _widens(expr.operand)
+                operand = expr.operand.children[0] if implied else expr.operand
+                return _Text(f"{expr.format.name}({self._text(operand, scope, in_index).text})")
+            case Reduce():
+                inside = self._with(scope, expr.index, expr.size)
+                self._reductions_written += 1
+                body = self._text(expr.body, inside).text
+                return _Text(f"{expr.function}({inside[expr.index].name}, {body})")
+            case Apply(function="//") if not in_index:  # `/` rounds down only between square brackets
+                return _Text(f"{self._identity_let()}[{self._written_out(expr, scope, True).text}]")
+        assert isinstance(expr, Apply)
+        operands = _without_implied_casts(expr, in_index)
+        return _applied(expr.function, [self._text(operand, scope, in_index) for operand in operands])
+
+    def _identity_let(self) -> str:
+        if not self._identity:
+            self._identity = next(self._let_names)
+            (index,) = self._with({}, Index("i"), Size(None)).values()
+            self.lines.append(f"let {self._identity}[{index.name}] = {index.name}")
+        return self._identity
+
+
+def _element(name: str, subscripts: Iterable[str]) -> str:
+    inside = ", ".join(subscripts)
+    return f"{name}[{inside}]" if inside else name
+
+
+def _widens(expr: Expr) -> bool:
+    """Whether it is the cast that the checker puts round an integer or a condition that meets an f32."""
+    return isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind != "f32"
+
+
+def _without_implied_casts(expr: Apply, in_index: bool) -> list[Expr]:
+    takes_floats = expr.function in FLOAT_FUNCTIONS or (expr.function == "/" and not in_index)
+    if takes_floats or any(operand.kind == "f32" and not _widens(operand) for operand in expr.operands):
+        return [operand.children[0] if _widens(operand) else operand for operand in expr.operands]
+    return list(expr.operands)
+
+
+def _applied(function: str, operands: list[_Text]) -> _Text:
+    if function == "neg":
+        return _Text(f"-{operands[0].within(_Binding.ATOM)}", _Binding.SIGNED)
+    if function == "not":
+        return _Text(f"not {operands[0].within(_Binding.NOT)}", _Binding.NOT)
+    if function not in _OPERATORS:
+        return _Text(f"{function}({', '.join(operand.text for operand in operands)})")
+    binding, (left, right) = _OPERATORS[function], operands
+    first = left.within(binding + (binding is _Binding.COMPARISON))  # comparisons do not chain
+    return _Text(f"{first} {function.replace('//', '/')} {right.within(binding + 1)}", binding)
+
+
+def _number(number: Number) -> _Text:
+    """The language has no literal for NaN or for the least i32."""
+    if math.isnan(number.value):
+        return _Text("inf - inf", _Binding.TERMS)
+    if number.kind == "i32" and number.value < -LARGEST_I32:
+        return _Text(f"-{LARGEST_I32} - 1", _Binding.TERMS)
+    text = repr(float(number.value) if number.kind == "f32" else int(number.value))
+    return _Text(text, _Binding.SIGNED if text.startswith("-") else _Binding.ATOM)
