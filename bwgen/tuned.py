@@ -6,28 +6,24 @@ file and another version of bwgen cannot lose a different entry.
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bwgen.errors import Error, Span
-from bwgen.fuse import problem_of
-from bwgen.fuse.problem import InRun, Problem
+from bwgen.compat import schedules as format_1
+from bwgen.errors import Error
 from bwgen.isa.targets import Target
-from bwgen.lang import Setting
+from bwgen.lang import Setting, Spec
+from bwgen.lang.canonical import canonical_text
 from bwgen.plan.choose import Planner
 from bwgen.runtime.files import cache_dir, read_entry, write_entry
 from bwgen.runtime.notices import notice
 from bwgen.signature import Call
 
-if TYPE_CHECKING:
-    from bwgen.lang import Spec
-
-VERSION = 1
+VERSION = 2
 _TMA_ALIGNMENT = 16  # more than this depends on the allocator, and does not change what is fastest
 
 
@@ -45,23 +41,14 @@ def store(spec: Spec, target: Target, card: str, call: Call, schedule: Mapping[s
 
 
 def lookup(spec: Spec, target: Target, card: str, call: Call) -> dict[str, Any] | None:
-    name = _name(_key(spec, target, card, call))
-    content = read_entry(name)
-    if content is None:
-        return None
-    try:
-        return _schedule_in(content)
-    except (ValueError, RecursionError) as error:
-        _ignore(name, f"it is damaged ({error})")
-        return None
+    return _find(spec, target, card, call)[1]
 
 
 def usable(planner: Planner, card: str, call: Call) -> dict[str, Any] | None:
     """The stored schedule, if the user set no key and it works: another version may have stored it."""
-    place = planner.spec, planner.target, card, call
     if any(setting.value != "auto" for setting in planner.settings.values()):
         return None
-    schedule = lookup(*place)
+    name, schedule = _find(planner.spec, planner.target, card, call)
     if not schedule:
         return None
     try:
@@ -69,23 +56,42 @@ def usable(planner: Planner, card: str, call: Call) -> dict[str, Any] | None:
             call
         )
     except Error as error:
-        _ignore(_name(_key(*place)), f"{error.message} ({error.cause})" if error.cause else error.message)
+        _ignore(name, f"{error.message} ({error.cause})" if error.cause else error.message)
         return None
     return schedule
+
+
+def _find(spec: Spec, target: Target, card: str, call: Call) -> tuple[str, dict[str, Any] | None]:
+    """A file's name in the cache, and its schedule if it exists and is whole."""
+    key = _key(spec, target, card, call)
+    name, version = _name(key), VERSION
+    content = read_entry(name)
+    if content is None and (older := format_1.file_for(spec.name, key)):
+        name, version, content = older, 1, read_entry(older)
+    if content is None:
+        return name, None
+    try:
+        schedule = _schedule_in(content, version)
+    except (ValueError, RecursionError) as error:
+        _ignore(name, f"it is damaged ({error})")
+        return name, None
+    if version == 1 and schedule.get("promote_every") == 0:
+        del schedule["promote_every"]  # it was the default, and would cost accuracy if the types have changed
+    return name, schedule
 
 
 def _ignore(name: str, reason: str) -> None:
     notice(f"the schedule in {cache_dir() / name} is not used, because {reason}; tune again, or delete it")
 
 
-def _schedule_in(content: bytes) -> dict[str, Any]:
+def _schedule_in(content: bytes, version: int) -> dict[str, Any]:
     match json.loads(content):
-        case {"version": version, "schedule": dict(schedule)} if version == VERSION:
+        case {"version": found, "schedule": dict(schedule)} if found == version:
             keys = {key: tuple(each) if isinstance(each, list) else each for key, each in schedule.items()}
             if wrong := [key for key, value in keys.items() if not _is_value(value)]:
                 raise ValueError(f"`{wrong[0]}` must be a word, a whole number or a list of whole numbers")
             return keys
-    raise ValueError(f'it lacks `"version": {VERSION}` or a `"schedule"`')
+    raise ValueError(f'it lacks `"version": {version}` or a `"schedule"`')
 
 
 def _is_value(value: object) -> bool:
@@ -96,7 +102,7 @@ def _is_value(value: object) -> bool:
 def _key(spec: Spec, target: Target, card: str, call: Call) -> dict[str, object]:
     layouts = {tensor.name: call.layout(tensor) for tensor in spec.tensors if tensor.shape}
     return {
-        "mathematics": _mathematics(problem_of(spec)),
+        "mathematics": _mathematics(spec),
         "target": target.name,
         "card": card,
         "sms": call.sms,
@@ -111,23 +117,5 @@ def _name(key: Mapping[str, object]) -> str:
 
 
 @lru_cache(maxsize=256)
-def _mathematics(problem: Problem) -> str:
-    """A digest that the kernel's name, its comments and its example sizes leave alone."""
-    seen: dict[int, str] = {}  # expressions are shared, and as trees they could be exponentially larger
-
-    def digest(value: object) -> str:
-        if isinstance(value, dict):
-            return repr([(key, digest(part)) for key, part in value.items()])
-        if isinstance(value, tuple):
-            return repr([digest(part) for part in value])
-        if isinstance(value, InRun):  # it follows from the rest, and the names of stored files lack it
-            return digest(value.operand)
-        if not dataclasses.is_dataclass(value):
-            return repr(value)
-        if id(value) not in seen:
-            parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-            digests = [digest(part) for part in parts if not isinstance(part, Span)]
-            seen[id(value)] = hashlib.sha256(repr((type(value).__name__, digests)).encode()).hexdigest()
-        return seen[id(value)]
-
-    return digest(dataclasses.replace(problem, name=""))
+def _mathematics(spec: Spec) -> str:
+    return hashlib.sha256(canonical_text(spec.mathematics).encode()).hexdigest()

@@ -76,27 +76,49 @@ def test_what_is_no_file_is_no_schedule(stored, make):
     assert raster() != 3
 
 
-@pytest.mark.parametrize(
-    ("sample", "digest"),
-    [
-        ("gemm", "16abeaa36e5f2085769b32d7b5593b53"),
-        ("weight_grad", "2f715f2e37cbcb0b41deb70a840e35cf"),
-        ("fp8_blockwise", "51eda03721c0f9e75fb907ad2316bf39"),
-        ("moe", "bb1d65adba74d4daddbbc4687778fa9c"),
-        ("swiglu", "e5e98096cf0f04a05c282f12aaa2c0a9"),
-    ],
-)
-def test_the_files_of_the_first_release_are_still_found(tmp_path, sample, digest):
-    """A file's name is a digest of the fields of `Problem`, so a change to those would lose it."""
-    spec = load(bwgen.sample(sample))
-    (tmp_path / "tuned").mkdir()
-    entry = {"version": 1, "schedule": {"tile": [64, 64, 128], "stages": 3, "raster": 5}}
-    (tmp_path / "tuned" / f"{digest}.v1.json").write_text(json.dumps(entry))
+WIDE = """kernel wide {
+  dim M = 8, N = 8, K = 8
+  in x: f32[M, K]; in w: f32[2 * N, K]; in c: i8[M, N / 2]; in alpha: f32; out y: f32[M, N]; out r: f32[M]
+  precision = tf32
+  let h[m, j] = sum(k, w[j, k] * x[m, k] / 3) * alpha
+  let g[m, n] = tanh(c[m, (n + 1) / 2] * 0.1)
+  r[m] = max(j, h[m, j])
+  y[m, n] = where(m <= n and not c[m, n / 2], -inf, bf16(h[m, 2 * n]) - g[m, n] * (g[m, n] - h[m, 2 * n + 1]))
+}"""
+FILES = {
+    "fast_f32": "410c3daab734f618908932d1c9864af7",
+    "fp8_blockwise": "6486ea8f27352c8be9c5f13f6282de22",
+    "fp8_rowwise": "42ff8589fbcd1063a24ac548db6d471a",
+    "gemm": "8aac2d4e8290c073df95a5352f766e87",
+    "gemm_pair": "76a4e51026af937a2d53a5a07f1bc925",
+    "int8": "0bbb1442728dd86052c3f1e9649845ff",
+    "linear_gelu": "7257edac806fe0207aa4b0abc7826376",
+    "moe": "f314340efda6cf007993acde504292fc",
+    "mxfp8": "009b1ec997b39a9989c93e4746194520",
+    "nvfp4": "43d2d426329f0aeb74af324a55f186dd",
+    "residual_norm": "71532e1e5c3b0c17b15e346fc9e1dd8a",
+    "sparse": "342935fc276261c4c5064e1127e9217f",
+    "swiglu": "61c7b80567d745d97529234df8c4ff20",
+    "swiglu_interleaved": "0bf6f397327fc0ee3a8da85ea9f66f94",
+    "weight_grad": "c88996b68070e2c2704f7d7f73385103",
+    "wide": "5895540a817cef194096ea319fa1ed54",
+}
 
-    schedule = tuned.lookup(spec, SM_90A, "NVIDIA H100 80GB HBM3", Call(spec.dims, 132))
 
-    assert schedule == {"tile": (64, 64, 128), "stages": 3, "raster": 5}
-    assert bwgen.compile(spec, "sm_90a", schedule).plan.schedule.keys().items() >= schedule.items()
+@pytest.mark.parametrize("name", FILES)
+def test_the_name_of_a_file_never_changes(name):
+    """It is a digest of the canonical text, so a change to that or to the printer loses schedules."""
+    spec = load(WIDE if name == "wide" else bwgen.sample(name))
+    path = tuned.store(spec, SM_90A, "NVIDIA H100 80GB HBM3", Call(spec.dims, 132), {"stages": 3})
+    assert path.name == f"{FILES[name]}.v2.json"
+
+
+def test_a_build_uses_a_file_of_format_1(stored):
+    entry = json.loads(stored.read_text()) | {"version": 1}
+    entry["key"]["mathematics"] = "0" * 64
+    stored.unlink()
+    stored.with_name(f"{'0' * 32}.v1.json").write_text(json.dumps(entry))
+    assert raster() == 3
 
 
 def test_a_schedule_that_cannot_be_stored_is_an_error_with_the_reason(monkeypatch):

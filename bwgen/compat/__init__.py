@@ -1,0 +1,1 @@
+"""What keeps the programs, pickles and tuned schedules of earlier versions working."""
