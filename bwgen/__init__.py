@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from bwgen.compat.imports import OldModules
 from bwgen.errors import ArgumentError, DeviceError, Error, ScheduleError, SpecError
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ __all__ = [
     "sim",
 ]
 
+sys.meta_path.insert(0, OldModules())
+
 # Imported on first use, so that writing PTX does not pay for NumPy, nor anything for torch.
 _HOMES = {
     "Compiled": "compiler",
@@ -36,7 +40,7 @@ _HOMES = {
     "build": "jit",
     "sample": "runtime.samples",
 }
-_MODULES = ("formats", "sim", "torch")
+_MODULES = ("formats", "sim", "spec", "torch")
 
 if not TYPE_CHECKING:
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from bwgen.compat import plans as released
 from bwgen.errors import Error, ScheduleError, Source
 from bwgen.ir.launch import Launch, TensorMap
 from bwgen.ir.printer import environment, listing, name_registers, ptx_lines
@@ -48,6 +49,16 @@ class Compiled:
         """It is planned again, since a plan's formats are told apart by identity."""
         keys = dict.fromkeys(KEYS) | self.plan.schedule.keys()
         return _recompile, (self.spec.source, self.target.name, keys, self._call)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the first release's pickles come here. They hold a plan, which is made again."""
+        spec, plan = state["spec"], state["plan"]
+        target, call = find_target(plan.target.name), released.call_of(plan, spec)
+        try:
+            compiled = Compiler(spec, target, released.schedule_of(plan)).compile(call)
+        except ScheduleError:  # a kernel's pickle must load even if a schedule that it once chose is gone
+            compiled = Compiler(spec, target).compile(call)
+        vars(self).update(vars(compiled))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         return self  # it never changes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from bwgen.errors import Source, SpecError
 from bwgen.lang import limits
@@ -26,6 +27,13 @@ class Spec(Signature):
 
     def __repr__(self) -> str:
         return f"<Spec {self.name}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only its text, so that another version can load it."""
+        return {"source": self.source}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Spec(state["source"], needs_equations=False)))
 
     @property
     def has_equations(self) -> bool:
