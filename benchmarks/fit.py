@@ -1,4 +1,4 @@
-"""Fits the Hopper costs of bwgen/plan/cost.py to what `benchmarks.sweep` measured, and prints them.
+"""Fits the Hopper costs of bwgen/kernels/gemm/cost.py to what `benchmarks.sweep` measured, and prints them.
 
 python -m benchmarks.fit FILE
 """
@@ -14,8 +14,8 @@ from scipy.optimize import least_squares
 
 from benchmarks.sweep import views
 from bwgen.isa.targets import TARGETS
-from bwgen.plan.cost import HOPPER, Costs, Estimate
-from bwgen.plan.schedule import Schedule
+from bwgen.kernels.gemm.cost import HOPPER, Costs, Estimate
+from bwgen.kernels.gemm.schedule import Schedule
 
 _COMMON = 0.8  # of a shape's mean error is forgiven: it does not change the ranking
 _FADING = 3  # a schedule that is a third slower than the best counts for a third

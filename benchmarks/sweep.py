@@ -9,11 +9,11 @@ from pathlib import Path
 
 from benchmarks import cases, gpu
 from bwgen.fuse import problem_of, transposed_of
+from bwgen.kernels.gemm.cost import Estimate, Workload
+from bwgen.kernels.gemm.heuristics import candidates
+from bwgen.kernels.gemm.mma_config import choose_mma
+from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.lang import load
-from bwgen.plan.cost import Estimate, Workload
-from bwgen.plan.heuristics import candidates
-from bwgen.plan.method import choose_method
-from bwgen.plan.schedule import Schedule
 from bwgen.runtime.cuda.driver import find_gpu
 from bwgen.signature import Call
 
@@ -25,7 +25,7 @@ def views(shape, target, sms):
     case = cases.plain("dense", shape)
     spec = load(case.spec)
     for problem in (problem_of(spec), transposed_of(spec)):
-        method = choose_method(problem, target)
+        method = choose_mma(problem, target)
         yield problem, method, Workload.of(problem, method, target, Call(case.dims, sms))
 
 

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from bwgen.compat.imports import OldModules
-from bwgen.errors import ArgumentError, DeviceError, Error, ScheduleError, SpecError
+from bwgen.errors import ArgumentError, DeviceError, Error, ProgramError, ScheduleError, SpecError
 
 if TYPE_CHECKING:
-    from bwgen import formats, sim
+    from bwgen import formats, sim, tile
     from bwgen.compiler import Compiled, compile
     from bwgen.jit import Kernel, build
     from bwgen.runtime.samples import sample
@@ -21,6 +21,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Kernel",
+    "ProgramError",
     "ScheduleError",
     "SpecError",
     "build",
@@ -28,6 +29,7 @@ __all__ = [
     "formats",
     "sample",
     "sim",
+    "tile",
 ]
 
 sys.meta_path.insert(0, OldModules())
@@ -40,7 +42,7 @@ _HOMES = {
     "build": "jit",
     "sample": "runtime.samples",
 }
-_MODULES = ("formats", "sim", "spec", "torch")
+_MODULES = ("formats", "sim", "tile", "spec", "torch")
 
 if not TYPE_CHECKING:
 

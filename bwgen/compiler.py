@@ -1,37 +1,25 @@
-"""From a spec to a kernel's texts and its cubin."""
+"""From a spec, or a kernel that is written on the tile layer, to its texts and its cubin."""
 
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from bwgen import tile
 from bwgen.compat import plans as released
 from bwgen.errors import Error, ScheduleError, Source
-from bwgen.ir.launch import Launch, TensorMap
-from bwgen.ir.printer import environment, listing, name_registers, ptx_lines
-from bwgen.ir.values import Reg, Type
+from bwgen.handwritten import Handwritten, KernelSource, load_kernel
+from bwgen.ir.launch import Launch
 from bwgen.isa.targets import TARGETS, Target
-from bwgen.kernel.program import Program, build_program
-from bwgen.lang import Setting, Spec, load, parse_setting
-from bwgen.plan.choose import Planner
-from bwgen.plan.plan import Plan
-from bwgen.plan.schedule import KEYS, one_of
-from bwgen.plan.summary import schedule_lines, structure_lines
+from bwgen.kernels.gemm.choose import Planner
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.program import declare
+from bwgen.kernels.gemm.schedule import KEYS, one_of
+from bwgen.kernels.gemm.summary import load_lines, schedule_lines
+from bwgen.lang import Setting, Spec, parse_setting
 from bwgen.signature import Call
-
-
-@dataclass(frozen=True)
-class _Input:
-    """A parameter, as the two shells declare it."""
-
-    name: str
-    register: Reg
-    storage: str
-    is_map: bool
 
 
 class Compiled:
@@ -64,58 +52,37 @@ class Compiled:
         return self  # it never changes
 
     @cached_property
-    def _program(self) -> tuple[Program, list[str]]:
-        program = build_program(self.plan)
-        return program, name_registers((program.shared, *program.inputs), program.body)
-
-    @cached_property
-    def _body(self) -> list[str]:
-        return list(ptx_lines(self._program[0].body))
+    def built(self) -> tile.Built:
+        """Its roles, pipelines and memory, and its operations."""
+        return tile.build(declare(self.plan))
 
     @property
     def launch(self) -> Launch:
-        return self._program[0].launch
+        return self.built.module.launch
 
-    def _shell(self, template: str, summary: list[str]) -> str:
-        program, declarations = self._program
-        inputs = [
-            _Input(
-                p.name,
-                reg,
-                "f32" if reg.type is Type.F32 else reg.type.storage,
-                isinstance(p.value, TensorMap),
-            )
-            for p, reg in zip(self.launch.parameters, program.inputs, strict=True)
-        ]
-        return (
-            environment()
-            .get_template(template)
-            .render(
-                summary=[f"{self.launch.entry}, written by bwgen for {self.target}", *summary],
-                target=self.target,
-                entry=self.launch.entry,
-                threads=self.launch.threads,
-                inputs=inputs,
-                declarations=declarations,
-                shared=program.shared,
-                body=self._body,
-            )
-        )
+    @property
+    def sum_bits(self) -> int:
+        """The precision in which the tensor cores add."""
+        return self.plan.sum_bits
 
     @cached_property
     def ptx(self) -> str:
-        return self._shell(
-            "module.ptx.jinja", ["", *schedule_lines(self.plan), "", *structure_lines(self.plan)]
-        )
+        return self.built.module.ptx([*self._schedule_lines(), "", *self._summary()])
 
     @cached_property
     def kernel_source(self) -> str:
         """What NVRTC compiles. It omits the schedule, so plans that differ only at launch share a cubin."""
-        return self._shell("kernel.cu.jinja", ["", *structure_lines(self.plan)])
+        return self.built.module.source(["", *self._summary()])
+
+    def _schedule_lines(self) -> list[str]:
+        return ["", *schedule_lines(self.plan)]
+
+    def _summary(self) -> list[str]:
+        return self.built.summary(*load_lines(self.plan))
 
     @cached_property
     def ir(self) -> str:
-        return "\n".join(listing(self._program[0].body)) + "\n"
+        return self.built.module.listing()
 
     @cached_property
     def cuda(self) -> str:
@@ -128,6 +95,43 @@ class Compiled:
         from bwgen.runtime.cuda.nvrtc import cubin_of
 
         return cubin_of(self.kernel_source, self.target)
+
+
+class CompiledByHand(Compiled):
+    """Of a kernel that is written on the tile layer."""
+
+    def __init__(self, spec: Handwritten, built: tile.Built, call: Call) -> None:
+        self.spec, self.built, self.target, self._call = spec, built, built.program.target, call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.spec, self.target.name, self._call)
+
+    @property
+    def plan(self) -> Plan:  # type: ignore[override]
+        message = f"`{self.spec.name}` is written on the tile layer, so it has no plan and no schedule"
+        raise Error(message, code="no-schedule", fix="`built` has its roles, pipelines and memory")
+
+    @property
+    def sum_bits(self) -> int:
+        return self.built.sum_bits
+
+    @cached_property
+    def cubin(self) -> bytes:
+        from bwgen.runtime.cuda.nvrtc import Assembled, cubin_of
+        from bwgen.runtime.notices import notice
+
+        def warn(assembled: Assembled) -> None:
+            spills = [f"it spills {assembled.spill_bytes:,} bytes of registers"] * (assembled.spill_bytes > 0)
+            for cause in (*spills, *assembled.notes):
+                notice(f"`{self.spec.name}` will be slower than it could be: {cause}")
+
+        return cubin_of(self.kernel_source, self.target, warn)
+
+    def _schedule_lines(self) -> list[str]:
+        return []
+
+    def _summary(self) -> list[str]:
+        return self.built.summary()
 
 
 class Compiler:
@@ -145,6 +149,29 @@ class Compiler:
     def compile(self, call: Call, tuned: Mapping[str, object] | None = None) -> Compiled:
         plan = self.planner.plan(call, tuned)
         return self._compiled.setdefault(plan, Compiled(self.spec, plan, call))
+
+
+class HandCompiler:
+    def __init__(self, spec: Handwritten, target: Target) -> None:
+        self.spec, self.target = spec, target
+        self._compiled: dict[tile.Built, Compiled] = {}
+
+    def compile(self, call: Call) -> Compiled:
+        built = self.spec.built_for(self.target, call)
+        return self._compiled.setdefault(built, CompiledByHand(self.spec, built, call))
+
+
+def compiler_for(
+    spec: Spec, target: Target, schedule: Mapping[str, object] | None
+) -> Compiler | HandCompiler:
+    if not isinstance(spec, Handwritten):
+        return Compiler(spec, target, schedule)
+    spec.refuse(schedule, target)
+    return HandCompiler(spec, target)
+
+
+def _rebuild(spec: Handwritten, arch: str, call: Call) -> Compiled:
+    return HandCompiler(spec, find_target(arch)).compile(call)
 
 
 def _recompile(source: Source, arch: str, schedule: Mapping[str, object], call: Call) -> Compiled:
@@ -183,11 +210,11 @@ def find_target(arch: str) -> Target:
 
 
 def compile(
-    spec: str | os.PathLike[str] | Spec,
+    spec: KernelSource,
     arch: str | None = "sm_100a",
     schedule: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> Compiled:
     """The kernel for dense tensors of the spec's example sizes, or of `dims`. It runs on other sizes too."""
-    checked, target = load(spec), find_target(arch or "sm_100a")
-    return Compiler(checked, target, schedule).compile(Call(checked.with_dims(dims or {}), target.sms))
+    checked, target = load_kernel(spec), find_target(arch or "sm_100a")
+    return compiler_for(checked, target, schedule).compile(Call(checked.with_dims(dims or {}), target.sms))

@@ -43,3 +43,7 @@ class ArgumentError(Error):
 
 class DeviceError(Error):
     """The GPU, its driver or NVRTC is missing, or cannot do what was asked."""
+
+
+class ProgramError(Error):
+    """A kernel that is written in Python misuses the tile layer."""

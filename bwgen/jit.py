@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bwgen import tuned
-from bwgen.compiler import Compiled, Compiler, find_target
-from bwgen.errors import ArgumentError
+from bwgen.compiler import Compiled, Compiler, HandCompiler, compiler_for, find_target
+from bwgen.errors import ArgumentError, Source
+from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.ir.launch import Address
 from bwgen.isa.targets import Target
-from bwgen.lang import Spec, load
+from bwgen.lang import Spec
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import Verdict, judge
 from bwgen.reference.reference import reference
@@ -37,7 +37,7 @@ _LOCAL = frozenset({"place", "compiled", "_compilers", "_probes", "_repeats"})
 
 
 def build(
-    spec: str | os.PathLike[str] | Spec,
+    spec: KernelSource,
     arch: str | None = None,
     device: str = "auto",
     schedule: Mapping[str, object] | None = None,
@@ -46,13 +46,15 @@ def build(
     seed: int = 0,
     sms: int | None = None,
 ) -> Kernel:
-    """A kernel from a spec's path or text.
+    """A kernel from a spec's path or text, or from a function under `@tile.kernel`.
 
     `arch` defaults to the GPU's, and to sm_100a without a usable one. `device` is "gpu", "sim" or "auto".
     `schedule` overrides the spec's keys, and `dims` its example sizes. In the simulator, `seed` chooses the
     order of events, and `sms` is how many SMs the GPU has.
     """
-    return Kernel(load(spec), None if arch is None else find_target(arch), device, schedule, dims, seed, sms)
+    return Kernel(
+        load_kernel(spec), None if arch is None else find_target(arch), device, schedule, dims, seed, sms
+    )
 
 
 class Kernel:
@@ -81,7 +83,7 @@ class Kernel:
         _ = self.compiled  # so that `build` raises what a call would
 
     def _forget(self) -> None:
-        self._compilers: dict[Target, Compiler] = {}
+        self._compilers: dict[Target, Compiler | HandCompiler] = {}
         self._probes = Probes()
         self._repeats: dict[tuple[object, ...], Repeat] = {}
 
@@ -91,7 +93,7 @@ class Kernel:
     def __getstate__(self) -> dict[str, Any]:
         """What `build` was given. The spec and the target go as text, so that another version can load it."""
         return _portable(vars(self)) | {
-            "spec": self.spec.source,
+            "spec": self.spec.definition if isinstance(self.spec, Handwritten) else self.spec.source,
             "_wanted": self._wanted and self._wanted.name,
         }
 
@@ -99,7 +101,8 @@ class Kernel:
         """The device is looked for only when it is needed, so a pickle loads on any machine."""
         vars(self).update(_portable(state))
         spec, wanted = state["spec"], state["_wanted"]
-        self.spec = Spec(spec.source if isinstance(spec, Spec) else spec)  # older pickles hold the objects
+        spec = spec.source if isinstance(spec, Spec) else spec  # older pickles hold the objects
+        self.spec = Spec(spec) if isinstance(spec, Source) else load_kernel(spec)
         self._wanted = wanted and find_target(str(wanted))
         self._forget()
 
@@ -172,8 +175,9 @@ class Kernel:
     def check(self, /, *args: Any, **kwargs: Any) -> Verdict:
         """Launch, and judge each element of the results against the reference, as `bwgen run` does."""
         given = self._named(args, kwargs)
+        self.spec.require_equations()
         before = inspect(self.spec, self.dims, given)
-        sum_bits = self.compiled_for(**given).plan.sum_bits
+        sum_bits = self.compiled_for(**given).sum_bits
         inputs, results = host_values(before, but="out"), self(**given)
         names = [tensor.name for tensor in self.spec.tensors if tensor.role != "in"]
         given |= zip(names, results if len(names) > 1 else [results], strict=True)
@@ -252,11 +256,11 @@ class Kernel:
 
     def _compile(self, place: Place, call: Call) -> Compiled:
         if place.target not in self._compilers:
-            self._compilers[place.target] = Compiler(self.spec, place.target, self._schedule)
+            self._compilers[place.target] = compiler_for(self.spec, place.target, self._schedule)
         compiler = self._compilers[place.target]
-        return compiler.compile(
-            call, tuned.usable(compiler.planner, place.gpu.name, call) if place.gpu else None
-        )
+        if place.gpu and isinstance(compiler, Compiler):
+            return compiler.compile(call, tuned.usable(compiler.planner, place.gpu.name, call))
+        return compiler.compile(call)
 
 
 class _Bound(partial[Any]):

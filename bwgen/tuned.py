@@ -16,9 +16,9 @@ from typing import Any
 from bwgen.compat import schedules as format_1
 from bwgen.errors import Error
 from bwgen.isa.targets import Target
+from bwgen.kernels.gemm.choose import Planner
 from bwgen.lang import Setting, Spec
 from bwgen.lang.canonical import canonical_text
-from bwgen.plan.choose import Planner
 from bwgen.runtime.files import cache_dir, read_entry, write_entry
 from bwgen.runtime.notices import notice
 from bwgen.signature import Call

@@ -1,9 +1,13 @@
 """Follows each page of the manual from top to bottom, in an empty folder, as a reader would.
 
 - A `bwk` fence is saved as NAME.bwk, and compiles for every target that has its instructions.
-- The `python` fences of a page run in one namespace.
+- The `python` fences of a page run in one namespace. One that starts with `# NAME.py` is also saved as that
+  file. One that starts with `# from PATH` is not run: it quotes that file of the repository.
+- A `text` fence that comes straight after a `python` fence is part of what that printed.
 - The `bwgen` commands of a `sh` or `console` fence run. In a `console` fence, what follows a command is
-  part of its output, with `...` for anything left out.
+  part of its output.
+
+In a quotation and in output, `...` stands for anything left out.
 """
 
 import re
@@ -24,6 +28,7 @@ PAGES = {
 }
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(?:\$ )?(?:\.venv/bin/)?bwgen (.*)")
+SAVED, QUOTED = re.compile(r"# (\w+\.py)\n"), re.compile(r"# from (\S+)\n")
 NEEDS_GPU = re.compile(r"""bwgen (bench|tune|selftest)\b|--device gpu|device=["'](gpu|cuda)|\.cuda\(\)""")
 
 
@@ -53,16 +58,32 @@ def commands(language, text):
     return typed
 
 
+def assert_quotes(shown, whole, title):
+    rest = " ".join(whole.split())
+    for piece in filter(None, map(str.strip, " ".join(shown.split()).split("..."))):
+        assert piece in rest, f"{title} lacks `{piece}`:\n{whole}"
+        rest = rest.partition(piece)[2]
+
+
+def run_python(fence, page, namespace, capsys):
+    """Returns what it printed. A traceback gives the line of the page, or of the file that it is saved as."""
+    text, name = fence[2], page
+    if saved := SAVED.match(text):
+        (name := Path(saved[1])).write_text(text, encoding="utf-8")
+    else:
+        text = "\n" * fence.string.count("\n", 0, fence.start(2)) + text
+    capsys.readouterr()
+    exec(compile(text, name, "exec"), namespace)
+    return capsys.readouterr().out
+
+
 def run_command(arguments, shown, capsys):
     capsys.readouterr()
     with pytest.raises(SystemExit) as ended:
         main(shlex.split(arguments, comments=True))
     output = "".join(capsys.readouterr())
     assert ended.value.code == (2 if shown and shown[0].startswith("error") else 0), output
-    rest = " ".join(output.split())
-    for piece in " ".join(" ".join(shown).split()).split("..."):
-        assert piece.strip() in rest, f"`bwgen {arguments}` printed:\n{output}"
-        rest = rest.partition(piece.strip())[2] if piece.strip() else rest
+    assert_quotes(" ".join(shown), output, f"`bwgen {arguments}`")
 
 
 def lacks(code):
@@ -78,19 +99,21 @@ def lacks(code):
 )
 def test_the_examples_of_a_page_work_as_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("samples").symlink_to(ROOT / "samples")
+    for folder in ("samples", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
     source, namespace, missing = PAGES[page].read_text("utf-8"), {"__name__": "__main__"}, set()
     for fence in FENCE.finditer(source):
         language, text = fence.groups()
         if language == "bwk":
             save_and_compile(text)
+        elif language == "python" and (quoted := QUOTED.match(text)):
+            assert_quotes(text[quoted.end() :], (ROOT / quoted[1]).read_text("utf-8"), quoted[1])
         elif language == "python" and not NEEDS_GPU.search(text):
             missing.update(lacks(text))
-            if not lacks(text):  # the blank lines make a traceback give the page's own line
-                exec(
-                    compile("\n" * source.count("\n", 0, fence.start(2)) + text, PAGES[page], "exec"),
-                    namespace,
-                )
+            if not lacks(text):
+                printed = run_python(fence, PAGES[page], namespace, capsys)
+                if (shown := FENCE.match(source, fence.end() + 2)) and shown[1] == "text":
+                    assert_quotes(shown[2], printed, "what the example printed")
         elif language in ("sh", "bash", "console"):
             for line, shown in commands(language, text):
                 if (command := COMMAND.fullmatch(line)) and not NEEDS_GPU.search(line) and not lacks(line):
@@ -104,3 +127,16 @@ def test_every_link_of_a_page_leads_to_a_file(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", PAGES[page].read_text("utf-8")))
     links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+
+
+def test_the_reference_of_the_tile_layer_has_every_public_name():
+    code = re.findall(r"`([^`\n]+)`", FENCE.sub("", PAGES["docs/tile.md"].read_text("utf-8")))
+    named = {word for span in code for word in re.findall(r"(?:(?<![\w.])|(?<=\btile\.))\w+", span)}
+    assert sorted(set(bwgen.tile.__all__) - named) == []
+
+
+def test_the_reference_of_the_tile_layer_has_every_code_of_an_error():
+    sources = [path.read_text("utf-8") for name in ("tile", "ir") for path in ROOT.glob(f"bwgen/{name}/*.py")]
+    codes = set(re.findall(r'(?:misuse\(\s*|code=)"([a-z-]+)"', "".join(sources)))
+    page = PAGES["docs/tile.md"].read_text("utf-8")
+    assert codes and sorted(code for code in codes if f"`{code}`" not in page) == []

@@ -4,7 +4,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import grimp
 
-PACKAGE = "bwgen.sim"
+PACKAGE = "bwgen"
 
 
 def circle_in(graph, package):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Settings = None) -> None:
     """Check it and time it on the GPU, beside cuBLAS."""
-    from bwgen.plan.summary import schedule_lines
+    from bwgen.kernels.gemm.summary import schedule_lines
 
     with on_card(spec, arch, dim, settings) as subject:
         kernel = subject.build(read_schedule(settings))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import bwgen
-from bwgen.cli.options import Arch, Dims, Settings, SpecName, read_dims, read_schedule, read_spec, write
+from bwgen.cli.options import Arch, Dims, KernelName, Settings, read_dims, read_kernel, read_schedule, write
 
 
 class Form(StrEnum):
@@ -19,7 +19,7 @@ class Form(StrEnum):
 
 
 def command(
-    spec: SpecName,
+    spec: KernelName,
     emit: Annotated[Form, typer.Option(help="cuda is one .cu file with a C launch function.")] = Form.PTX,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here.")] = None,
     arch: Arch = "sm_100a",
@@ -27,7 +27,7 @@ def command(
     settings: Settings = None,
 ) -> None:
     """Print a spec's PTX."""
-    loaded = read_spec(spec)
+    loaded = read_kernel(spec)
     compiled = bwgen.compile(loaded, arch or "", read_schedule(settings), read_dims(dim))
     content: str | bytes = getattr(compiled, emit.value)
     if output and str(output) != "-":

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from bwgen.cli.options import Arch, Dims, Settings, SpecName, read_dims, read_schedule, read_spec, write
+from bwgen.cli.options import Arch, Dims, KernelName, Settings, read_dims, read_kernel, read_schedule, write
 
 
 def command(
-    spec: SpecName,
+    spec: KernelName,
     html: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write a page with diagrams and a simulated run instead."),
@@ -22,7 +22,7 @@ def command(
     """Show a kernel's roles, pipelines, budgets and descriptors."""
     from bwgen.explain import explain
 
-    loaded = read_spec(spec)
+    loaded = read_kernel(spec)
     explanation = explain(loaded, arch or "", read_schedule(settings), read_dims(dim))
     if html:
         from bwgen.explain.page import page

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +21,13 @@ WRONG, BAD_INPUT = 1, 2
 SpecName = Annotated[
     str, typer.Argument(metavar="SPEC", help="A .bwk file, or the name of a sample, such as gemm.")
 ]
+KernelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="SPEC",
+        help="A .bwk file, a sample such as gemm, or a tile kernel as FILE.py or FILE.py:NAME.",
+    ),
+]
 Arch = Annotated[str | None, typer.Option("--arch", metavar="ARCH", help="sm_100a, sm_103a or sm_90a.")]
 Dims = Annotated[
     list[str] | None,
@@ -36,6 +44,11 @@ def read_spec(name: str) -> Spec:
     from bwgen.lang import load
 
     path = Path(name)
+    if _python_file(name):
+        fix = "give a .bwk file; `compile`, `run` and `explain` take kernels that are written in Python"
+        raise SpecError(
+            f"`{name}` is no spec, and this command searches or prints schedules", code="no-schedule", fix=fix
+        )
     if not (os.path.exists(name) and not os.path.isdir(name)):
         if name in samples():
             return load(samples()[name])
@@ -43,6 +56,19 @@ def read_spec(name: str) -> Spec:
             fix = suggest(path.stem, samples())
             raise SpecError(f"there is no file or sample `{name}`", code="unreadable", fix=fix)
     return load(path)
+
+
+def read_kernel(name: str) -> Spec:
+    """A spec, or a kernel that a Python file defines on the tile layer."""
+    if not (found := _python_file(name)):
+        return read_spec(name)
+    from bwgen.handwritten import load_python
+
+    return load_python(found[1], found[2] or "")
+
+
+def _python_file(name: str) -> re.Match[str] | None:
+    return re.fullmatch(r"(.*\.py)(?::(\w+))?", name, re.DOTALL)
 
 
 def read_dims(dims: list[str] | None) -> dict[str, int]:
@@ -68,7 +94,8 @@ def write(path: Path, content: str | bytes, spec: Spec | None = None) -> None:
     from bwgen.runtime.files import write_whole
 
     try:
-        if spec and path.is_file() and os.path.isfile(spec.source.name) and path.samefile(spec.source.name):
+        sources = [name for name in (spec.files if spec else ()) if os.path.isfile(name)]
+        if path.is_file() and any(map(path.samefile, sources)):
             raise Error(f"`{path}` is the spec itself", code="unwritable", fix="choose another file")
         write_whole(path, content.encode() if isinstance(content, str) else content)
     except OSError as error:

@@ -20,7 +20,7 @@ def command(
     from rich.progress import Progress
 
     from bwgen import tuned
-    from bwgen.plan.summary import schedule_lines
+    from bwgen.kernels.gemm.summary import schedule_lines
 
     with on_card(spec, arch, dim, settings) as subject:
         from bwgen.measure.tuning import Tuner

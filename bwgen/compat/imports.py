@@ -23,6 +23,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "plan": (),
     "plan.call": ("signature",),
     "plan.launch": ("ir.launch",),
+    "plan.method": ("kernels.gemm.mma_config",),
+    **_each("plan", "kernels.gemm", "choose cost heuristics schedule summary"),
     "runtime.kernel": ("jit",),
     "runtime.tuned": ("tuned",),
     **_each("runtime", "runtime.arrays", "arguments dlpack libraries sizes storage views"),
@@ -36,7 +38,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     **_each("spec", "reference", "bounds examples judge numbers reference"),
 }
 _PACKAGES = ("plan", "spec")
-_RENAMED = {"plan.call": {"Layout": "MemoryLayout"}}
+_RENAMED = {"plan.call": {"Layout": "MemoryLayout"}, "plan.method": {"choose_method": "choose_mma"}}
 
 # The first release pickled a kernel with all that it had compiled, which is now thrown away. Such a pickle
 # names `_FIRST_PICKLED` before any of these, and from then on a class that they lack is a Relic.

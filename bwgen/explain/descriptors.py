@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from bwgen.compiler import Compiled
-from bwgen.explain.document import Section, Table
+from collections import defaultdict
+
+from bwgen.explain.document import Section, Table, code, joined
 from bwgen.ir.launch import TensorMap
+from bwgen.ir.module import Module
 from bwgen.ir.ops import Descriptor
 from bwgen.ir.prune import walk
 from bwgen.isa.bits import Entry
-from bwgen.kernel.program import build_program
-from bwgen.plan.schedule import written
 from bwgen.runtime.formulas import ELEMENT_BITS
 
 _MEANINGS = {
@@ -18,25 +18,30 @@ _MEANINGS = {
     "stride": "bytes",
     "base_offset": "(for a tile that starts within the swizzle)",
     "selector": "(of sparse metadata)",
-    "d_type": "(of the sums)",
+    "d_type": "(of the accumulator)",
     "a_scale_id": "(the byte of its first scale)",
     "b_scale_id": "(the byte of its first scale)",
 }
 
 
-def descriptors(compiled: Compiled) -> Section:
-    ops = [op for op in walk(build_program(compiled.plan).body) if isinstance(op, Descriptor)]
-    blocks: list[str | Table] = ["Operands with the same layout share one descriptor, named after the first."]
-    for op in {(op.title, op.entries): op for op in ops}.values():
-        word = sum(entry.code << entry.low for entry in op.entries)
-        rows = [(_bits(e), f"`{e.name}`", e.code, _value(e)) for e in op.entries]
-        title = f"{op.title[0].upper()}{op.title[1:]}: `0x{word:0{op.bits // 4}X}`"
+def descriptors(module: Module) -> Section | None:
+    alike: dict[tuple[str, int, tuple[Entry, ...]], set[str]] = defaultdict(set)
+    for op in walk(module.body):
+        if isinstance(op, Descriptor):
+            kind, _, owner = op.title.partition(" of ")
+            alike[kind, op.bits, op.entries].add(owner)
+    blocks: list[str | Table] = ["Operands with the same layout share one descriptor."] if alike else []
+    for (kind, bits, entries), owners in alike.items():
+        word = sum(entry.code << entry.low for entry in entries)
+        rows = [(_bits(e), f"`{e.name}`", e.code, _value(e)) for e in entries]
+        names = f" of {joined(map(code, sorted(owners)))}" if any(owners) else ""
+        title = f"{kind[0].upper()}{kind[1:]}{names}: `0x{word:0{bits // 4}X}`"
         blocks.append(Table(("Bits", "Field", "Code", "Value"), rows, title))
-    maps = [_map(p.name, p.value) for p in compiled.launch.parameters if isinstance(p.value, TensorMap)]
+    maps = [_map(p.name, p.value) for p in module.launch.parameters if isinstance(p.value, TensorMap)]
     if maps:
         headers = ("Parameter", "Use", "Data type", "Box", "Swizzle", "L2 promotion")
         blocks.append(Table(headers, maps, "Tensor maps, innermost axis first"))
-    return Section("Descriptors", blocks)
+    return Section("Descriptors", blocks) if blocks else None
 
 
 def _bits(entry: Entry) -> str:
@@ -53,7 +58,7 @@ def _map(name: str, tensor_map: TensorMap) -> tuple[str, ...]:
         f"`{name}`",
         "store" if tensor_map.written else "load",
         f"{tensor_map.data_type} ({ELEMENT_BITS[tensor_map.data_type]} bits)",
-        written(tuple(n if isinstance(n, int) else "lines up to or past the edge" for n in tensor_map.box)),
+        " x ".join(str(n) if isinstance(n, int) else "lines up to or past the edge" for n in tensor_map.box),
         str(tensor_map.swizzle),
         f"{32 << promotion} bytes" if promotion else "none",
     )

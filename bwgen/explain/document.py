@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ class Map:
 class Section:
     title: str
     blocks: Sequence[str | Table | Map]
+    formerly: str = ""  # its title in an earlier release, which still finds it
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Explanation:
         return f"{gpu}, planned for {sizes(self.dims)}" if self.dims else gpu
 
     def __getitem__(self, title: str) -> Section:
-        return {section.title: section for section in self.sections}[title]
+        return {key: s for s in self.sections for key in (s.title, s.formerly) if key}[title]
 
 
 def sizes(dims: Mapping[str, int]) -> str:
@@ -82,7 +84,17 @@ def joined(words: Iterable[object]) -> str:
     return ", ".join(dict.fromkeys(map(str, words)))
 
 
+def printable(text: str) -> str:
+    """A user's words, with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def code(name: str) -> str:
+    """A user's name, which no backquote in it can end."""
+    return "`" + printable(name).replace("`", "'") + "`"
+
+
 def spans(cell: str | int) -> list[tuple[str, bool]]:
     """The pieces of a text, and whether each is code."""
     text = f"{cell:,}" if isinstance(cell, int) else cell
-    return [(piece, index % 2 == 1) for index, piece in enumerate(text.split("`"))]
+    return [(piece, index % 2 == 1) for index, piece in enumerate(re.split("`([^`]*)`", text))]

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from statistics import fmean
 
-from bwgen.explain.document import counted, joined
-from bwgen.explain.pipelines import expected_bytes
-from bwgen.explain.structure import in_flow, warps_of
-from bwgen.fuse.problem import Axis
-from bwgen.plan.memory import Box
-from bwgen.plan.pipelines import Pipeline
-from bwgen.plan.plan import Plan
-from bwgen.plan.roles import PURPOSES, WARPGROUP, Step
+from bwgen.explain.document import counted, joined, printable
+from bwgen.explain.pipelines import expected_bytes, rings_of
+from bwgen.explain.structure import in_flow, scheduler_of
+from bwgen.explain.traffic import traffic
+from bwgen.tile import Built, Role
+from bwgen.tile.dispatch import WorkQueue
+from bwgen.tile.rings import Ring
 
 _WIDTH, _PITCH, _GAP, _LINE = 156, 180, 72, 17  # pixels
 _LEAST_WIDTH = 900
-_LONGEST = 21  # characters in a line of a node
+_LONGEST_NAME, _LONGEST_LINE = 16, 21  # characters
 
 
 @dataclass(eq=False)
@@ -29,6 +29,10 @@ class Node:
     y: float = 0  # of its top
     height: float = 0
     width: float = _WIDTH
+
+    @property
+    def label(self) -> str:
+        return _cut(self.name, _LONGEST_NAME)
 
 
 @dataclass(eq=False)
@@ -48,54 +52,70 @@ class Graph:
     height: float
 
 
-def graph(plan: Plan) -> Graph:
-    roles = {
-        role.step: Node(
-            "role",
-            role.step,
-            [f"warp{'s' * (role.warps > 1)} {warps_of(role)}", f"≤ {role.registers} registers"],
-            PURPOSES[role.step],
-        )
-        for role in in_flow(plan)
-    }
-    rings = {pipeline.name: _ring(plan, pipeline) for pipeline in plan.pipelines}
-    sources = _memory([stream.read.tensor.name for stream in plan.operands.streams])
-    sinks = _memory([tensor.name for tensor in plan.problem.tensors if tensor.role != "in"])
-    edges = [edge for pipeline in plan.pipelines for edge in _edges(pipeline, rings[pipeline.name], roles)]
-    fetchers = {Step.LOAD if isinstance(s.transport, Box) else Step.COPY for s in plan.operands.streams}
-    writers = {role.step for role in plan.roles.all if role.first_warp == WARPGROUP}
-    writers |= {Step.TALLY for reduction in plan.problem.reductions if reduction.over is Axis.K}
-    edges += [Edge(sources, node) for step, node in roles.items() if step in fetchers]
-    edges += [Edge(node, sinks) for step, node in roles.items() if step in writers]
-    above = [[rings.pop("work")]] if "work" in rings else []
-    return _laid_out([*above, list(roles.values()), [sources, *rings.values(), sinks]], edges)
+def graph(built: Built) -> Graph:
+    order = in_flow(built.program)
+    roles = {role: _role(role, built.registers[role]) for role in order}
+    rings = {ring: _ring(ring) for ring in rings_of(built.program)}
+    edges = [edge for ring, node in rings.items() for edge in _edges(ring, node, roles)]
+    sources, sinks = _memories(built, roles, edges)
+
+    def place(ring: Ring) -> float:
+        return fmean(order.index(end.role) for end in (*ring.producers, *ring.consumers))
+
+    above = [node for ring, node in rings.items() if isinstance(ring, WorkQueue)]
+    below = [rings[ring] for ring in sorted(rings, key=place) if rings[ring] not in above]
+    return _laid_out([row for row in (above, [*roles.values()], [*sources, *below, *sinks]) if row], edges)
 
 
-def _ring(plan: Plan, pipeline: Pipeline) -> Node:
-    lines = [
-        f"{name}: {counted(pipeline.counter(name)(plan.cluster), 'arrival')}" for name in pipeline.barriers
-    ]
-    ctas, shares = expected_bytes(plan, pipeline)
+def _role(role: Role, registers: int) -> Node:
+    lines = [f"warp{'s' * (role.warps > 1)} {role.warp_numbers}", f"≤ {registers} registers"]
+    return Node("role", role.name, lines, printable(role.purpose) or role.name)
+
+
+def _ring(ring: Ring) -> Node:
+    cluster = ring.program.cluster
+    lines = [f"{name}: {counted(ring.count(name, cluster), 'arrival')}" for name in ring.barriers]
+    ctas, shares = expected_bytes(ring)
     if shares:
         lines.insert(1, f"and {ctas * sum(shares.values()):,} bytes")
-    return Node("pipeline", pipeline.name, lines, counted(pipeline.depth, "slot"), pipeline.depth)
+    return Node("pipeline", ring.name, lines, counted(ring.stages, "stage"), ring.stages)
 
 
-def _memory(tensors: list[str]) -> Node:
-    names = joined(tensors)
-    return Node(
-        "memory", "global memory", [names if len(names) <= _LONGEST else names[: _LONGEST - 1] + "…"], names
+def _memories(built: Built, roles: dict[Role, Node], edges: list[Edge]) -> tuple[list[Node], list[Node]]:
+    """A node for what is read and one for what is written, unless that is nothing. Adds their edges."""
+    found, scheduler = traffic(built), scheduler_of(built.program)
+    ends = {scheduler.runs[0].name} if scheduler and scheduler.runs else set()  # which every role reads
+    reads = {node: sorted(found[role].reads - ends) for role, node in roles.items()}
+    writes = {node: sorted(found[role].writes) for role, node in roles.items()}
+    sources, sinks = _memory(reads), _memory(writes)
+    edges += [Edge(sources[0], node) for node, tensors in reads.items() if tensors]
+    edges += [Edge(node, sinks[0]) for node, tensors in writes.items() if tensors]
+    return sources, sinks
+
+
+def _memory(tensors: dict[Node, list[str]]) -> list[Node]:
+    names = joined(name for each in tensors.values() for name in each)
+    return [Node("memory", "global memory", [_cut(names, _LONGEST_LINE)], names)] if names else []
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def _edges(ring: Ring, node: Node, roles: dict[Role, Node]) -> list[Edge]:
+    notifiers = [ring.notifier] if ring.notifier else []
+    fillers, readers, releasers = (
+        dict.fromkeys(roles[end.role] for end in ends)
+        for ends in (
+            [*ring.producers, *notifiers],
+            [*ring.consumers, *notifiers],
+            ring.barriers.get("empty", []),
+        )
     )
-
-
-def _edges(pipeline: Pipeline, ring: Node, roles: dict[Step, Node]) -> list[Edge]:
-    relays = [pipeline.relay.step] if pipeline.relay else []
-    fillers, readers = ([end.step for end in ends] for ends in (pipeline.producers, pipeline.consumers))
-    releasers = readers if "empty" in pipeline.barriers else []
     return [
-        *(Edge(roles[step], ring, pipeline.name) for step in dict.fromkeys(fillers + relays)),
-        *(Edge(ring, roles[step], pipeline.name) for step in readers + relays),
-        *(Edge(roles[step], ring, pipeline.name, release=True) for step in releasers),
+        *(Edge(role, node, ring.name) for role in fillers),
+        *(Edge(node, role, ring.name) for role in readers),
+        *(Edge(role, node, ring.name, release=True) for role in releasers),
     ]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from bwgen.compiler import Compiled
 from bwgen.explain.structure import in_flow
@@ -53,7 +53,12 @@ class Step:
 
     @property
     def pipeline(self) -> str:
-        return self.barrier.partition(".")[0] if "." in self.barrier else ""
+        return self.barrier.rpartition(".")[0]
+
+    @property
+    def fills(self) -> str:
+        """The region that it loads into, if it is a TMA load."""
+        return self.event.name.partition("+")[0] if self.text == "TMA" else ""
 
 
 @dataclass(frozen=True)
@@ -64,14 +69,13 @@ class Lane:
 
 
 def timeline(compiled: Compiled, report: Report) -> list[Lane]:
-    """A lane for the first warp of each role, or of each team, in the cluster's first CTA."""
-    plan, lines = compiled.plan, compiled.ptx.split("\n")
-    cta = min(index for index, _ in report.events if index % plan.cluster.x == 0)
-    finishing = plan.geometry.fragment.warps
+    """A lane for the first warp of each role, or of each warpgroup in ping-pong, in the first CTA."""
+    program, lines = compiled.built.program, compiled.ptx.split("\n")
+    cta = min(index for index, _ in report.events if index % program.cluster.x == 0)
     lanes = [
-        Lane(role.step, warp, _steps(report.events[cta, warp], lines))
-        for role in in_flow(plan)
-        for warp in range(role.first_warp, role.first_warp + role.warps, finishing)
+        Lane(role.name, warp, _steps(report.events[cta, warp], lines))
+        for role in in_flow(program)
+        for warp in range(role.first_warp, role.first_warp + role.warps, role.width)
     ]
     _place(lanes)
     return lanes
@@ -79,19 +83,27 @@ def timeline(compiled: Compiled, report: Report) -> list[Lane]:
 
 def _steps(events: Sequence[Event], lines: Sequence[str]) -> list[Step]:
     steps: list[Step] = []
-    for _, alike in groupby(_each_step(events, lines), lambda step: (step.kind, step.text)):
+    for _, alike in groupby(_each_step(events, lines), lambda step: (step.kind, step.text, step.fills)):
         first, *others = alike
         # One instruction that signals several CTAs is one step.
         first.count += len(others) if first.kind == "work" else 0
         last = steps[-1] if steps else None
-        if last and "expect_tx" in last.instruction and first.event.kind == "copy":
-            # The bytes complete the phase, and not the arrival that announces them.
+        # A copy and the arrival that expects its bytes are one signal. The scheduler's expects first.
+        latest = takewhile(lambda step: step.fills, reversed(steps)) if _expects(first) else ()
+        if copies := next((s for s in latest if s.kind == "work" and s.fills == first.pipeline), None):
+            copies.kind, copies.barrier = "signal", first.barrier
+            continue
+        if last and _expects(last) and first.event.kind == "copy" and not first.fills:
             first.kind, first.barrier = "signal", steps.pop().barrier
         elif last and first.kind == "wait" and not first.pipeline and last.text == f"arrive {first.barrier}":
             # An arrival on a barrier of threads, and the wait for the others.
             first.kind, first.text = "sync", f"sync {steps.pop().barrier}"
         steps.append(first)
     return steps
+
+
+def _expects(step: Step) -> bool:
+    return "expect_tx" in step.instruction
 
 
 def _each_step(events: Sequence[Event], lines: Sequence[str]) -> Iterator[Step]:

@@ -1,24 +1,28 @@
-"""A simulated run of a compiled kernel, at sizes just large enough to show its rings going round."""
+"""A simulated run of a compiled kernel, at sizes just large enough to show its pipelines going round."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
 from bwgen.compiler import Compiled
 from bwgen.errors import ArgumentError
-from bwgen.fuse.problem import Axis
-from bwgen.plan.plan import Plan
-from bwgen.plan.shared import round_up
+from bwgen.explain.structure import parts_of, scheduler_of
+from bwgen.ir.launch import Binary, Dim, Term
 from bwgen.reference.examples import example_inputs
 from bwgen.runtime.arrays.arguments import complete, inspect
+from bwgen.runtime.formulas import Evaluator
 from bwgen.runtime.simulated import simulation
 from bwgen.signature import Call
 from bwgen.sim import Report
+from bwgen.tile import Pipeline, Program
+from bwgen.tile.regions import round_up
 
 _UNITS = 2  # of work, so that one's epilogue meets the next one's MMAs
 _SEEDS = 8
+_LONGEST = 512  # of a dim, where no scheduler says what it is for
 _MOST_ELEMENTS, _MOST_PRODUCTS = 2**25, 2**32  # a few seconds
 
 
@@ -34,17 +38,19 @@ def trial(compiled: Compiled, planned: Mapping[str, int], seed: int = 0) -> Tria
 
     None if the sizes that the spec fixes are too large, or empty.
     """
-    spec, plan = compiled.spec, compiled.plan
-    for dims in _sizes(plan, planned):
-        call = Call(dims, plan.cluster.size)
+    spec, program = compiled.spec, compiled.built.program
+    scheduler = scheduler_of(program)
+    lengths = (*scheduler.shape, *scheduler.batches) if scheduler else ()
+    for dims in _sizes(program, planned):
+        call = Call(dims, program.cluster.size)
         elements = sum(prod(map(call.size, tensor.shape)) for tensor in spec.tensors)
-        if elements > _MOST_ELEMENTS or prod(map(call.size, plan.problem.sizes.values())) > _MOST_PRODUCTS:
+        if elements > _MOST_ELEMENTS or prod(map(Evaluator(dims, {}, 1), lengths)) > _MOST_PRODUCTS:
             return None
         arguments = inspect(spec, dims, example_inputs(spec, dims, seed))
         complete(spec, arguments)
         try:
             launch = simulation(compiled, call, arguments, arguments.views)
-        except ArgumentError:  # the plan relies on an alignment that these sizes lack
+        except ArgumentError:  # the kernel relies on an alignment that these sizes lack
             continue
         if launch is None:
             break
@@ -57,23 +63,38 @@ def trial(compiled: Compiled, planned: Mapping[str, int], seed: int = 0) -> Tria
     return None
 
 
-def _sizes(plan: Plan, planned: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """The smallest that tell, then rounder ones, nearer to those that the plan was made for."""
-    geometry, cluster = plan.geometry, plan.cluster
-    steps = plan.pipeline("operands").depth // _UNITS + 1
-    lengths = {
-        Axis.M: geometry.m * cluster.pairs * _UNITS,
-        Axis.N: geometry.n * cluster.y,
-        Axis.K: geometry.k * steps,
-    }
-    wanted: dict[str, int] = {}
-    for axis, size in plan.problem.sizes.items():
-        if size.dim:
-            needed = -(-lengths.get(axis, 1) * size.over // size.times)
-            wanted[size.dim] = max(needed, wanted.get(size.dim, 0))
-    wanted = {name: wanted.get(name, _UNITS) for name in planned}
+def _sizes(program: Program, planned: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """The smallest that tell, then rounder ones, nearer to those that the kernel was made for."""
+    wanted = {name: min(size, _LONGEST) or 1 for name, size in planned.items()}
+    if scheduler := scheduler_of(program):
+        (m, n, k), (down, across) = scheduler.tile, program.cluster.tiles
+        stages = max((pipeline.stages for pipeline in parts_of(program, Pipeline)), default=1)
+        lengths = (m * down * _UNITS, n * across, k * (stages // _UNITS + 1))
+        needed: dict[str, int] = {}
+        for term, length in (
+            *zip(scheduler.shape, lengths, strict=True),
+            *((b, 1) for b in scheduler.batches),
+        ):
+            for name in _dims(term):
+                needed[name] = max(_least_size(term, length), needed.get(name, 0))
+        wanted = {name: needed.get(name, _UNITS) for name in planned}
     yield wanted
     for multiple in (16, 128, 4096):
         yield {
             name: min(round_up(size, multiple), planned[name] or multiple) for name, size in wanted.items()
         }
+
+
+def _dims(term: Term) -> set[str]:
+    if isinstance(term, Binary):
+        return _dims(term.left) | _dims(term.right)
+    return {term.name} if isinstance(term, Dim) else set()
+
+
+def _least_size(term: Term, length: int) -> int:
+    """Of every dim in the term, at which it reaches that length."""
+
+    def length_at(size: int) -> int:
+        return Evaluator(dict.fromkeys(_dims(term), size), {}, 1)(term)
+
+    return bisect_left(range(_MOST_ELEMENTS), length, lo=1, key=length_at)

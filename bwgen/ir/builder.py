@@ -1,82 +1,86 @@
-"""Makes operations. `with` is control flow on the GPU; `for` and `if` run in the compiler.
+"""Arithmetic and memory accesses as operations.
 
-Constants fold, and asking twice for one value gives one register, so each step of a kernel works out what it
+Constants fold, and asking twice for one value gives one register, so each part of a kernel works out what it
 needs without knowing what the others have.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+import operator
 from functools import reduce
 from typing import Any, Literal, TypeVar
 
+from bwgen.errors import ProgramError
 from bwgen.ir import ops
-from bwgen.ir.values import Condition, Int, Reg, Type, Value, at
+from bwgen.ir.emitter import Emitter
+from bwgen.ir.launch import Formula
+from bwgen.ir.values import Condition, Int, Reg, Type, Value, at, is_number
+from bwgen.ir.verifier import described, require
 from bwgen.isa.bits import BitLayout
 
 T = TypeVar("T")
+_LITERALS = {bool: Type.PRED, int: Type.I32, float: Type.F32}
+_RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
+_FOR_FLOATS = {"+": "add.rn", "-": "sub.rn", "*": "mul.rn"}  # without .rn, ptxas may fuse them
+_FOR_FLOATS["/"] = "div.full"  # div.rn calls a subroutine, around which ptxas serialises every wgmma
+_INTEGRAL = ("+", "-", "*", "//", "%")
+_FAR = 1 << 30  # no constant this large is left to an address
 
 
 def type_of(*values: Value) -> Type:
     for value in values:
         if isinstance(value, Reg):
             return value.type
-    return {bool: Type.PRED, int: Type.I32, float: Type.F32}[type(values[0])]
+    require(all(type(value) in _LITERALS for value in values), f"{values[0]!r} is no number")
+    return Type.F32 if any(isinstance(value, float) for value in values) else _LITERALS[type(values[0])]
 
 
-class Builder:
-    def __init__(self) -> None:
-        self.body: list[ops.Op] = []
-        self.one_thread = False  # inside `elected`
-        self._known: dict[Hashable, Any] = {}
-        self._labels: Counter[str] = Counter()
-        self._section = ""
+def as_type(type: Type, value: Value) -> Value:
+    """A whole number in Python may stand for a float. Nothing else changes its type unasked."""
+    if isinstance(value, Reg):
+        if value.type is type:
+            return value
+    elif type is Type.F32 and isinstance(value, int | float):
+        return float(value)
+    elif isinstance(value, int) and (type is Type.PRED) == isinstance(value, bool):
+        return value
+    raise ProgramError(
+        f"{described(value)} is used with a value of type {type}",
+        code="mixed-types",
+        fix="convert one of them with `tile.cast`",
+    )
 
-    def emit(self, op: ops.Op) -> None:
-        self.body.append(op)
 
-    def comment(self, text: str) -> None:
-        self.emit(ops.Comment(text))
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for this key on every path to here, or else what it gives now."""
-        if key not in self._known:
-            self._known[key] = make()
-        result: T = self._known[key]
-        return result
-
+class Builder(Emitter):
     # Registers
 
-    def register(self, type: Type, name: str = "") -> Reg:
-        return Reg(self, type, name)
-
-    def registers(self, count: int, type: Type) -> tuple[Reg, ...]:
-        return tuple(Reg(self, type) for _ in range(count))
-
     def variable(self, name: str, initial: Value | None = None, type: Type | None = None) -> Reg:
-        variable = Reg(self, type or type_of(0 if initial is None else initial), name, mutable=True)
+        type = type or type_of(0 if initial is None else initial)
+        variable = self.register(type, name, mutable=True)
         if initial is not None:
             self.assign(variable, initial)
         return variable
 
     def assign(self, variable: Reg, value: Value) -> None:
-        self.update(variable, f"mov.{variable.type.storage}", value)
-
-    def update(self, variable: Reg, opcode: str, *operands: Value) -> None:
-        self.emit(ops.Compute(opcode, (variable,), operands))
-
-    def named(self, name: str, value: T) -> T:
-        if isinstance(value, Reg) and not value.name:
-            value.name = name
-        return value
+        require(variable.mutable, "only a variable can be set", "make it with `tile.variable`")
+        value = self.integer(value) if isinstance(value, Formula) else value
+        self.update(variable, f"mov.{variable.type.storage}", as_type(variable.type, value))
 
     def held(self, value: Value) -> Reg:
         """The value as it is now, in a register."""
         if isinstance(value, Reg) and not value.mutable:
             return value
         return self.compute(f"mov.{type_of(value).storage}", type_of(value), value)
+
+    def anchor(self, name: str, base: Reg, offset: int) -> Reg:
+        """`base + offset` under a name, which the addresses that follow from it keep."""
+        anchor = self.register(base.type, name)
+        if offset:
+            self.update(anchor, "add.s32", base, offset)
+        else:
+            self.update(anchor, "mov.b32", base)
+        return anchor
 
     def special(self, name: str) -> Reg:
         return self.named("my_" + name.replace(".", "_"), self.compute("mov.u32", Type.I32, f"%{name}"))
@@ -85,7 +89,7 @@ class Builder:
         def make() -> Reg:
             result = self.register(Type.I64 if layout.width == 64 else Type.I32, name)
             entries = tuple(layout.explain(layout.encode(**fields)))
-            self.emit(ops.Descriptor((result,), title, layout.width, entries))
+            self.emit(ops.Descriptor((result,), title, 64 if layout.width == 64 else 32, entries))
             return result
 
         return self.once((name, layout, *fields.items()), make)
@@ -94,14 +98,13 @@ class Builder:
 
     def compute(self, opcode: str, type: Type, *operands: Value | str | tuple[Value, ...]) -> Reg:
         # A float is keyed by its text, since 0.0 == -0.0.
-        key = (opcode, type, *(repr(x) if isinstance(x, float) else x for x in operands))
-        result: Reg | None = self._known.get(key)
+        key = (opcode, type, *[repr(x) if x.__class__ is float else x for x in operands])
+        result: Reg | None = self.recalled(key)
         if result is None:
-            result = Reg(self, type)
-            op = ops.Compute(opcode, (result,), operands)
+            op = ops.Compute(opcode, (result := self.register(type),), operands)
             self.emit(op)
-            if not any(register.mutable for register in op.reads):
-                self._known[key] = result
+            if True not in [register.mutable for register in op.reads]:
+                self.remember(key, result)
         return result
 
     def halves(self, value: Reg) -> tuple[Reg, ...]:
@@ -114,40 +117,84 @@ class Builder:
 
     def binary(self, name: str, left: Value, right: Value) -> Reg:
         type = type_of(left, right)
-        if type is Type.F32:
-            left, right = (x if isinstance(x, Reg) else float(x) for x in (left, right))
-            name += (
-                ".rn" if name in ("add", "sub", "mul") else ""
-            )  # or ptxas may fuse them, and change the bits
-        return self.compute(f"{name}.{type.value}", type, left, right)
+        return self.compute(f"{name}.{type.value}", type, as_type(type, left), as_type(type, right))
 
-    def add(self, left: Reg, right: Value) -> Reg:
-        if left.type is Type.F32:
-            return self.binary("add", left, right)
-        assert not isinstance(right, float)
+    def apply(self, symbol: str, left: Any, right: Any) -> Value:
+        """An operator of Python, with a register on at least one side."""
+        if left.__class__ is Reg and right.__class__ is int and left.type is Type.I32 and symbol in _INTEGRAL:
+            return self._integral(symbol, left, right)  # most of a kernel's arithmetic, which needs no checks
+        left, right = self.integer(left), self.integer(right)
+        type = type_of(left, right)
+        if symbol in _BITWISE:
+            return self._bitwise(symbol, left, right)
+        left, right = as_type(type, left), as_type(type, right)
+        if symbol in _RELATIONS:
+            relation = "neu" if symbol == "!=" and type is Type.F32 else _RELATIONS[symbol]
+            require(type is not Type.PRED, "conditions cannot be compared", "use `^`")
+            return self.compute(f"setp.{relation}.{type.value}", Type.PRED, left, right)
+        if type is Type.F32 and symbol in _FOR_FLOATS:
+            return self.compute(f"{_FOR_FLOATS[symbol]}.f32", type, left, right)
+        if type in (Type.I32, Type.I64) and symbol in _INTEGRAL:
+            return self._integral(symbol, left, right)
+        raise ProgramError(f"`{symbol}` does not take a value of type {type}", code="mixed-types")
+
+    def _integral(self, symbol: str, left: Any, right: Any) -> Int:
+        if symbol == "+":
+            return self._add(left, right)
+        if symbol == "-":
+            return self.binary("sub", left, right) if isinstance(right, Reg) else self._add(left, -right)
+        is_power = isinstance(right, int) and right > 0 and right.bit_count() == 1
+        result: Int
+        if symbol == "*" and isinstance(right, int) and left.offset and abs(left.offset * right) < _FAR:
+            result = left.base * right + left.offset * right
+        elif symbol == "*":
+            result = left << right.bit_length() - 1 if is_power else self.binary("mul.lo", left, right)
+        elif isinstance(right, int) and right <= 0:
+            raise ProgramError(f"a divisor is positive, and this is {right}", code="invalid-operation")
+        elif symbol == "//":
+            result = (
+                left >> right.bit_length() - 1 if is_power else self.compute("div.u32", Type.I32, left, right)
+            )
+        elif is_power:
+            result = left & right - 1 if right > 1 else 0
+        else:
+            result = left - left // right * right
+        return result
+
+    def _add(self, left: Reg, right: Int) -> Reg:
         if isinstance(right, Reg):
-            return self.binary("add", left.base, right.base) + (left.offset + right.offset)
+            return self._add(self.binary("add", left.base, right.base), left.offset + right.offset)
         if left.offset + right == 0:
             return left.base
-        if abs(left.offset + right) >= 1 << 30:
+        if abs(left.offset + right) >= _FAR:
             return self.binary("add", left, right)
         total = self.binary("add", left.base, left.offset + right)
         if not left.mutable:
             total.base, total.offset = left.base, left.offset + right
         return total
 
-    def multiply(self, left: Reg, right: Value) -> Reg:
-        if left.type is Type.F32:
-            return self.binary("mul", left, right)
-        if isinstance(right, int) and left.offset and abs(left.offset * right) < 1 << 30:
-            return left.base * right + left.offset * right
-        if isinstance(right, int) and right > 0 and right.bit_count() == 1:
-            return left << right.bit_length() - 1
-        return self.binary("mul.lo", left, right)
+    def _bitwise(self, symbol: str, left: Value, right: Value) -> Value:
+        type = type_of(left)
+        require(Type.F32 not in (type, type_of(right)), f"`{symbol}` takes integers, and not an f32")
+        if type is Type.PRED and symbol in "&|":
+            joined = self.all if symbol == "&" else self.any
+            if isinstance(right, bool):
+                return joined(left, right)  # type: ignore[arg-type]
+        elif (is_number(right, 0) and symbol != "&") or (right is left and symbol == "|"):
+            return left
+        return self.compute(f"{_BITWISE[symbol]}.{type.storage}", type, left, right)
+
+    def unary(self, name: str, value: Reg) -> Reg:
+        require(value.type is not Type.PRED, f"`{name}` takes a number, and not a condition")
+        return self.compute(f"{name}.{value.type.value}", value.type, value)
+
+    def inverse(self, value: Reg) -> Reg:
+        require(value.type is not Type.F32, "`~` takes a condition or an integer, and not an f32")
+        return self.compute(f"not.{value.type.storage}", value.type, value)
 
     def scaled(self, value: Int, factor: Int) -> Int:
         """The product, which is no register if either number is 0."""
-        return 0 if value == 0 or factor == 0 else value * factor
+        return 0 if is_number(value, 0) or is_number(factor, 0) else value * factor
 
     def widen(self, value: Int, factor: Int = 1) -> Int:
         """`value * factor` in 64 bits."""
@@ -157,25 +204,8 @@ class Builder:
             return self.compute("mul.wide.s32", Type.I64, value.base, factor) + value.offset * factor
         return self.compute("cvt.s64.s32", Type.I64, value) * factor
 
-    def bitwise(self, name: str, left: Reg, right: Int) -> Reg:
-        type = Type.I32 if left.type is Type.F32 else left.type
-        return self.compute(f"{name}.{type.storage}", type, left, right)
-
     def fma(self, a: Value, b: Value, c: Value) -> Reg:
-        return self.compute("fma.rn.f32", Type.F32, a, b, c)
-
-    def least(self, a: Int, b: Int) -> Int:
-        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.binary("min", a, b)
-
-    def most(self, a: Int, b: Int) -> Int:
-        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.binary("max", a, b)
-
-    def compare(self, relation: str, left: Value, right: Value) -> Reg:
-        type = type_of(left, right)
-        return self.compute(f"setp.{relation}.{type.value}", Type.PRED, left, right)
-
-    def equals(self, a: Int, b: Int) -> Condition:
-        return self.compare("eq", a, b) if isinstance(a, Reg) or isinstance(b, Reg) else a == b
+        return self.compute("fma.rn.f32", Type.F32, *(as_type(Type.F32, x) for x in (a, b, c)))
 
     def within(self, index: Int, size: Int) -> Condition:
         """Whether `0 <= index < size`."""
@@ -187,27 +217,41 @@ class Builder:
         if any(condition is False for condition in conditions):
             return False
         unknown = list(dict.fromkeys(c for c in conditions if isinstance(c, Reg)))
-        return reduce(Reg.__and__, unknown) if unknown else True
+        return reduce(operator.and_, unknown) if unknown else True
 
     def any(self, *conditions: Condition) -> Condition:
         if any(condition is True for condition in conditions):
             return True
         unknown = [condition for condition in conditions if isinstance(condition, Reg)]
-        return reduce(Reg.__or__, unknown) if unknown else False
+        return reduce(operator.or_, unknown) if unknown else False
 
     def negation(self, condition: Condition) -> Condition:
-        return self.compute("not.pred", Type.PRED, condition) if isinstance(condition, Reg) else not condition
+        return self.inverse(condition) if isinstance(condition, Reg) else not condition
 
     def select(self, condition: Condition, yes: T, no: T) -> T | Reg:
         if isinstance(condition, bool):
             return yes if condition else no
         assert isinstance(yes, Value) and isinstance(no, Value)
-        if isinstance(yes, int) and yes == no:
+        if isinstance(yes, int) and is_number(no, yes):
             return yes
         type = type_of(yes, no)
-        return self.compute(f"selp.{type.storage}", type, yes, no, condition)
+        first, second = as_type(type, yes), as_type(type, no)
+        if type is Type.PRED:  # which selp does not take
+            return self.held(condition & first | ~condition & second)
+        return self.compute(f"selp.{type.storage}", type, first, second, condition)
+
+    # Warps and memory
+
+    def sync_warp(self) -> None:
+        if not self.scope.one_thread:
+            self.emit(ops.SyncWarp())
+
+    def needs_warp(self, what: str) -> None:
+        fix = "move it out of `with tile.elected()`"
+        require(not self.scope.one_thread, f"{what} takes a whole warp, and only one thread is here", fix)
 
     def shuffle(self, mode: Literal["idx", "up", "bfly"], value: Value, lane: Int) -> Reg:
+        self.needs_warp("a shuffle")
         result = self.register(type_of(value))
         self.emit(ops.Shuffle((result,), mode, value, lane))
         return result
@@ -220,11 +264,11 @@ class Builder:
         *,
         guard: Condition = True,
         type: Type = Type.I32,
-        cache: str = "",
+        cache: ops.Cache = "",
     ) -> tuple[Reg, ...]:
         """`size` bytes as 32-bit words; fewer than four are extended with zeros."""
         results = self.registers(max(size // 4, 1), type)
-        self.emit(ops.Load(results, space, at(address), min(size * 8, 32), self._guard(guard), cache))
+        self.emit(ops.Load(results, space, at(address), _bits(size), self.guard(guard), cache))
         return results
 
     def store(
@@ -234,95 +278,14 @@ class Builder:
         *words: Value,
         size: int = 4,
         guard: Condition = True,
-        cache: str = "",
+        cache: ops.Cache = "",
     ) -> None:
         """Words, or the low `size` bytes of one."""
-        self.emit(ops.Store(space, at(address), words, min(size * 8, 32), self._guard(guard), cache))
+        self.emit(ops.Store(space, at(address), words, _bits(size), self.guard(guard), cache))
 
-    def _guard(self, condition: Condition) -> Condition:
+    def guard(self, condition: Condition) -> Condition:
         return self.held(False) if condition is False else condition
 
-    # Control flow
 
-    def _label(self, name: str) -> str:
-        label = f"{self._section}_{name}" if self._section else name
-        self._labels[label] += 1
-        return label if self._labels[label] == 1 else f"{label}_{self._labels[label]}"
-
-    @contextmanager
-    def _nested(self) -> Iterator[list[ops.Op]]:
-        outer, known = self.body, self._known
-        self.body, self._known = [], dict(known)
-        yield self.body
-        self.body, self._known = outer, known
-
-    @contextmanager
-    def section(self, name: str, title: str) -> Iterator[None]:
-        """A heading, whose name starts the labels under it."""
-        self.emit(ops.Heading(title))
-        self._section = name
-        yield
-        self._section = ""
-
-    @contextmanager
-    def block(self, name: str) -> Iterator[str]:
-        """Yields the label that `leave` takes."""
-        label = self._label(name)
-        with self._nested() as body:
-            yield label
-        self.emit(ops.Block(label, body))
-
-    @contextmanager
-    def when(self, condition: Condition, name: str) -> Iterator[None]:
-        if condition is True:
-            yield
-            return
-        with self._nested() as body:
-            yield
-        if isinstance(condition, Reg):
-            self.emit(ops.When(self._label(name), condition, body))
-
-    @contextmanager
-    def elected(self) -> Iterator[None]:
-        """One thread of the warp, and always the same one."""
-        outer, chosen = self.one_thread, self.register(Type.PRED)
-        if not outer:
-            self.emit(ops.Elect((chosen,)))
-        self.one_thread = True
-        with self.when(outer or chosen, "elected"):
-            yield
-        self.one_thread = outer
-
-    def sync_warp(self) -> None:
-        if not self.one_thread:
-            self.emit(ops.SyncWarp())
-
-    @contextmanager
-    def loop(self, name: str, until: Condition = False, unroll: bool = False) -> Iterator[str]:
-        """Repeats until the body makes `until` true, or else until it leaves by the label yielded."""
-        label = self._label(name)
-        with self._nested() as body:
-            yield label
-        self.emit(ops.Loop(label, body, until, unroll))
-
-    def leave(self, label: str, condition: Condition) -> None:
-        if condition is not False:
-            self.emit(ops.Leave(label, condition))
-
-    @contextmanager
-    def count(self, name: str, start: Int, stop: Int, step: Int = 1) -> Iterator[Int]:
-        """Like `for name in range(start, stop, step)`, for a range that is not empty."""
-        if (
-            isinstance(start, int)
-            and isinstance(stop, int)
-            and isinstance(step, int)
-            and start + step >= stop
-        ):
-            yield start
-            return
-        counter, done = self.register(Type.I32, name), self.register(Type.PRED)
-        self.assign(counter, start)
-        with self.loop(name, until=done):
-            yield counter
-            self.update(counter, "add.s32", counter, step)
-            self.update(done, "setp.ge.s32", counter, stop)
+def _bits(size: int) -> Any:
+    return min(size * 8, 32)

@@ -16,32 +16,37 @@ from bwgen.signature import Size
 class Formula:
     """A 64-bit integer that the host works out at each call."""
 
+    def plain(self) -> Formula:
+        """Without anything that it is dressed in."""
+        return self
+
     def __add__(self, other: Term) -> Term:
-        return self if other == 0 else Binary("+", self, other)
+        return _binary("+", self, other)
 
     def __sub__(self, other: Term) -> Term:
-        return self if other == 0 else Binary("-", self, other)
+        return _binary("-", self, other)
 
     def __mul__(self, other: Term) -> Term:
-        return 0 if other == 0 else self if other == 1 else Binary("*", self, other)
+        return _binary("*", self, other)
 
     def __floordiv__(self, other: Term) -> Term:
-        return self if other == 1 else Binary("/", self, other)
+        return _binary("/", self, other)
 
     def __mod__(self, other: Term) -> Term:
-        return 0 if other == 1 else Binary("%", self, other)
+        return _binary("%", self, other)
 
     def __rsub__(self, other: int) -> Term:
-        return Binary("-", other, self)
+        return _binary("-", other, self)
 
     def __rfloordiv__(self, other: int) -> Term:
-        return Binary("/", other, self)
+        return _binary("/", other, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
 
 Term = Formula | int
+Operator = Literal["+", "-", "*", "/", "%", "min", "max"]  # `/` and `%` never see a negative number
 
 
 @dataclass(frozen=True)
@@ -82,23 +87,40 @@ class Workspace(Formula):
 
 @dataclass(frozen=True)
 class Binary(Formula):
-    operator: Literal["+", "-", "*", "/", "%", "min", "max"]  # `/` and `%` never see a negative number
+    operator: Operator
     left: Term
     right: Term
 
 
+def plain(term: Term) -> Term:
+    return term.plain() if isinstance(term, Formula) else term
+
+
+_NEUTRAL, _ZEROING = {"+": 0, "-": 0, "*": 1, "/": 1}, {"*": 0, "%": 1}
+
+
+def _binary(operator: Operator, left: Term, right: Term) -> Term:
+    if isinstance(right, Formula):
+        return Binary(operator, plain(left), right.plain())
+    if not isinstance(right, int):  # such as a register, which takes a formula as a parameter
+        return NotImplemented
+    if right == _NEUTRAL.get(operator):
+        return left
+    return 0 if right == _ZEROING.get(operator) else Binary(operator, plain(left), right)
+
+
 def least(a: Term, b: Term) -> Term:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Binary("min", a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else _binary("min", a, b)
 
 
 def most(a: Term, b: Term) -> Term:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Binary("max", a, b)
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else _binary("max", a, b)
 
 
 def product(terms: Iterable[Term]) -> Term:
     result: Term = 1
     for term in terms:
-        result = result * term
+        result = result * plain(term)
     return result
 
 

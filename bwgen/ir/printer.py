@@ -8,20 +8,29 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
+from string import digits
+from types import SimpleNamespace
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from bwgen.ir.ops import Op
+from bwgen.ir.emitter import identifier
+from bwgen.ir.ops import Compute, Op
 from bwgen.ir.prune import walk
 from bwgen.ir.values import Address, Reg
 
-# Not %r, %rd and %p, which the CUDA shell declares.
+_TAKEN = re.compile(
+    r"(r[dsq]?|fd?|p|SPL?|pm|envreg|n?(t|lane|warp|cta|sm|grid|cluster)id)\d*"
+    r"|(clock|lanemask_|globaltimer|cluster_n?cta|is_explicit_|reserved_smem|current_graph)\w*|\w+_smem_size"
+)
 _TEMPORARIES = {"pred": "c", "b16": "h", "b32": "t", "b64": "d", "b128": "q"}
 _INDENT = "  "
+_UNLISTED = ("results", "body", "reads")
 
 
 def spell(operand: object) -> str:
     match operand:
+        case Reg():
+            return f"%{operand.name}"
         case str():
             return operand
         case Address(base, offset):
@@ -57,19 +66,36 @@ def _macro(family: str, kind: str) -> Callable[..., str]:
     return macro
 
 
+@cache
+def _form(opcode: str, results: int, operands: int) -> str:
+    """Arithmetic is most of a kernel, so its macro runs once for each opcode, on placeholders."""
+    op = SimpleNamespace(opcode=opcode, results=("%s",) * results, operands=("%s",) * operands)
+    return _macro(Compute.family, Compute.__name__)(op).rstrip()
+
+
+@cache
+def _stem(name: str) -> str:
+    """A name that PTX allows, and that neither it nor the CUDA shell has a register of."""
+    stem = identifier(name)
+    return f"my_{stem}" if stem and (not stem[0].isalpha() or _TAKEN.fullmatch(stem)) else stem
+
+
 def name_registers(inputs: Iterable[Reg], body: list[Op]) -> list[str]:
     """Gives every register a name of its own, and returns their declarations."""
     registers = dict.fromkeys(inputs)
     for op in walk(body):
-        registers.update(dict.fromkeys((*op.writes, *op.reads)))
+        for register in (*op.writes, *op.reads):
+            registers[register] = None
     families: dict[tuple[str, str], list[Reg]] = defaultdict(list)
     for register in registers:
         storage = register.type.storage
-        families[register.name or _TEMPORARIES[storage], storage].append(register)
+        families[_stem(register.name) or _TEMPORARIES[storage], storage].append(register)
     declared: dict[str, list[str]] = defaultdict(list)
     uses = Counter(name for name, _ in families)
     for (name, storage), members in families.items():
         stem = name if uses[name] == 1 else f"{name}_{storage}"
+        if stem[-1].isdigit() and stem.rstrip(digits) in uses:  # as a member of that family would be
+            stem += "_"
         if len(members) == 1 and members[0].name:
             members[0].name = stem
             declared[storage].append(f"%{stem}")
@@ -85,21 +111,25 @@ def name_registers(inputs: Iterable[Reg], body: list[Op]) -> list[str]:
     ]
 
 
-def ptx_lines(body: list[Op], indent: str = _INDENT) -> Iterator[str]:
+def ptx_lines(body: list[Op], indent: str = _INDENT) -> list[str]:
     """A macro with a body marks its place with a line that holds `...`."""
+    lines = []
     for op in body:
+        if type(op) is Compute:
+            form = _form(op.opcode, len(op.results), len(op.operands))
+            lines.append(indent + form % tuple(map(spell, op.results + op.operands)))
+            continue
         for line in _macro(op.family, type(op).__name__)(op).splitlines():
-            if line.strip() == "...":
-                yield from ptx_lines(vars(op)["body"], indent + line.removesuffix("..."))
+            if op.family == "control" and line.strip() == "...":
+                lines += ptx_lines(vars(op)["body"], indent + line.removesuffix("..."))
             else:
-                yield indent + line if line else ""
+                lines.append(indent + line if line else "")
+    return lines
 
 
 def listing(body: list[Op], indent: str = "") -> Iterator[str]:
     for op in body:
-        fields = (
-            f"{name}={spell(value)}" for name, value in vars(op).items() if name not in ("results", "body")
-        )
+        fields = (f"{name}={spell(value)}" for name, value in vars(op).items() if name not in _UNLISTED)
         results = ", ".join(f"{register}: {register.type.value}" for register in op.writes)
         yield f"{indent}{results}{' = ' if results else ''}{type(op).__name__}({', '.join(fields)})"
         yield from listing(getattr(op, "body", []), indent + _INDENT)

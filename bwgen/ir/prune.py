@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bwgen.ir.ops import Op, When
+from bwgen.ir.ops import Block, Op, When
 from bwgen.ir.values import Reg
 
 
 def walk(body: list[Op]) -> Iterator[Op]:
-    for op in body:
-        yield op
-        if inner := getattr(op, "body", None):
-            yield from walk(inner)
+    pending = body[::-1]
+    while pending:
+        yield (op := pending.pop())
+        if op.family == "control":
+            pending += getattr(op, "body", ())[::-1]
 
 
 def prune(body: list[Op]) -> set[Reg]:
@@ -41,4 +42,4 @@ def _keep(body: list[Op], live: set[Op]) -> None:
     for op in body:
         if inner := getattr(op, "body", None):
             _keep(inner, live)
-    body[:] = [op for op in body if op in live and not (isinstance(op, When) and not op.body)]
+    body[:] = [op for op in body if op in live and not (isinstance(op, When | Block) and not op.body)]

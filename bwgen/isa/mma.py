@@ -14,7 +14,7 @@ MAX_N = 256
 class Kind:
     name: str
     operands: tuple[Format, ...]
-    sums: tuple[Format, ...]
+    accumulators: tuple[Format, ...]
     slot_bits: int  # what an element takes in shared memory, with its padding
     scaled: bool = False
 
@@ -22,6 +22,15 @@ class Kind:
     def k(self) -> int:
         """Of a dense instruction. A sparse one covers twice as much."""
         return K_BYTES * 8 // self.slot_bits
+
+    def sum_bits(self, accumulator: Format) -> int:
+        """The precision in which it adds."""
+        return 11 if accumulator is F16 else 14 if self.name == "f8" else 24
+
+    def multiplies(self, a: Format, b: Format, accumulator: Format | None = None) -> bool:
+        if accumulator and (accumulator not in self.accumulators or (accumulator is F16 and a is BF16)):
+            return False
+        return a in self.operands and b in self.operands and {a, b} != {F16, BF16}
 
 
 _NARROW_FLOATS = (E4M3, E5M2, E3M2, E2M3, E2M1)
@@ -46,6 +55,20 @@ BLOCK_SCALES = {
 
 # How deep along K one 2,048-byte image of sparse metadata reaches, by the kinds that have a sparse form.
 METADATA_DEPTH = {"f16": 128, "tf32": 64, "f8f6f4": 128, "i8": 128}
+
+
+def as_multiplied(format: Format) -> Format:
+    """How the tensor cores read what is stored in a format."""
+    return TF32 if format is F32 else format
+
+
+def kinds_for(a: Format, b: Format, scale: tuple[str, int] | None = None) -> list[Kind]:
+    """The kinds of any target that multiply two formats, under such block scales or none, the best first."""
+    return [
+        kind
+        for kind in KINDS
+        if kind.multiplies(a, b) and (scale in BLOCK_SCALES[kind.name] if kind.scaled else scale is None)
+    ]
 
 
 def legal_m(kind: Kind, cta_group: int, sparse: bool) -> tuple[int, ...]:

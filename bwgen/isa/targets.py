@@ -8,6 +8,8 @@ from typing import Literal
 SHARED_BYTES = 232_448  # of one CTA: an SM's 228 KiB less the 1 KiB that the system keeps
 REGISTERS = 65_536  # of one SM
 TMEM_COLUMNS = 512
+MOST_THREADS = 1024  # of one CTA
+NAMED_BARRIERS = 16
 CLUSTER_CTAS = 8  # the most that every GPU with clusters schedules
 
 
@@ -19,6 +21,11 @@ class Target:
     sms: int  # of the usual card; a launch asks the device
     unit: Literal["wgmma", "tcgen05"]
     kinds: frozenset[str]  # of MMA
+
+    @property
+    def has_tmem(self) -> bool:
+        """Whether accumulators lie in tensor memory. Otherwise they are registers."""
+        return self.unit == "tcgen05"
 
     @property
     def spellings(self) -> tuple[str, ...]:

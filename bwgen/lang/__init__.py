@@ -36,6 +36,11 @@ class Spec(Signature):
         vars(self).update(vars(Spec(state["source"], needs_equations=False)))
 
     @property
+    def files(self) -> tuple[str, ...]:
+        """That it came from, if it came from any."""
+        return (self.source.name,)
+
+    @property
     def has_equations(self) -> bool:
         """False for an interface, which only declares the dims and tensors of a kernel written elsewhere."""
         return bool(self.mathematics.equations)

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
+from bwgen.kernels.gemm.schedule import written
 from bwgen.measure.selftest import Row
-from bwgen.plan.schedule import written
 from bwgen.runtime.cuda.driver import Gpu, call
 
 _PACKAGES = ("bwgen", "nvidia-cuda-nvrtc", "cuda-bindings", "numpy", "llvmlite", "torch")

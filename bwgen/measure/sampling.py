@@ -34,7 +34,7 @@ def judge_sample(
                     values -= elements(tensor, dims, others[tensor.name]).astype(np.float32)
             suspects = np.unravel_index(_largest(values.ravel()), shape)
             at[tensor.name] = [np.union1d(*both) for both in zip(_spread(shape), suspects, strict=True)]
-    return judge(compiled.spec, dims, inputs, outputs, sum_bits=compiled.plan.sum_bits, at=at)
+    return judge(compiled.spec, dims, inputs, outputs, sum_bits=compiled.sum_bits, at=at)
 
 
 def _largest(values: Any) -> list[int]:

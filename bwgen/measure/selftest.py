@@ -15,6 +15,7 @@ from bwgen.fuse import problem_of
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import Target
 from bwgen.jit import Kernel, build
+from bwgen.kernels.gemm.mma_config import choose_mma
 from bwgen.lang import Spec, load
 from bwgen.measure.card import Card, usable_torch
 from bwgen.measure.checks import Check
@@ -22,7 +23,6 @@ from bwgen.measure.children import Failure, in_children
 from bwgen.measure.guards import guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
-from bwgen.plan.method import choose_method
 from bwgen.reference.judge import judge
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def run_checks(checks: Sequence[Check], target: Target, seconds: float, at_once:
 def run_check(target: Target, check: Check) -> Row:
     spec = load(check.spec)
     try:
-        choose_method(problem_of(spec), target)
+        choose_mma(problem_of(spec), target)
     except SpecError as error:
         return Row(check, "skipped", error.message)
     kernel = build(spec, target.name, "gpu", check.schedule, check.dims)

@@ -10,10 +10,10 @@ from itertools import product
 from bwgen.compiler import Compiler
 from bwgen.errors import DeviceError
 from bwgen.jit import Kernel
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.measure.subject import Figures, Keys, Subject, WrongResult
 from bwgen.measure.timing import Effort
-from bwgen.plan.plan import Plan
-from bwgen.plan.schedule import Schedule
 
 _QUICK = Effort(rounds=6, turn_seconds=0.003, warm_seconds=0.05)
 _BATCH = 12  # schedules that are compiled, and then timed, together

@@ -83,23 +83,23 @@ def test_a_refused_schedule_leaves_the_old_page_and_the_spec_is_never_overwritte
     assert (html.read_text(), spec.read_text()) == ("old", SAMPLES["gemm"].read_text())
 
 
-def test_the_run_shows_each_role_going_round_its_rings():
-    load, multiply, epilogue = lanes_of("gemm", "sm_100a", SMALL)
+def test_the_run_shows_each_role_going_round_its_pipelines():
+    load, mma, epilogue = lanes_of("gemm", "sm_100a", SMALL)
     fill = ["wait operands.empty[{}]", "2 × TMA → operands.full[{}]"]
     use = ["wait operands.full[{}]", "4 × tcgen05.mma", "commit operands.empty[{}]"]
     assert captions(load)[:8] == [text.format(slot) for slot in (0, 1, 0, 1) for text in fill]
-    assert captions(multiply)[:8] == [
-        "wait sums.empty[0]",
+    assert captions(mma)[:8] == [
+        "wait accumulators.empty[0]",
         *(text.format(slot) for slot in (0, 1) for text in use),
-        "commit sums.full[0]",
+        "commit accumulators.full[0]",
     ]
     assert [text for text in captions(epilogue) if "wait" in text] == [
-        "wait sums.full[0]",
-        "wait sums.full[1]",
+        "wait accumulators.full[0]",
+        "wait accumulators.full[1]",
     ]
 
     first_fill, _, refill, *_ = (step for step in load.steps if step.kind == "wait")
-    first_release = next(step for step in multiply.steps if step.kind == "signal")
+    first_release = next(step for step in mma.steps if step.kind == "signal")
     assert (first_fill.causes, refill.causes) == ([], [first_release])
 
 
@@ -107,8 +107,8 @@ def test_the_run_is_of_the_plan_for_large_sizes_and_small_itself():
     explanation = explain(SAMPLES["gemm"], "sm_100a", {"stages": 2}, dict.fromkeys("MNK", 1 << 20))
     run, geometry = trial(explanation.compiled, explanation.dims), explanation.compiled.plan.geometry
     assert max(run.dims.values()) <= 2048
-    (multiply,) = (lane for lane in timeline(explanation.compiled, run.report) if lane.role == "multiply")
-    stages = sum(text.startswith("wait operands.full") for text in captions(multiply))
+    (mma,) = (lane for lane in timeline(explanation.compiled, run.report) if lane.role == "mma")
+    stages = sum(text.startswith("wait operands.full") for text in captions(mma))
     assert stages == 2 * run.dims["K"] // geometry.k
 
 
@@ -129,12 +129,30 @@ def test_a_step_lies_below_all_that_it_follows_and_every_full_slot_has_a_cause(s
 
 
 def test_the_graph_follows_the_data_and_its_nodes_lie_apart():
-    drawn = graph(bwgen.compile(SAMPLES["fast_f32"], "sm_100a", {"scheduler": "static"}).plan)
-    flow = ["load", "operands", "transform", "pieces", "multiply", "sums", "epilogue"]
+    drawn = graph(bwgen.compile(SAMPLES["fast_f32"], "sm_100a", {"scheduler": "static"}).built)
+    flow = ["load", "operands", "convert", "converted", "mma", "accumulators", "epilogue"]
     flow = ["global memory", *flow, "global memory"]
     solid = {(edge.source.name, edge.target.name) for edge in drawn.edges if not edge.release}
     assert solid == set(pairwise(flow))
     assert all(a.y != b.y or abs(a.x - b.x) > a.width for a, b in combinations(drawn.nodes, 2))
+
+
+def test_the_ends_of_runs_which_every_role_reads_add_no_edges():
+    drawn = graph(bwgen.compile(SAMPLES["moe"], "sm_100a", {"scheduler": "dynamic"}).built)
+    readers = {edge.target.name for edge in drawn.edges if edge.source.kind == "memory"}
+    assert {"load", "copy"} <= readers
+    assert not readers & {"mma", "scheduler", "notify"}
+
+
+def test_each_warpgroup_in_ping_pong_has_a_lane():
+    lanes = lanes_of("gemm", "sm_90a", SMALL | {"accumulators": 2})
+    assert [(lane.role, lane.warp) for lane in lanes] == [("load", 0), ("math", 4), ("math", 8)]
+
+
+def test_the_schedulers_request_is_one_signal_though_it_expects_its_bytes_first():
+    scheduler, *_ = lanes_of("gemm", "sm_100a", SMALL | {"scheduler": "dynamic"})
+    assert "try_cancel → work.full[0]" in captions(scheduler)
+    assert "arrive work.full[0]" not in captions(scheduler)
 
 
 def test_sizes_fixed_too_large_to_simulate_give_a_page_without_a_run():

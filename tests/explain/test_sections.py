@@ -2,6 +2,7 @@
 
 import io
 import re
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -11,9 +12,12 @@ from bwgen.cli import main
 from bwgen.explain import explain
 from bwgen.explain.document import Map, Table
 from bwgen.explain.terminal import show
+from bwgen.handwritten import load_python
 from bwgen.runtime.samples import samples
 
 SAMPLES = samples()
+EXAMPLES = Path(__file__).parents[2] / "examples" / "tile"
+TILE_KERNELS = {name: load_python(str(EXAMPLES / name)) for name in ("gemm.py", "two_products.py")}
 PAIRS = {"tile": (256, 256, 64), "cta_group": 2, "cluster": (4, 2), "scheduler": "static", "stages": 4}
 HOPPER = {"tile": (128, 256, 64), "cluster": (2, 2), "accumulators": 1, "scheduler": "static"}
 
@@ -54,21 +58,26 @@ def test_it_tells_the_keys_that_were_set_from_those_that_were_chosen(pairs):
     assert "`accumulators = 2`" in chosen
 
 
+def test_a_section_is_still_found_by_its_released_title(pairs):
+    assert pairs["Streams"] is pairs["Loads"]
+    assert column(tables(pairs["Streams"])[0], "Transport") == ["TMA multicast, in 2 slices"] * 2
+
+
 def test_a_count_comes_with_its_arithmetic(pairs, hopper):
-    operands, sums = tables(pairs["Pipelines"])
+    operands, accumulators = tables(pairs["Pipelines"])
     assert column(operands, "Count") == ["1", "3"]  # two pairs along M and two along N, less itself
     assert column(operands, "Arrivals")[1] == "3 pairs x 1 `tcgen05.commit`"
-    assert column(sums, "Arrivals")[1] == "2 CTAs x 4 warps x 1 lane"
-    assert "65,536 bytes = 2 CTAs x (16,384 of a + 16,384 of b)" in prose(pairs["Pipelines"])
+    assert column(accumulators, "Arrivals")[1] == "2 CTAs x 4 warps x 1 lane"
+    assert "65,536 bytes = 2 CTAs x (16,384 of `a` + 16,384 of `b`)" in prose(pairs["Pipelines"])
     assert column(tables(hopper["Pipelines"])[0], "Arrivals")[1] == "3 CTAs x 8 warps x 1 lane"
 
 
 def test_the_masks_of_pairs_follow_the_rows_and_columns_of_the_cluster(pairs):
     (table,) = tables(pairs["Masks"])
-    assert masks(table, "Loads A for") == [0x11, 0x22, 0x44, 0x88] * 2
-    assert masks(table, "Loads B for") == [0x05, 0x0A, 0x05, 0x0A, 0x50, 0xA0, 0x50, 0xA0]
+    assert masks(table, "Loads a for") == [0x11, 0x22, 0x44, 0x88] * 2
+    assert masks(table, "Loads b for") == [0x05, 0x0A, 0x05, 0x0A, 0x50, 0xA0, 0x50, 0xA0]
     assert masks(table, "Commits operands.empty") == [0x3F, None, 0xCF, None, 0xF3, None, 0xFC, None]
-    assert masks(table, "Commits sums.full") == [0x03, None, 0x0C, None, 0x30, None, 0xC0, None]
+    assert masks(table, "Commits accumulators.full") == [0x03, None, 0x0C, None, 0x30, None, 0xC0, None]
 
 
 def test_a_hopper_cta_releases_a_stage_to_its_row_and_its_column(hopper):
@@ -88,19 +97,23 @@ def test_a_fallback_cluster_has_its_own_counts_and_masks():
     [
         ("fast_f32", "sm_100a", {"cta_group": 2}),
         ("moe", "sm_90a", {}),
+        *((name, arch, {}) for name in TILE_KERNELS for arch in ("sm_90a", "sm_100a")),
         ("mxfp8", "sm_100a", {}),
         ("weight_grad", "sm_90a", {"scheduler": "dynamic", "cluster": (2, 1)}),
     ],
 )
 def test_its_counts_bytes_fences_and_descriptors_are_those_in_the_ptx(sample, arch, schedule):
-    explanation = explain(SAMPLES[sample], arch, schedule)
-    ptx, plan, section = explanation.compiled.ptx, explanation.compiled.plan, explanation["Pipelines"]
+    explanation = explain((SAMPLES | TILE_KERNELS)[sample], arch, schedule)
+    ptx, section = explanation.compiled.ptx, explanation["Pipelines"]
 
-    initialised = dict(re.findall(r"mbarrier\.init.* \+ (\d+)\], (\d+);", ptx))
-    for pipeline, table in zip(plan.pipelines, tables(section), strict=True):
-        for barrier, count, *_ in (row for row in table.rows if row[0]):
-            start = plan.shared_at[f"{pipeline.name}.{barrier.strip('`')}"]
-            assert count.split()[0] == initialised[str(start)]
+    initialised = dict(re.findall(r"mbarrier\.init.* \[%(\w+)\], (\d+);", ptx))
+    counts = {
+        f"{table.title.split('`')[1]}_{barrier.strip('`')}": count.split()[0]
+        for table in tables(section)
+        for barrier, count, *_ in table.rows
+        if barrier
+    }
+    assert counts == initialised != {}
     said = {size.replace(",", "") for size in re.findall(r"expects ([\d,]+) bytes", prose(section))}
     assert said == set(re.findall(r"expect_tx.*\], (\d+);", ptx))
     assert ("tcgen05.fence" in prose(section)) == ("tcgen05.fence" in ptx)
@@ -153,8 +166,9 @@ def test_the_command_prints_every_section_as_plain_text(capsys):
     assert "M = 4096" in lines[0]
     assert [line for line in lines[1:] if line[:1].isalpha()] == [
         "Schedule",
+        "Scheduler",
         "Warps",
-        "Streams",
+        "Loads",
         "Pipelines",
         "Masks",
         "Shared memory",

@@ -4,11 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from bwgen.ir.builder import Builder
-from bwgen.kernel import staging
 from bwgen.lang.expressions import FLOAT_FUNCTIONS
-from bwgen.plan.shared import SharedTile
-from tests.support.exact import sample, spec_of
+from tests.support.exact import rings_of, sample, spec_of
 
 UNARY = sorted(set(FLOAT_FUNCTIONS) - {"maximum", "minimum", "where"})
 
@@ -94,46 +91,9 @@ def test_a_negated_integer_keeps_its_sign_in_a_chain_of_extremes(machine, output
 
 
 def test_a_bias_gradient_is_summed_from_the_loads_that_the_tensor_cores_read(machine):
-    plan = machine.exact(sample("weight_grad"), machine.two_ctas(), {"T": 200, "N": 264, "K": 72})
-    assert [stream.read.tensor.name for stream in plan.operands.streams] == ["dy", "x"]
-    assert "tally" in [end.step for end in plan.pipeline("operands").consumers]
-
-
-class Lane:
-    """Stands for a kernel in which the lane is a known number, so that every offset is one too."""
-
-    def __init__(self, lane):
-        self.lane, self.b = lane, Builder()
-
-
-def banks_collide(offsets, size):
-    """Shared memory serves 128 bytes of a warp's access at a time, and each bank one word."""
-    together = min(128 // size, 32)
-    for first in range(0, len(offsets), together):
-        words = {
-            word
-            for offset in offsets[first : first + together]
-            for word in range(offset // 4, (offset + size + 3) // 4)
-        }
-        if len({word % 32 for word in words}) < len(words):
-            return True
-    return False
-
-
-@pytest.mark.parametrize("bits", [8, 16, 32])
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("rows", [16, 32])
-@pytest.mark.parametrize("columns", [8, 16, 32, 64])
-def test_a_slice_goes_through_shared_memory_without_bank_conflicts(bits, transposed, rows, columns):
-    tile = SharedTile.of(rows, columns, bits, transposed)
-    accesses = staging.matrix_accesses if bits == 16 else staging.plain_accesses
-    size = 16 if bits == 16 else bits // 8 * (1 if transposed else 2)
-    for access in zip(*(accesses(Lane(lane), tile) for lane in range(32)), strict=True):
-        assert not banks_collide([offset for offset, *_ in access], size)
-
-
-def test_the_check_for_bank_conflicts_sees_one():
-    assert banks_collide([128 * (lane // 4) + 8 * (lane % 4) for lane in range(32)], 8)
+    compiled = machine.exact(sample("weight_grad"), machine.two_ctas(), {"T": 200, "N": 264, "K": 72})
+    assert [load.read.tensor.name for load in compiled.plan.loads] == ["dy", "x"]
+    assert "reduce" in [end.role.name for end in rings_of(compiled)["operands"].consumers]
 
 
 def test_an_e8m0_read_outside_its_tensor_is_zero_though_the_format_has_none(machine):

@@ -5,7 +5,6 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from bwgen.plan.roles import Step
 from tests.support.exact import sample, spec_of
 
 
@@ -79,7 +78,8 @@ def test_counts_and_registers_add_up_with_a_gather_an_input_and_two_ctas(machine
         "in c: bf16[M, N]" * residual,
         f"y[m, n] = sum(k, x[{'token[m]' if gather else 'm'}, k] * w[n, k])" + " + c[m, n]" * residual,
     )
-    plan = machine.exact(
+    compiled = machine.exact(
         spec, (machine.two_ctas(256) if spread else {"tile": (128, 256, 64)}) | {"stages": 2}
     )
-    assert (Step.COPY in plan.roles, bool(plan.epilogue.inputs)) == (gather, residual)
+    roles = [role.name for role in compiled.built.program.roles]
+    assert ("copy" in roles, bool(compiled.plan.epilogue.inputs)) == (gather, residual)

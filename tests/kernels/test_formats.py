@@ -6,7 +6,7 @@ import pytest
 
 import bwgen
 from bwgen import formats, sim
-from bwgen.plan.operands import Place
+from bwgen.kernels.gemm.operands import Home
 from tests.support.exact import gemm, sample, spec_of
 
 
@@ -17,7 +17,7 @@ def test_threads_fence_what_they_write_for_the_tensor_cores_even_when_k_is_0(mac
     machine.exact(spec, {"a_source": "smem"}, dims)
     if machine.device == "sim":
         launch = machine.build(spec, {"a_source": "smem"}, dims).simulation()
-        start = launch.ptx.index("---- transform")
+        start = launch.ptx.index("---- convert")
         unfenced = launch.ptx[:start] + launch.ptx[start:].replace("fence.proxy.async.shared::cta;", "")
         with pytest.raises(sim.Fault, match="proxy"):
             launch.run(ptx=unfenced, seed=0)
@@ -48,26 +48,26 @@ def test_groups_with_two_non_zeros_or_fewer_and_negative_zeros_multiply_as_dense
 )
 def test_metadata_comes_at_its_own_cadence_wherever_a_part_of_k_starts(blackwell, format, k, cadence):
     spec = gemm(format).replace("[M, K]", "[M, K] sparse")
-    plan = blackwell.exact(spec, {"tile": (128, 32, k), "split_k": 3}, {"M": 40, "N": 24, "K": 448})
-    assert plan.operands.a.companion.stream.cadence == cadence
+    compiled = blackwell.exact(spec, {"tile": (128, 32, k), "split_k": 3}, {"M": 40, "N": 24, "K": 448})
+    assert compiled.plan.a.blocks.cadence == cadence
 
 
 @pytest.mark.parametrize("m, group", [(64, 1), (128, 1), (128, 2), (256, 2)])
 @pytest.mark.parametrize("format, k", [("f16", 64), ("e5m2", 128), ("i8", 128)])
 def test_a_comes_from_tensor_memory_at_every_height(blackwell, m, group, format, k):
     schedule = {"tile": (m, 32, k), "cta_group": group, "a_source": "tmem"}
-    plan = blackwell.exact(gemm(format), schedule, {"N": 32, "K": 2 * k})
-    assert plan.operands.a.place is (Place.TMEM_COPIED if m // group == 128 else Place.TMEM_STORED)
+    compiled = blackwell.exact(gemm(format), schedule, {"N": 32, "K": 2 * k})
+    assert compiled.plan.a.home is (Home.TMEM_COPIED if m // group == 128 else Home.TMEM_STORED)
 
 
 @pytest.mark.parametrize("a, b", [("e2m1", "e4m3"), ("e3m2", "e2m3")])
 @pytest.mark.parametrize("k, carrier", [(256, "TMA"), (200, "plain loads")])
 @pytest.mark.parametrize("source", ["smem", "tmem"])
 def test_padded_operands_come_by_tma_where_k_is_a_multiple_of_128(blackwell, a, b, k, carrier, source):
-    plan = blackwell.exact(
+    compiled = blackwell.exact(
         gemm(a, b), {"tile": (128, 32, 128), "a_source": source}, {"M": 40, "N": 32, "K": k}
     )
-    assert plan.operands.a.stream.carrier == carrier
+    assert str(compiled.plan.a.load.via) == carrier
 
 
 @pytest.mark.parametrize("weight", ["i4", "u4", "i8", "e4m3", "e2m1"])

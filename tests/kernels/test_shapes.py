@@ -17,8 +17,8 @@ def test_a_partner_with_no_rows_still_loads_its_share_and_stores_nothing(machine
 @pytest.mark.parametrize("cluster", [(4, 1), (2, 2), (4, 2), (2, 4), (2, 3)])
 def test_masks_and_byte_counts_follow_the_cluster(machine, cluster):
     schedule = machine.two_ctas(32) | {"cluster": cluster, "stages": 2}
-    plan = machine.exact(gemm(), schedule, {"M": 520, "N": 136, "K": 200})
-    assert plan.operands.multicast_sides
+    compiled = machine.exact(gemm(), schedule, {"M": 520, "N": 136, "K": 200})
+    assert any(load.via.multicast for load in compiled.plan.loads)
 
 
 def test_one_stage_is_exact(machine):
@@ -43,8 +43,8 @@ def test_tma_stores_a_ragged_output_and_leaves_the_bytes_beside_it(machine, d, l
         return Guarded(array, order, padding=-array.shape[order[1]] % 16 + 16)
 
     dims = {"M": length, "N": 40, "K": 16} if transposed else {"M": 40, "N": length, "K": 16}
-    plan = machine.exact(gemm(d=d), {"tile": (128, 128, 64)}, dims, place=in_wider_rows)
-    assert plan.epilogue.outputs[0].box
+    compiled = machine.exact(gemm(d=d), {"tile": (128, 128, 64)}, dims, place=in_wider_rows)
+    assert compiled.plan.epilogue.outputs[0].tma
 
 
 @pytest.mark.parametrize("schedule", [{}, {"split_k": 2}, {"swap": 1}], ids=str)
@@ -73,8 +73,9 @@ def test_an_empty_sum_is_zero_and_nothing_else_is_written(machine, name, empty):
 
 
 def test_a_tile_512_wide_is_two_instructions(blackwell):
-    plan = blackwell.exact(gemm(), blackwell.two_ctas(512), {"N": 520, "K": 72})
-    assert (len(plan.operands.b), plan.geometry.instruction_n, plan.tmem_columns) == (2, 256, 512)
+    compiled = blackwell.exact(gemm(), blackwell.two_ctas(512), {"N": 520, "K": 72})
+    plan, program = compiled.plan, compiled.built.program
+    assert (len(plan.b), plan.geometry.instruction_n, program.tmem_columns) == (2, 256, 512)
 
 
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
@@ -85,8 +86,8 @@ def test_each_swizzle_serves_both_majors(machine, swizzle, a, b):
         f"d[m, n] = sum(k, a[{a}] * b[{b}])",
         dims="M = 136, N = 72, K = 72",
     )
-    plan = machine.exact(spec, {"tile": (128, 64, 64), "swizzle": swizzle})
-    assert [(f.tile.width, f.tile.transposed) for f in plan.operands.feeds] == [
+    compiled = machine.exact(spec, {"tile": (128, 64, 64), "swizzle": swizzle})
+    assert [(load.buffer.layout.width, load.buffer.layout.transposed) for load in compiled.plan.loads] == [
         (swizzle, a[0] == "k"),
         (swizzle, b[0] == "k"),
     ]
@@ -119,5 +120,5 @@ def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n
 
 @pytest.mark.parametrize("m, n", [(1, 8), (17, 200), (150, 97), (256, 128)])
 def test_boxes_that_are_cut_at_the_edge_load_the_same_tile(machine, m, n):
-    plan = machine.exact(gemm(), machine.two_ctas(128) | {"edge": "cut"}, {"M": m, "N": n, "K": 136})
-    assert all(stream.transport.rest for stream in plan.operands.streams)
+    compiled = machine.exact(gemm(), machine.two_ctas(128) | {"edge": "cut"}, {"M": m, "N": n, "K": 136})
+    assert all(load.via.rest for load in compiled.plan.loads)

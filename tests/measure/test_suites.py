@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bwgen.isa.targets import TARGETS
-from bwgen.plan.cost import HOPPER
+from bwgen.kernels.gemm.cost import HOPPER
 
 torch = pytest.importorskip("torch")
 

@@ -52,7 +52,7 @@ RULES = [
     ),
     Rule(
         "The warp lies outside the result, and has loaded nothing from tensor memory for the fence to order",
-        r"_unread, deleted: tcgen05\.fence::before",
+        r"_unreleased, deleted: tcgen05\.fence::before",
     ),
     Rule(
         "The role reaches global memory only after a stage that the loader filled after its own wait",
@@ -60,21 +60,21 @@ RULES = [
         below=any_but("ld.global", "st.global", "atom", "cp.async") + r"mbarrier\.try_wait",
     ),
     Rule(
-        "The next wait is for the stage's pieces, whose writers waited for the same stage",
+        "The next wait is for the converted operands, whose writers waited for the same stage",
         r"math_wait_operands_full, passes at once",
         below=r"mbarrier\.try_wait",
     ),
     Rule(
         "With more steps than stages, the loader's own fence comes between; with one step it is caught",
-        r"(multiply|relay|transform|tally|copy)_wait_work_full, deleted: fence\.proxy\.async",
+        r"(mma|notify|convert|reduce|copy)_wait_work_full, deleted: fence\.proxy\.async",
     ),
     Rule(
         "In the first CTA, the throttle puts another fence before the response's slot is reused",
-        r"(load|schedule)_wait_work_full, deleted: fence\.proxy\.async",
+        r"(load|scheduler)_wait_work_full, deleted: fence\.proxy\.async",
     ),
     Rule(
         "In a lone CTA, the throttle holds the slot's reuse until the lanes meet in the next hand-over",
-        r"(transform|tally)_wait_work_full, deleted: bar\.warp\.sync",
+        r"(convert|reduce)_wait_work_full, deleted: bar\.warp\.sync",
     ),
     Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",

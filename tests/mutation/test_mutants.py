@@ -32,7 +32,7 @@ def test_a_response_is_fenced_for_when_a_tile_has_fewer_steps_than_there_are_sta
     (mutant,) = (
         mutant
         for mutant in mutants(subject.ptx)
-        if mutant.label == "multiply_wait_work_full" and "fence.proxy.async" in mutant.statement
+        if mutant.label == "mma_wait_work_full" and "fence.proxy.async" in mutant.statement
     )
     assert subject.outcome(mutant.ptx)
 

@@ -10,6 +10,7 @@ from bwgen.measure.guards import Guarded, launch_with_guards
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.numbers import rounded
 from bwgen.reference.reference import reference
+from bwgen.tile.rings import Ring
 
 
 def dense(name, array):
@@ -19,7 +20,7 @@ def dense(name, array):
 def assert_exact(
     spec, arch, schedule=None, dims=None, *, device="sim", place=dense, inputs=None, seed=0, sms=8
 ):
-    """`place` lays each array out in memory, and `inputs` replaces some. Returns the kernel's plan."""
+    """`place` lays each array out in memory, and `inputs` replaces some. Returns what was compiled."""
     kernel = bwgen.build(spec, arch, device, schedule, dims, seed=seed, sms=sms)
     given = example_inputs(kernel.spec, kernel.dims, seed, integers=True) | (inputs or {})
     expected = reference(kernel.spec, kernel.dims, given)
@@ -31,22 +32,21 @@ def assert_exact(
         elif not (tensor.by_value or tensor.sparse or tensor.blocked or tensor.format.bits < 8):
             placed[tensor.name] = place(tensor.name, given[tensor.name])
     arguments = given | {name: guarded.view for name, guarded in placed.items()}
-    plan = kernel.compiled_for(**arguments).plan
+    compiled = kernel.compiled_for(**arguments)
+    heading = compiled.ptx.partition(".version")[0]
     launch_with_guards(kernel, arguments)
 
     for tensor in kernel.spec.tensors:
         if tensor.role != "in":
             result = placed[tensor.name].view.astype(np.float64)
             wanted = rounded(expected[tensor.name], tensor.format)
-            np.testing.assert_array_equal(
-                result, wanted, err_msg=f"{tensor.name} under {plan.schedule.keys()}"
-            )
+            np.testing.assert_array_equal(result, wanted, err_msg=f"{tensor.name} under\n{heading}")
         if tensor.name in placed:
             stray = placed[tensor.name].stray(written=tensor.role != "in")
-            assert not stray.size, f"bytes {stray} of {tensor.name} changed under {plan.schedule.keys()}"
+            assert not stray.size, f"bytes {stray} of {tensor.name} changed under\n{heading}"
     if device == "sim" and kernel.last_report:
         assert not kernel.last_report.notes, kernel.last_report.notes
-    return plan
+    return compiled
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,10 @@ class Machine:
 
     def exact(self, spec, schedule=None, dims=None, **options):
         return assert_exact(spec, self.arch, schedule, dims, device=self.device, **options)
+
+
+def rings_of(compiled):
+    return {part.name: part for part in compiled.built.program.parts if isinstance(part, Ring)}
 
 
 def sample(name):

@@ -5,10 +5,10 @@ import random
 from bwgen.compiler import find_target
 from bwgen.errors import ScheduleError
 from bwgen.fuse import problem_of
+from bwgen.kernels.gemm.heuristics import stage_depth
+from bwgen.kernels.gemm.mma_config import choose_mma
 from bwgen.lang import load
 from bwgen.measure.guards import Guarded
-from bwgen.plan.heuristics import stage_depth
-from bwgen.plan.method import choose_method
 from tests.support.exact import assert_exact
 from tests.support.random_specs import FAMILIES, FEATURES, random_spec
 
@@ -16,7 +16,7 @@ from tests.support.random_specs import FAMILIES, FEATURES, random_spec
 def random_schedule(rng, spec, arch):
     """Keys drawn without regard to what fits. Where they are refused, the error's own fix is applied."""
     blackwell, problem = arch != "sm_90a", problem_of(load(spec))
-    depth = stage_depth(choose_method(problem, find_target(arch)))
+    depth = stage_depth(choose_mma(problem, find_target(arch)))
     group = rng.choice([1, 2]) if blackwell else 1
     height = rng.choice([64, 128, 128]) * group if blackwell else rng.choice([64, 64, 128, 128, 192, 256])
     width = rng.choice(

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -52,14 +53,16 @@ def assemble(source: str, target: Target) -> Assembled:
     )
 
 
-def cubin_of(source: str, target: Target) -> bytes:
+def cubin_of(source: str, target: Target, inspect: Callable[[Assembled], None] | None = None) -> bytes:
     """The cubin from the disk cache. An entry starts with its digest, and one that fails it is rebuilt."""
     key = hashlib.sha256(repr((_library()[1], _options(target), source)).encode()).hexdigest()
     name = f"cubins/{key}"
     entry = read_entry(name) or b""
     digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     if hashlib.sha256(cubin).digest() != digest:
-        cubin = assemble(source, target).cubin
+        cubin = (assembled := assemble(source, target)).cubin
+        if inspect:
+            inspect(assembled)
         with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
             write_entry(name, hashlib.sha256(cubin).digest() + cubin)
     return cubin

@@ -1,0 +1,219 @@
+"""Makes a plan of a schedule. The chip's budgets decide how deep its pipelines are."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from bwgen import tile
+from bwgen.fuse.problem import Axis, Problem, Read
+from bwgen.isa.mma import MAX_N
+from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
+from bwgen.kernels.common.matrices import matrix_of
+from bwgen.kernels.gemm.geometry import Geometry, plan_geometry
+from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
+from bwgen.kernels.gemm.operands import AXES, Operand, OperandPlanner
+from bwgen.kernels.gemm.plan import EpiloguePlan, Input, Plan
+from bwgen.kernels.gemm.program import declare
+from bwgen.kernels.gemm.schedule import Refusal, Schedule
+from bwgen.signature import Call
+
+_MOST_STAGES = 8  # more hide no more latency
+_RASTER, _STREAM_K_PARTS = 8, 8
+_MOST_DIVISOR = 128
+_BLAMED = {  # by the code of an error, the likeliest first
+    "target-lacks": ("cta_group",),
+    "cluster-size": ("cluster",),
+    "cluster-shape": ("cluster", "cta_group"),
+    "max-sms": ("max_sms", "cluster", "cta_group"),
+    "scheduler": ("scheduler", "fallback_cluster"),
+    "register-overflow": ("tile", "accumulators", "promote_every", "a_source"),
+}
+
+
+def call_facts(problem: Problem, call: Call) -> Hashable:
+    """All that a plan can learn of a call."""
+    sizes = (call.size(problem.sizes[axis]) for axis in (*AXES, Axis.K))
+    return *map(call.layout, problem.tensors), *(tile.power_dividing(size, _MOST_DIVISOR) for size in sizes)
+
+
+def make_plan(
+    problem: Problem, mma: MmaConfig, target: Target, call: Call, schedule: Schedule, widest: int = MAX_N
+) -> Plan:
+    """The schedule has its tile, CTA group, cluster and scheduler. Raises Refusal."""
+    near = "tmem" if target.has_tmem else "registers"
+    defaults = {
+        "a_source": "smem" if mma.a.conversion is Conversion.KEEP else near,
+        "edge": "fill" if target.has_tmem else "cut",  # cutting was measured only on Hopper
+        "swizzle": 128,
+        "raster": _RASTER,
+        "split_k": _STREAM_K_PARTS if schedule.scheduler == "stream_k" else 1,
+    }
+    schedule = schedule.updated(defaults | schedule.keys())
+    _check_clusters(target, schedule)
+    geometry = plan_geometry(target, mma, len(problem.b), schedule, widest)
+    arguments = tile.Arguments(problem.tensors, call)
+    tensors = {tensor.name: tile.GlobalTensor(tensor, arguments) for tensor in problem.tensors}
+    operands = OperandPlanner(problem, tensors, target, mma, geometry, schedule).plan()
+    joined = not target.has_tmem and not geometry.promote_every and _lie_end_to_end(operands[1:], widest)
+    chosen = {
+        "stages": schedule.stages or _MOST_STAGES,
+        "accumulators": schedule.accumulators or (2 if target.has_tmem else 1),
+        "promote_every": geometry.promote_every,
+    }
+    epilogues = _epilogues(problem, tensors, target, geometry, schedule)
+    plan = Plan(
+        problem,
+        target,
+        schedule.updated(chosen),
+        mma,
+        geometry,
+        operands,
+        next(epilogues),
+        joined,
+        (),
+        arguments,
+        tensors,
+    )
+    with _blaming():
+        program = declare(plan)
+        tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
+    if not target.has_tmem and tile.widest_wgmma(program.roles) < widest:
+        return make_plan(problem, mma, target, call, schedule, tile.widest_wgmma(program.roles))
+    if program.tmem:
+        plan, program = _fit_tmem(plan, program, schedule.accumulators)
+    plan = _fit_shared(plan, program, epilogues, schedule.stages)
+    return replace(plan, facts=(*arguments.adjacent.items(), *arguments.requirements))
+
+
+@contextmanager
+def _blaming(*keys: str) -> Iterator[None]:
+    """What the tile layer refuses is the fault of a schedule's keys."""
+    try:
+        yield
+    except tile.ProgramError as error:
+        blamed = dict.fromkeys(keys or _BLAMED[error.code], "")
+        raise Refusal(error.code, error.message, error.cause, **blamed) from None
+
+
+def _check_clusters(target: Target, schedule: Schedule) -> None:
+    assert schedule.cluster and schedule.cta_group
+    cluster = tile.Cluster(*schedule.cluster, schedule.cta_group)
+    with _blaming():
+        cluster.check(target)
+    if schedule.fallback_cluster:
+        with _blaming("fallback_cluster", *["cluster"] * target.has_tmem):
+            tile.Cluster(*schedule.fallback_cluster, schedule.cta_group).check_fallback(target, cluster)
+
+
+def _lie_end_to_end(operands: tuple[Operand, ...], widest: int) -> bool:
+    layouts = [piece.layout for operand in operands for piece in operand.pieces]
+    first = layouts[0]
+    alike = (
+        layouts == [first] * len(operands)
+        and len({piece.multicast for o in operands for piece in o.pieces}) == 1
+    )
+    return alike and len(operands) * first.rows <= widest and (first.transposed or first.panels == 1)
+
+
+def _fit_tmem(plan: Plan, program: tile.Program, wanted: int | None) -> tuple[Plan, tile.Program]:
+    accumulators, *others = program.tmem
+    if program.tmem[-1].end <= TMEM_COLUMNS:
+        return plan, program
+    if wanted is None:
+        plan = replace(plan, schedule=plan.schedule.updated({"accumulators": 1}))
+        return _fit_tmem(plan, declare(plan), 1)
+    tenants = ", ".join(name for region in others for name, *_ in region.parts)
+    raise Refusal(
+        "tmem-overflow",
+        f"this schedule {tile.Space.TMEM.shortage(program.tmem[-1].end)}",
+        f"{wanted} x {accumulators.pitch} columns hold accumulators"
+        + f", and {sum(region.size for region in others)} more hold {tenants}" * bool(others),
+        accumulators=f"{wanted} of them take {accumulators.size}",
+        tile=f"each accumulator takes {accumulators.pitch} columns",
+        a_source="",
+    )
+
+
+def _fit_shared(
+    plan: Plan, program: tile.Program, smaller: Iterator[EpiloguePlan], wanted: int | None
+) -> Plan:
+    """Stages come first up to four, then roomy slices, then more stages."""
+    pitch = next(region.pitch for region in program.shared if region.name == "operands")
+    options: list[tuple[int, int, int, int, Plan]] = []
+    while True:
+        rest = program.shared_bytes - (wanted or _MOST_STAGES) * pitch
+        fitting = (SHARED_BYTES - rest) // pitch
+        options.append((min(fitting, wanted or 4), -len(options), fitting, rest, plan))
+        if fitting >= (wanted or 4) or (epilogue := next(smaller, None)) is None:
+            break
+        program = declare(plan := replace(plan, epilogue=epilogue))
+    _, _, fitting, rest, plan = max(options)
+    stages = wanted or max(min(fitting, _MOST_STAGES), 1)
+    if stages > fitting:
+        raise Refusal(
+            "smem-overflow",
+            f"this schedule {tile.Space.SHARED.shortage(rest + stages * pitch)}",
+            f"{stages} x {pitch:,} bytes hold operands, and {rest:,} more hold everything else",
+            stages=f"{stages} of them take {stages * pitch:,}",
+            tile=f"each stage takes {pitch:,} bytes",
+            slice="",
+        )
+    return replace(plan, schedule=plan.schedule.updated({"stages": stages, "slice": plan.epilogue.columns}))
+
+
+def _epilogues(
+    problem: Problem,
+    tensors: Mapping[str, tile.GlobalTensor],
+    target: Target,
+    geometry: Geometry,
+    schedule: Schedule,
+) -> Iterator[EpiloguePlan]:
+    """From the roomiest down."""
+    span, wanted = geometry.warp_columns, schedule.slice
+    if wanted and span % wanted:
+        raise Refusal(
+            "slice", f"a slice of {wanted} columns does not divide a warp's {span}", slice="", tile=""
+        )
+    # A slice of tensor memory comes into registers whole.
+    plain = (
+        len(problem.b) == len(problem.stores) == 1 and not problem.reductions and not geometry.promote_every
+    )
+    widest = 64 if plain or not target.has_tmem else 32 // -(-len(problem.b) // 2)
+    uneven = tile.Side(AXES.index(problem.run.axis)) if problem.run else None
+    values = [s.value for s in problem.stores] + [r.value for r in problem.reductions if r.over is not Axis.K]
+    reads = dict.fromkeys(expr for value in values for expr in value.walk() if isinstance(expr, Read))
+
+    def matrix(read: Read) -> tile.Matrix:
+        return matrix_of(
+            tensors[read.tensor.name], read, AXES, (problem.sizes[Axis.M], problem.sizes[Axis.N])
+        )
+
+    def output(number: int, read: Read, columns: int) -> tile.Output:
+        # Threads read an `inout` vector, so a store through another proxy would need a fence.
+        tma = read.tensor.role != "inout" or read.axes >= set(AXES)
+        return tile.Output.of(
+            matrix(read), geometry.warp_rows, columns, tma=tma, uneven=uneven, name=f"out{number}"
+        )
+
+    def inputs(columns: int) -> Iterator[Input]:
+        for number, read in enumerate(r for r in reads if r.tensor.format.bits >= 8 and r.axes >= set(AXES)):
+            source = matrix(read)
+            if uneven is not None and (read.tensor.role == "inout" or source.adjacent is uneven):
+                continue  # a box would reach into rows that another CTA writes, or start unaligned
+            transposed = source.adjacent is tile.ROWS
+            layout = tile.SharedLayout.of(
+                read.tensor.format, geometry.warp_rows, columns, transposed=transposed
+            )
+            if isinstance(
+                via := tile.plan_load(source, layout, l2_promotion=schedule.promotion_bytes), tile.Tma
+            ):
+                yield Input(read, source, tile.Buffer(f"in{number}", layout), via)
+
+    for columns, depth in ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1)):
+        if columns == wanted or (not wanted and columns <= widest and span % columns == 0):
+            outputs = tuple(
+                output(number, store.target, columns) for number, store in enumerate(problem.stores)
+            )
+            yield EpiloguePlan(columns, depth, outputs, tuple(inputs(columns)))

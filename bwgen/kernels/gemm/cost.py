@@ -1,0 +1,233 @@
+"""A model of a kernel's time in nanoseconds, to rank schedules by. `python -m benchmarks.fit` fits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+from bwgen.fuse.problem import Apply, Axis, Operand, Problem
+from bwgen.isa.mma import K_BYTES, MAX_N
+from bwgen.isa.targets import Target
+from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
+from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.signature import Call
+from bwgen.tile import LastWave, lines_cut
+
+_LINE = 128  # bytes of L2
+_SHARED_BYTES_PER_CYCLE = 128
+_MOST_PARTS = 16
+_TAIL_PARTS = 4
+_PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
+_DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """In nanoseconds, for one of whatever the name says."""
+
+    launch: float = 864.0
+    crowded_launch: float = 390.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 288.0
+    mma_cycle: float = 0.412
+    hot_cycle: float = 0.252  # more, if every SM multiplies: the clock then drops to the power limit
+    sm_byte: float = 0.00918
+    filled_byte: float = 0.00511  # past a tensor's edge
+    l2_byte: float = 5.91e-05
+    straddle: float = 2.05  # a factor: the extra cost of a row that lies across two lines of L2
+    dram_byte: float = 0.00031
+    twice: float = 0.166  # a factor: that of bytes which several clusters fetch at once
+    uneven_dram: float = 0.204  # a factor: on just over half of the SMs, loads are slower than on half or all
+    uneven_l2: float = 0.511
+    overlap: float = 4.52  # the exponent with which these four times are added
+    exposed_sum: float = 0.0319
+    swapped_sum: float = 0.031  # more, for a store of short rows
+    meeting: float = 1120.0
+    shared_sum: float = 0.119
+    gathered_sum: float = 0.0361
+
+
+HOPPER = Costs()
+# Not fitted. From published peak rates; the handicaps of the candidates keep the published tile in front.
+_BLACKWELL = replace(
+    HOPPER,
+    dram_byte=HOPPER.dram_byte * 0.42,
+    l2_byte=HOPPER.l2_byte / 2,
+    sm_byte=HOPPER.sm_byte / 1.5,
+    uneven_dram=0,
+    uneven_l2=0,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One side of the product."""
+
+    count: int
+    bytes: float  # of an element
+    straddling: float  # the share of 128-byte loads that touch two lines
+    converted: bool
+    run_ends: int  # how many times a run may stop short of a tile's end
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    m: Rows
+    n: Rows
+    k: int
+    batches: int
+    products: int
+    finishing: float  # the epilogue's work for each sum, where a plain store is 1
+    sms: int
+    mma: MmaConfig
+    in_tmem: bool
+
+    @property
+    def straddles(self) -> bool:
+        return self.m.straddling + self.n.straddling > 0
+
+    @staticmethod
+    def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
+        def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
+            tensor, run = operand.read.tensor, problem.run
+            return Rows(
+                max(call.size(problem.sizes[axis]), 1),
+                tensor.format.bits / (16 if tensor.sparse else 8),
+                1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
+                conversion is not Conversion.KEEP,
+                call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
+            )
+
+        values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
+        functions = {expr for value in values for expr in value.walk() if isinstance(expr, Apply)}
+        stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
+        return Workload(
+            rows(problem.a, Axis.M, mma.a.conversion),
+            rows(problem.b[0], Axis.N, mma.b.conversion),
+            max(call.size(problem.sizes[Axis.K]), 1),
+            max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
+            len(problem.b),
+            (stored + sum(1.5 if len(f.function) > 2 else 0.25 for f in functions)) / len(problem.b),
+            call.sms,
+            mma,
+            target.has_tmem,
+        )
+
+
+class Estimate:
+    """One tile and cluster on one workload, under any division of the work."""
+
+    def __init__(self, load: Workload, schedule: Schedule, costs: Costs | None = None) -> None:
+        assert schedule.tile and schedule.cluster and schedule.cta_group
+        self.load, self.schedule = load, schedule
+        self.costs = costs = costs or (_BLACKWELL if load.in_tmem else HOPPER)
+        (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
+        pairs, self.size = max(x // group, 1), x * y
+        self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
+        reachable = load.sms if self.size <= 2 else load.sms * 10 // 11  # a cluster lies within one GPC
+        self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
+        self.steps = -(-load.k // k)
+        rows, columns = m // group, n * load.products
+        self.sums = rows * columns
+        self.cycles = self._cycles(rows, columns, k, group)
+        a, b = rows * k * load.m.bytes, columns // group * k * load.n.bytes
+        self.sm_bytes = a + b
+        waves = -(-self.units // self.clusters)
+        self.filled_bytes = max(
+            size * _filled(side, extent // sharers, not load.in_tmem) / min(waves, _units(side, extent))
+            for size, side, extent, sharers in (
+                (a / y, load.m, rows, y),
+                (b / pairs, load.n, n // group, pairs),
+            )
+        )
+        a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
+        self.l2_bytes = a / y + b / pairs
+        of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1)
+        of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
+        if m * pairs < load.m.count and not load.m.run_ends:
+            of_b *= 1 + costs.twice
+        if n * y < load.n.count and not load.n.run_ends:
+            of_a *= 1 + costs.twice
+        self.dram_bytes = load.batches * ((of_a + of_b) * load.k + 2 * load.m.count * load.n.count)
+
+    def _cycles(self, rows: int, columns: int, k: int, group: int) -> float:
+        """Of one stage. An instruction is as slow as the tensor core, or as reading its operands."""
+        load, mma = self.load, self.load.mma
+        height = 128 if load.in_tmem else 64
+        width = min(columns // load.products if load.in_tmem else columns, MAX_N)
+        reading = (height * (not load.m.converted) + width / group) * K_BYTES / _SHARED_BYTES_PER_CYCLE
+        cycles = max(width / 2, reading) * -(-rows // height) * columns / width * k / mma.k * mma.terms
+        promotes = mma.promoted_blocks or mma.terms > 1 or mma.kind.name == "f8"
+        if promotes and not load.in_tmem:
+            alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
+            cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
+        converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
+        return max(cycles, converted / 12) + converted / 48
+
+    def time(self, parts: int, streamed: bool) -> float:
+        costs, load, units, clusters = self.costs, self.load, self.units, self.clusters
+        parts = min(parts, self.steps)
+        if streamed:
+            waves, left = divmod(units, clusters)
+            tail, parts, working = self._last_wave(left, parts)
+            steps, waves = waves * self.steps + tail, waves + bool(left)
+            busy, sharing = clusters if units > clusters else working, working / clusters
+        else:
+            waves, busy = -(-units * parts // clusters), min(units * parts, clusters)
+            steps, sharing = waves * -(-self.steps // parts), busy / clusters * waves
+        all_steps = units * self.size * self.steps
+        heat = all_steps / (steps * load.sms)
+        share = busy * self.size / load.sms
+        uneven = 2 * (1 - share) if share > 0.5 else 0
+        l2_factor = 1 + costs.uneven_l2 * uneven
+        bounds = (
+            steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
+            steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
+            all_steps * self.l2_bytes * costs.l2_byte * l2_factor,
+            self.dram_bytes * costs.dram_byte * (1 + costs.uneven_dram * uneven),
+        )
+        time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
+        hidden = load.in_tmem or self.schedule.accumulators == 2
+        exposed = costs.exposed_sum + (costs.swapped_sum if self.schedule.swap else 0)
+        time += self.sums * exposed * load.finishing * (1 if hidden else waves)
+        time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
+        time += costs.clustered_launch * (self.size > 1)
+        if parts > 1:
+            time += costs.meeting + self.sums * (costs.shared_sum * sharing + costs.gathered_sum * parts)
+        return time
+
+    def _last_wave(self, left: int, most_parts: int) -> tuple[int, int, int]:
+        """Its steps, a tile's parts and the clusters at work."""
+        if not left:
+            return 0, 1, 0
+        wave = LastWave(left, self.clusters, self.steps, most_parts)
+        return (wave.quota, 2, self.clusters) if wave.ending else (wave.quota, wave.cuts, left * wave.cuts)
+
+    def divisions(self) -> Iterator[tuple[str, int, float]]:
+        schedule = self.schedule
+        plain = schedule.scheduler or ("dynamic" if self.load.in_tmem else "static")
+        yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
+        if schedule.split_k is None and plain != "stream_k":
+            filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
+            yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
+            if schedule.scheduler is None and not self.load.in_tmem and self.units > self.clusters:
+                yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
+
+    def best_division(self) -> tuple[float, dict[str, object]]:
+        time, scheduler, parts = min(
+            (self.time(parts, scheduler == "stream_k") * handicap, scheduler, parts)
+            for scheduler, parts, handicap in self.divisions()
+        )
+        return time, {"scheduler": scheduler, "split_k": parts}
+
+
+def _filled(rows: Rows, lines: int, cuts: bool) -> float:
+    """The share of the last slice's lines that TMA has to fill."""
+    past = -rows.count % (lines := max(lines, 1))
+    cut = lines_cut(rows.count, lines) if cuts else 0
+    return (past - min(cut, rows.count)) / lines
+
+
+def _units(rows: Rows, extent: int) -> int:
+    """A run wastes half a unit on average, and takes one at least."""
+    return max(-(-rows.count // extent) + rows.run_ends // 2, min(rows.run_ends, rows.count))

@@ -1,0 +1,115 @@
+"""The few schedules that the compiler picks among. Few, so that calls of many sizes share their kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from bwgen.fuse.problem import Axis, Problem
+from bwgen.isa.targets import Target
+from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
+from bwgen.kernels.gemm.schedule import Schedule
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """`n` counts the columns of all the products together."""
+
+    m: int
+    n: int
+    cluster: tuple[int, int] = (1, 1)
+    cta_group: int = 1
+    accumulators: int | None = None
+    swap: int = 0
+    depth: int = 1  # of a stage, in swizzled rows of 128 bytes
+    scheduler: str | None = None
+    for_straddling: bool = False  # rows that are not aligned to lines of L2
+    handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
+
+
+_SHAPES = {
+    "wgmma": (
+        Shape(128, 256, (2, 1), handicap=1.01),
+        Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic"),
+        Shape(128, 160, accumulators=2),
+        Shape(128, 128, (2, 1), accumulators=2),
+        Shape(128, 128, accumulators=2, handicap=1.02),
+        Shape(128, 96),
+        Shape(128, 96, (1, 2), handicap=1.02),
+        Shape(128, 64, (2, 1), handicap=1.02),
+        Shape(64, 128, depth=2, handicap=1.02),
+        Shape(64, 64, (2, 1), depth=2),
+        Shape(128, 32, swap=1, depth=2, handicap=1.05),
+        Shape(64, 32, swap=1, depth=2, handicap=1.05),
+        # Rows that straddle lines of L2 make its traffic the bound, which larger tiles lower.
+        Shape(128, 208, (2, 1), accumulators=2, for_straddling=True, handicap=1.02),
+        Shape(128, 160, (2, 1), accumulators=2, for_straddling=True),
+        Shape(256, 160, (1, 2), for_straddling=True, handicap=1.04),
+        Shape(128, 32, (2, 1), swap=1, depth=2, for_straddling=True),
+        Shape(64, 64, (1, 2), depth=2, for_straddling=True),
+        # For accumulators that are promoted, operands that are converted, and what fits nothing above.
+        Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.005),
+        Shape(128, 256, handicap=1.1),
+        Shape(128, 128, (2, 1), handicap=1.05),
+        Shape(128, 128, handicap=1.1),
+        Shape(128, 128, swap=1, handicap=1.1),
+        Shape(64, 32, handicap=1.2),
+    ),
+    # What published kernels found fastest on a B200 leads, and gives way only where it would leave SMs idle.
+    "tcgen05": (
+        Shape(256, 256, (2, 1), cta_group=2),
+        Shape(256, 128, (2, 1), cta_group=2, handicap=1.3),
+        Shape(128, 256, handicap=1.35),
+        Shape(128, 128, handicap=1.35),
+        Shape(128, 64, handicap=1.45),
+        Shape(128, 16, swap=1, handicap=1.4),
+        Shape(128, 64, swap=1, handicap=1.45),
+        Shape(128, 32, handicap=2),
+    ),
+}
+
+
+def stage_depth(mma: MmaConfig) -> int:
+    """The K at which the widest operand's rows fill one 128-byte swizzle."""
+    return 32 if _splits(mma) else 4 * mma.k
+
+
+def _splits(mma: MmaConfig) -> bool:
+    return Conversion.SPLIT in (mma.a.conversion, mma.b.conversion)
+
+
+@lru_cache(maxsize=1024)
+def candidates(
+    problem: Problem, mma: MmaConfig, target: Target, wanted: Schedule, swap: int, straddles: bool
+) -> dict[Schedule, float]:
+    """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
+    shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
+    shapes = [shape for shape in shapes if straddles or not shape.for_straddling]
+    shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
+    return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap for shape in shapes}
+
+
+def _schedule(
+    shape: Shape, problem: Problem, mma: MmaConfig, target: Target, wanted: Schedule, swap: int
+) -> Schedule:
+    # Promoted totals stay in registers, and converting warps leave too few for the widest tile.
+    width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
+    share = 1 << (len(problem.b) - 1).bit_length()
+    n = max(width // share // 8 * 8, 64 if mma.hardware_scale else 16)
+    cluster, group = shape.cluster, shape.cta_group
+    if wanted.tile and target.has_tmem:
+        group = wanted.cta_group or (2 if wanted.tile[0] > 128 else 1)  # a pair only where it is needed
+        cluster = (group, 1)
+    if problem.run and problem.run.axis is Axis.M and group == 1:
+        cluster = cluster[1], cluster[0]  # each run's last unit is part empty, so units are kept short
+    if wanted.cta_group == 2 or wanted.fallback_cluster:
+        cluster = wanted.fallback_cluster or (2, 1)
+    schedule = Schedule(
+        (shape.m, n, stage_depth(mma) * depth),
+        group,
+        cluster,
+        accumulators=shape.accumulators,
+        scheduler=shape.scheduler,
+        swap=swap,
+    )
+    return schedule.updated(wanted.keys())

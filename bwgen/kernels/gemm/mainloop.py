@@ -1,0 +1,125 @@
+"""The mainloop, and the roles that run it.
+
+On Blackwell one thread multiplies into a pipeline of accumulators in tensor memory, and other warps finish
+them. On Hopper the warpgroups that multiply also finish, so the accumulators stay in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from bwgen import tile
+from bwgen.kernels.gemm.epilogue import Epilogue
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.promotion import Totals
+from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
+from bwgen.tile import Accumulator, Condition, Pipeline, Scheduler, Work
+
+__all__ = ["Sources", "finish", "issue", "math"]
+
+# Gives the accumulator that a batch of MMAs goes into, and whether they add to what it holds.
+Destination = Callable[[Stage, Batch], AbstractContextManager[tuple[Accumulator, Condition]]]
+
+
+def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination) -> None:
+    """Without promotion, a stage is one batch of MMAs and a tile has one accumulator."""
+    for step in work.steps:
+        with sources.consume(plan, work, step) as stage:
+            for batch in batches_of(plan):
+                with destination(stage, batch) as (accumulator, accumulate):
+                    stage.multiply(batch, accumulator, accumulate)
+
+
+def issue(plan: Plan, scheduler: Scheduler, sources: Sources, accumulators: Pipeline) -> None:
+    @contextmanager
+    def fresh(stage: Stage, batch: Batch) -> Iterator[tuple[Accumulator, Condition]]:
+        with accumulators.produce() as (partial,):
+            yield partial, False
+
+    for work in scheduler:
+        with tile.elected():
+            if plan.geometry.promote_every:
+                mainloop(plan, work, sources, fresh)
+                continue
+            with accumulators.produce() as (total,):
+                mainloop(
+                    plan,
+                    work,
+                    sources,
+                    lambda stage, _: nullcontext((total, stage.step != stage.work.first_step)),
+                )
+
+
+def finish(plan: Plan, scheduler: Scheduler, accumulators: Pipeline, epilogue: Epilogue) -> None:
+    geometry = plan.geometry
+    for work in scheduler:
+        epilogue.prepare(work)
+        if not geometry.promote_every:
+            with accumulators.consume() as (total,):
+                epilogue.finish(work, _by_product(plan, total))
+            continue
+        totals, per_step = Totals(plan, work), geometry.k_blocks // geometry.promote_every
+        for number in tile.loop(
+            work.split.first * per_step, work.split.end * per_step, name="partial", empty=False
+        ):
+            with accumulators.consume() as (partial,):
+                for operand, part in enumerate(_columns(partial, geometry.instruction_n)):
+                    totals.add(totals.pieces(part, operand, 0, number * (geometry.k // per_step)))
+        epilogue.finish(work, totals.tiles)
+
+
+def math(
+    plan: Plan, scheduler: Scheduler, sources: Sources, epilogue: Epilogue, turns: tile.Turns | None
+) -> None:
+    """In ping-pong, each warpgroup multiplies its tile while the other finishes one."""
+    turn = tile.variable(0, "turn")
+    for work in scheduler:
+        mine = turn == turns.own if turns else True
+        turn.set(turn ^ 1)
+        with tile.when(mine, "own_tile"):
+            epilogue.prepare(work)
+            products = _in_registers(plan, work, sources)
+            if turns:
+                turns.pass_on()
+            epilogue.finish(work, products)
+        if turns:
+            with tile.when(tile.is_not(mine), "other_tile"):
+                sources.skip(work.split.end - work.split.first)
+                turns.wait()  # a wait that began two laps early would pass on the wrong phase
+
+
+def _in_registers(plan: Plan, work: Work, sources: Sources) -> list[Accumulator]:
+    geometry, format = plan.geometry, plan.mma.accumulator
+    if not geometry.promote_every:
+        # Starting from zeros frees each register as soon as the epilogue has read it.
+        total = tile.accumulator(geometry.rows, geometry.n * len(plan.problem.b), format)
+        mainloop(plan, work, sources, lambda *_: nullcontext((total, True)))
+        return _by_product(plan, total)
+    totals = Totals(plan, work)
+    partial = tile.full(
+        tile.fragment_layout(geometry.pass_rows, geometry.instruction_n), None, format, "partial"
+    )
+
+    @contextmanager
+    def promoted(stage: Stage, batch: Batch) -> Iterator[tuple[Accumulator, Condition]]:
+        """While one warpgroup adds to its totals, the tensor cores serve the other."""
+        depth = stage.step * geometry.k + batch.k_blocks.start * plan.mma.k
+        pieces = list(
+            totals.pieces(partial, batch.operands.start, batch.rows.start, depth)
+        )  # which reads the scales
+        yield partial, False
+        if batch.is_last:
+            stage.release()
+        totals.add(pieces)
+
+    mainloop(plan, work, sources, promoted)
+    return [*totals.tiles]
+
+
+def _by_product(plan: Plan, accumulator: Accumulator) -> list[Accumulator]:
+    return _columns(accumulator, plan.geometry.n)
+
+
+def _columns(accumulator: Accumulator, width: int) -> list[Accumulator]:
+    return [accumulator[:, first : first + width] for first in range(0, accumulator.shape[1], width)]

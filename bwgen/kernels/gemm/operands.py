@@ -1,0 +1,245 @@
+"""Each operand's way: from global memory into a stage, and from there to the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from bwgen import tile
+from bwgen.errors import ArgumentError
+from bwgen.fuse import problem as mathematics
+from bwgen.fuse.problem import Axis, Coordinate, Problem, Read
+from bwgen.isa.formats import TF32
+from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
+from bwgen.isa.targets import Target
+from bwgen.kernels.common.matrices import matrix_of
+from bwgen.kernels.gemm.geometry import Geometry
+from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig, OperandType
+from bwgen.kernels.gemm.schedule import Refusal, Schedule
+from bwgen.signature import Size
+from bwgen.tile import BlockLayout, Buffer, GlobalTensor, Matrix, SharedLayout, Side, TmemLayout
+
+AXES = (Axis.M, Axis.N)  # by side of the result
+
+
+@dataclass(frozen=True)
+class Load:
+    """What each step brings into one buffer: part of an operand, of its scales or of its metadata."""
+
+    buffer: Buffer[Any]
+    read: Read
+    matrix: Matrix
+    via: tile.Transport
+    side: Side  # of the result, that its rows lie along
+    first_row: int  # within the tile
+    half_rows: int  # how much further on the second CTA of a pair starts
+    block: int = 1  # elements of K to a column
+
+    @property
+    def cadence(self) -> int:
+        """The steps that share one load."""
+        return self.buffer.layout.cadence if isinstance(self.buffer.layout, BlockLayout) else 1
+
+    def row(self, work: tile.Work) -> tile.Int:
+        return (
+            (work.row, work.column)[self.side] + tile.times(tile.cta().half, self.half_rows) + self.first_row
+        )
+
+    def is_due(self, work: tile.Work, step: tile.Int) -> tile.Condition:
+        """A range of K may start between two steps that load."""
+        return self.cadence == 1 or tile.any_of(step % self.cadence == 0, step == work.first_step)
+
+
+class Home(Enum):
+    """Where the tensor cores find an operand."""
+
+    STAGE = "in its stage"
+    SHARED = "in shared memory, written by threads"
+    TMEM_STORED = "in tensor memory, written by threads"
+    TMEM_COPIED = "in tensor memory, copied from its stage"
+    REGISTERS = "in registers"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Of one instruction."""
+
+    load: Load
+    type: OperandType
+    home: Home
+    pieces: tuple[Buffer[Any], ...]  # in its home
+    scale: Read | None  # applied while widening
+    block: int  # elements along K to that scale; 0 for all
+    blocks: Load | None  # of scales or metadata for the tensor cores
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self.home in (Home.SHARED, Home.TMEM_STORED)
+
+    @property
+    def blocks_in_tmem(self) -> Buffer[BlockLayout]:
+        assert self.blocks
+        return Buffer(self.blocks.buffer.name, self.blocks.buffer.layout.copied)
+
+
+class OperandPlanner:
+    def __init__(
+        self,
+        problem: Problem,
+        tensors: Mapping[str, GlobalTensor],
+        target: Target,
+        mma: MmaConfig,
+        geometry: Geometry,
+        schedule: Schedule,
+    ) -> None:
+        assert schedule.cluster
+        self.problem, self.tensors, self.target, self.mma = problem, tensors, target, mma
+        self.geometry, self.schedule = geometry, schedule
+        self.cluster = tile.Cluster(*schedule.cluster, geometry.cta_group)
+
+    def plan(self) -> tuple[Operand, ...]:
+        """A, and then B by product and by part."""
+        geometry, width = self.geometry, self.geometry.instruction_n
+        slabs = [(operand, part * width) for operand in self.problem.b for part in range(geometry.parts)]
+        operands = [self._operand("a", self.problem.a, self.mma.a, Side.ROWS, 0, geometry.rows)]
+        for number, (operand, first) in enumerate(slabs):
+            name = f"b{number}" if len(slabs) > 1 else "b"
+            operands.append(
+                self._operand(name, operand, self.mma.b, Side.COLUMNS, first, width // geometry.cta_group)
+            )
+        return tuple(operands)
+
+    def _matrix(self, read: Read, side: Side, block: int = 1) -> Matrix:
+        depth = self.problem.sizes[Axis.K]
+        columns = (
+            Size(depth.dim, depth.times, depth.over * block)
+            if depth.dim
+            else Size(None, -(-depth.times // block))
+        )
+        sizes = self.problem.sizes[AXES[side]], columns
+        return matrix_of(self.tensors[read.tensor.name], read, (AXES[side], Axis.K), sizes)
+
+    def _has_runs(self, side: Side) -> bool:
+        """A run starts at any row."""
+        return bool(self.problem.run and self.problem.run.axis is AXES[side])
+
+    def _operand(
+        self, name: str, operand: mathematics.Operand, type: OperandType, side: Side, first: int, rows: int
+    ) -> Operand:
+        read, matrix, swizzle = operand.read, self._matrix(operand.read, side), self.schedule.swizzle or 128
+        stored, kept, slot_bits = (
+            read.tensor.format,
+            type.conversion is Conversion.KEEP,
+            self.mma.kind.slot_bits,
+        )
+        depth = self.geometry.k // (2 if read.tensor.sparse else 1)
+        aligned = stored.bits >= 8 and rows * stored.bits % 128 == 0 and not self._has_runs(side)
+        transposed = aligned and matrix.adjacent is Side.ROWS and not read.tensor.sparse
+        home = self._home(type, side, transposed)
+
+        def layout(format: tile.Format, bits: int) -> SharedLayout:
+            return SharedLayout.of(format, rows, depth, transposed=transposed, swizzle=swizzle, bits=bits)
+
+        if home is Home.STAGE:
+            transposed = transposed and tile.reads_transposed(self.target, layout(stored, slot_bits))
+        if self.mma.sparse and side is Side.COLUMNS and not transposed and swizzle < 2 * K_BYTES:
+            cause = f"a sparse instruction reads {2 * K_BYTES} bytes of each row of B"
+            raise Refusal("swizzle", "a sparse product cannot have `swizzle = 32`", cause, swizzle="")
+        loaded = fed = layout(stored if kept else type.format, slot_bits)
+        if home is Home.STAGE:
+            loaded = tile.as_operand(fed)
+        elif not kept:  # 6-bit elements, and too few 4-bit ones to fill 16 bytes, get a byte each
+            spread = stored.bits < 8 and (stored.bits == 6 or depth * stored.bits % 128 > 0)
+            loaded = replace(layout(stored, 8 if spread else stored.bits), spread=spread)
+        via = self._transport(read, matrix, loaded, side, type)
+        buffer = Buffer(name, loaded, side if isinstance(via, tile.Tma) and via.multicast else None)
+        load = Load(buffer, read, matrix, via, side, first, rows if side is Side.COLUMNS else 0)
+        own: Any = fed
+        if home in (Home.TMEM_STORED, Home.TMEM_COPIED):
+            own = TmemLayout.operand(
+                fed.format, rows, depth, paired=self.geometry.cta_group == 2, bits=slot_bits
+            )
+        names = [f"{name}_piece{n}" for n in range(type.pieces)] if type.pieces > 1 else [name]
+        pieces = (buffer,) if home is Home.STAGE else tuple(Buffer(each, own) for each in names)
+        scale = operand.scale if type.conversion is Conversion.WIDEN else None
+        return Operand(load, type, home, pieces, scale, operand.block, self._blocks(load, operand))
+
+    def _home(self, type: OperandType, side: Side, transposed: bool) -> Home:
+        source = self.schedule.a_source if side is Side.ROWS else "smem"
+        kept = type.conversion is Conversion.KEEP
+        if source == "smem":
+            return Home.STAGE if kept else Home.SHARED
+        if (source == "tmem") != self.target.has_tmem:
+            cause = "A comes from `tmem` on Blackwell, from `registers` on Hopper, and from `smem` on both"
+            raise Refusal("target-lacks", f"{self.target} cannot take A from {source}", cause, a_source="")
+        if source == "registers":
+            return Home.REGISTERS
+        if kept and self.geometry.rows == 128 and not transposed:
+            return Home.TMEM_COPIED
+        if type.format.bits < 8:
+            raise Refusal(
+                "a-source",
+                f"an {type.format} A reaches tensor memory only with 128 rows to a CTA",
+                "it takes `tcgen05.cp` to unpack it",
+                a_source="",
+                tile=f"{self.geometry.rows} rows to a CTA",
+            )
+        return Home.TMEM_STORED
+
+    def _transport(
+        self, read: Read, matrix: Matrix, layout: SharedLayout, side: Side, type: OperandType
+    ) -> tile.Transport:
+        via = tile.plan_load(
+            matrix,
+            layout,
+            sharers=self.cluster.sharers(side),
+            edge="cut" if self.schedule.edge == "cut" and not self._has_runs(side) else "skip",
+            # Rounding on the way in would also round what a reduction along K reads.
+            rounds=type.format is TF32 and not any(r.over is Axis.K for r in self.problem.reductions),
+            l2_promotion=self.schedule.promotion_bytes,
+        )
+        if read.tensor.sparse and not isinstance(via, tile.Tma):
+            raise ArgumentError(
+                f"the values of `{read.tensor.name}` are not in contiguous rows aligned to 16 bytes",
+                fix="pass what `bwgen.formats.compress` returns",
+            )
+        return via
+
+    def _blocks(self, load: Load, operand: mathematics.Operand) -> Load | None:
+        geometry, side = self.geometry, load.side
+        if load.read.tensor.sparse:
+            name, read, block, depth = "metadata", load.read, 1, METADATA_DEPTH[self.mma.kind.name]
+            if 4 * depth % geometry.k:
+                message = f"the K of a sparse tile must divide {4 * depth}, and {geometry.k} does not"
+                raise Refusal("tile-shape", message, f"metadata travels in images {depth} deep", tile="")
+            layout = BlockLayout.metadata(geometry.k, depth)
+        elif self.mma.hardware_scale and operand.scale:
+            # Each CTA of a pair holds half of B, but the scales of all of it.
+            name, read, block = "scales", operand.scale, operand.block
+            rows = (geometry.rows, geometry.instruction_n)[side]
+            layout = BlockLayout.scales(
+                read.tensor.format, rows, geometry.k, block, folded=self._folds and side is Side.COLUMNS
+            )
+        else:
+            return None
+        matrix = self._matrix(read, side, block)
+        via: tile.Transport = tile.Elements()
+        if read.tensor.sparse or self._is_in_whole_blocks(read, matrix, side):
+            via = tile.plan_block_load(matrix.tensor, layout, self.schedule.promotion_bytes)
+        return Load(
+            Buffer(f"{load.buffer.name}_{name}", layout), read, matrix, via, side, load.first_row, 0, block
+        )
+
+    @property
+    def _folds(self) -> bool:
+        return self.geometry.cta_group == 2 and self.geometry.rows == 64
+
+    def _is_in_whole_blocks(self, read: Read, matrix: Matrix, side: Side) -> bool:
+        rank, rows = len(read.indices), matrix.walks[0]
+        if (rows.axis, rows.times, rows.plus, len(matrix.outer)) != (rank - 2, 1, 0, rank - 2):
+            return False
+        column = read.indices[-1]
+        plain = isinstance(column, Coordinate) and (column.times, column.plus) == (1, 0)
+        return plain and not self._has_runs(side) and not self._folds

@@ -1,0 +1,82 @@
+"""Every decision about one kernel, as one frozen value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bwgen import tile
+from bwgen.fuse.problem import Axis, Problem, Read
+from bwgen.isa.targets import Target
+from bwgen.kernels.common.formulas import Point
+from bwgen.kernels.gemm.geometry import Geometry
+from bwgen.kernels.gemm.mma_config import MmaConfig
+from bwgen.kernels.gemm.operands import Load, Operand
+from bwgen.kernels.gemm.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Input:
+    """A slice of a tensor of the result's shape, which TMA brings to the epilogue."""
+
+    read: Read
+    matrix: tile.Matrix
+    buffer: tile.Buffer[tile.SharedLayout]
+    via: tile.Tma
+
+
+@dataclass(frozen=True)
+class EpiloguePlan:
+    """Each warp works through its own share of the accumulator in slices, with buffers of its own."""
+
+    columns: int  # of a slice
+    depth: int  # slots of each kind, for each warp
+    outputs: tuple[tile.Output, ...]  # one for each of the problem's stores
+    inputs: tuple[Input, ...]  # every other read goes straight to global memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem  # with M and N exchanged, if the schedule swaps them
+    target: Target
+    schedule: Schedule  # with the compiler's choices filled in
+    mma: MmaConfig
+    geometry: Geometry
+    operands: tuple[Operand, ...]
+    epilogue: EpiloguePlan
+    joined: bool  # the B operands lie end to end, and one wgmma reads them all
+    facts: tuple[object, ...]  # of the call, that the kernel relies on
+    arguments: tile.Arguments = field(compare=False, repr=False)
+    tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(self.schedule)  # the whole is slow to hash, and few plans share a schedule
+
+    @property
+    def a(self) -> Operand:
+        return self.operands[0]
+
+    @property
+    def b(self) -> tuple[Operand, ...]:
+        return self.operands[1:]
+
+    @property
+    def loads(self) -> list[Load]:
+        return [*(o.load for o in self.operands), *(o.blocks for o in self.operands if o.blocks)]
+
+    @property
+    def sum_bits(self) -> int:
+        """The precision in which the tensor cores add."""
+        return self.mma.kind.sum_bits(self.mma.accumulator)
+
+    def origin(self, work: tile.Work) -> Point:
+        """The first element of a CTA's tile."""
+        places = {
+            Axis.M: work.row,
+            Axis.N: work.column,
+            **dict(zip(self.problem.batch_axes, work.batch, strict=True)),
+        }
+        return Point(self.tensors, places, work.run)
+
+    def size(self, axis: Axis) -> tile.Int:
+        return tile.extent(self.problem.sizes[axis])

@@ -1,0 +1,159 @@
+"""A plan as a program on the tile layer: the roles that it needs, and the pipelines between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+
+from bwgen import tile
+from bwgen.fuse.problem import Axis
+from bwgen.kernels.gemm import convert, epilogue, mainloop, producers, reduction
+from bwgen.kernels.gemm.operands import AXES, Home, Load
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.tile import MMA, THREADS, WARPGROUP, Access, Buffer, Pipeline, Role
+
+_PURPOSES = {
+    "load": "fills stages by TMA",
+    "mma": "issues the MMAs, from one thread",
+    "epilogue": "turns accumulators in tensor memory into results",
+    "math": "issues the MMAs, and turns their accumulators into results",
+    "copy": "fills stages with what TMA cannot reach",
+    "convert": "rewrites operands for the tensor cores",
+    "reduce": "reduces an operand along K, from the stages",
+}
+_CONVERTED_STAGES = 2
+
+
+def declare(plan: Plan) -> tile.Program:
+    with tile.Program(plan.problem.name, plan.target, plan.arguments).declared() as program:
+        _declare(plan, program)
+    return program
+
+
+def _declare(plan: Plan, program: tile.Program) -> None:
+    """Roles run later, so they can name the pipelines that are made after them."""
+    geometry, schedule = plan.geometry, plan.schedule
+    assert schedule.cluster and schedule.stages and schedule.accumulators
+    fallback = None if schedule.fallback_cluster == schedule.cluster else schedule.fallback_cluster
+    tile.set_cluster(*schedule.cluster, pairs=geometry.cta_group == 2, fallback=fallback)
+
+    def role(
+        name: str, function: Callable[[], None], warps: int, holds: int = 0, ping_pong: bool = False
+    ) -> Role:
+        return program.add_role(Role(name, function, warps, _PURPOSES[name], holds, ping_pong))
+
+    def producer(name: str, loads: list[Load], warps: int) -> dict[Role, Access]:
+        if not loads:
+            return {}
+        access = reduce(or_, (tile.access_of(load.via) for load in loads))
+        return {role(name, lambda: producers.fill_stages(plan, loads, scheduler, operands), warps): access}
+
+    def results() -> epilogue.Epilogue:
+        return epilogue.Epilogue(plan, scheduler, inputs, outputs)
+
+    def sources() -> mainloop.Sources:
+        return mainloop.Sources(operands if multiplier in readers else None, converted, copies)
+
+    fillers = producer("load", [load for load in plan.loads if isinstance(load.via, tile.Tma)], 1)
+    warps, holds = geometry.warps[0] * geometry.warps[1] * (1 + geometry.ping_pong), _held_registers(plan)
+    if plan.target.has_tmem:
+        multiplier = role("mma", lambda: mainloop.issue(plan, scheduler, sources(), accumulators), 1)
+        finisher = role(
+            "epilogue", lambda: mainloop.finish(plan, scheduler, accumulators, results()), warps, holds
+        )
+    else:
+        multiplier = finisher = role(
+            "math",
+            lambda: mainloop.math(plan, scheduler, sources(), results(), turns),
+            warps,
+            holds,
+            geometry.ping_pong,
+        )
+        turns = tile.Turns(multiplier) if geometry.ping_pong else None
+    fillers |= producer(
+        "copy", [load for load in plan.loads if not isinstance(load.via, tile.Tma)], WARPGROUP
+    )
+    scheduler = _scheduler(plan)
+
+    reads = [
+        THREADS if o.home is Home.REGISTERS else MMA for o in plan.operands if o.blocks or not o.is_rewritten
+    ]
+    readers = {multiplier: reduce(or_, reads)} if reads else {}
+    rewritten = [piece for operand in plan.operands if operand.is_rewritten for piece in operand.pieces]
+    if rewritten:
+        converter = role("convert", lambda: convert.rewrite(plan, scheduler, operands, converted), WARPGROUP)
+        readers[converter] = THREADS
+    if any(each.over is Axis.K for each in plan.problem.reductions):
+        readers[role("reduce", lambda: reduction.along_k(plan, scheduler, operands), WARPGROUP)] = THREADS
+    buffers = [load.buffer for load in plan.loads]
+    operands = Pipeline(
+        "operands", schedule.stages, *buffers, producers=fillers, consumers=readers, laps=scheduler.each_step
+    )
+
+    if plan.target.has_tmem:
+        n, paired = geometry.instruction_n, geometry.cta_group == 2
+        layout = tile.TmemLayout.accumulator(
+            geometry.rows, n * len(plan.b), plan.mma.accumulator, paired=paired, n=n
+        )
+        accumulators = Pipeline(
+            "accumulators",
+            schedule.accumulators,
+            Buffer("d", layout),
+            producers={multiplier: MMA},
+            consumers={finisher: THREADS},
+        )
+    converted = copies = inputs = outputs = None
+    if rewritten:
+        converted = Pipeline(
+            "converted",
+            _CONVERTED_STAGES,
+            *rewritten,
+            producers={converter: THREADS},
+            consumers={multiplier: MMA},
+        )
+    copied = [
+        *(plan.a.pieces if plan.a.home is Home.TMEM_COPIED else ()),
+        *(o.blocks_in_tmem for o in plan.operands if o.blocks),
+    ]
+    if copied:
+        copies = tile.allocate("copies", *copied)
+    if plan.epilogue.outputs:
+        outputs = tile.Staging(finisher, *plan.epilogue.outputs, depth=plan.epilogue.depth)
+    if buffers := [each.buffer for each in plan.epilogue.inputs]:
+        inputs = Pipeline(
+            "inputs",
+            plan.epilogue.depth,
+            *buffers,
+            producers={finisher: tile.TMA},
+            consumers={finisher: THREADS},
+        )
+
+
+def _scheduler(plan: Plan) -> tile.Scheduler:
+    problem, schedule = plan.problem, plan.schedule
+    assert schedule.tile and schedule.scheduler and schedule.split_k and schedule.raster
+    m, n, k, *batches = (tile.size_of(problem.sizes[axis]) for axis in (*AXES, Axis.K, *problem.batch_axes))
+    run = problem.run
+    return tile.Scheduler(
+        (m, n, k),
+        schedule.tile,
+        schedule.scheduler,
+        batches=batches,
+        split_k=schedule.split_k,
+        raster=schedule.raster,
+        max_sms=schedule.max_sms,
+        runs=(plan.tensors[run.ends.name], tile.Side(AXES.index(run.axis))) if run else None,
+        never_empty=bool(problem.reductions),  # a reduction over nothing still has a result to write
+    )
+
+
+def _held_registers(plan: Plan) -> int:
+    """Of the threads that finish a tile. The plan must know before any role has run."""
+    geometry, products = plan.geometry, len(plan.problem.b)
+    totals, promotes = geometry.registers * products, geometry.promote_every
+    if plan.target.has_tmem:
+        return totals + 16 if promotes else 32 * min(products, 2)
+    a_blocks = promotes or geometry.k_blocks * geometry.rows // geometry.pass_rows
+    fragments = 4 * a_blocks * plan.mma.a.pieces if plan.a.home is Home.REGISTERS else 0
+    return totals + fragments + (geometry.instruction_n // 2 if promotes else 0)

@@ -1,0 +1,143 @@
+"""A stage as the tensor cores see it: where each operand is, and the order of its MMAs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from bwgen import tile
+from bwgen.kernels.gemm.convert import Converter
+from bwgen.kernels.gemm.operands import Home, Operand
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.tile import Accumulator, BlockTile, Condition, Int, Pipeline, RegisterTile, Slot, Work
+
+
+@dataclass(frozen=True)
+class Batch:
+    """MMAs that are waited for together. Their accumulator has just these rows, and these B operands."""
+
+    k_blocks: range
+    rows: range
+    operands: range
+    is_last: bool = False
+
+
+def batches_of(plan: Plan) -> list[Batch]:
+    """Promotion on Hopper has registers for the result of only one instruction."""
+    geometry, narrow = plan.geometry, plan.geometry.promote_every and not plan.target.has_tmem
+    k_blocks = _cut(geometry.k_blocks, geometry.promote_every or geometry.k_blocks)
+    rows = _cut(geometry.rows, geometry.pass_rows if narrow else geometry.rows)
+    operands = _cut(len(plan.b), 1 if narrow else len(plan.b))
+    *others, last = (Batch(*each) for each in product(k_blocks, rows, operands))
+    return [*others, replace(last, is_last=True)]
+
+
+def _cut(whole: int, size: int) -> list[range]:
+    return [range(first, first + size) for first in range(0, whole, size)]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a role takes operands: the stages, what threads have rewritten, and tensor memory's copies."""
+
+    operands: Pipeline | None
+    converted: Pipeline | None
+    copies: Slot | None
+
+    @contextmanager
+    def consume(self, plan: Plan, work: Work, step: Int) -> Iterator[Stage]:
+        with ExitStack() as held:
+            pipelines = self.operands, self.converted
+            slots = [
+                pipeline and held.enter_context(pipeline.consume(overlap=True)) for pipeline in pipelines
+            ]
+            yield Stage(plan, work, step, slots[0], slots[1], self.copies)
+
+    def skip(self, steps: Int) -> None:
+        for pipeline in filter(None, (self.operands, self.converted)):
+            pipeline.skip(steps)
+
+
+class Stage:
+    def __init__(self, plan: Plan, work: Work, step: Int, loaded: Any, converted: Any, copies: Any) -> None:
+        """One thread's copies and MMAs keep their order, so one set of columns serves every stage."""
+        self.plan, self.work, self.step, self._loaded, self._copies = plan, work, step, loaded, copies
+        self._slots = {
+            Home.STAGE: loaded,
+            Home.SHARED: converted,
+            Home.TMEM_STORED: converted,
+            Home.TMEM_COPIED: copies,
+        }
+        self._fragments: dict[tuple[range, range], dict[int, list[RegisterTile]]] = {}
+        if plan.a.home is Home.TMEM_COPIED:
+            tile.copy_to_tmem(copies[plan.a.pieces[0]], loaded[plan.a.load.buffer])
+        for operand in plan.operands:
+            if blocks := operand.blocks:
+                with tile.when(blocks.is_due(work, step), blocks.buffer.name):
+                    tile.copy_to_tmem(copies[operand.blocks_in_tmem], loaded[blocks.buffer])
+
+    def release(self) -> None:
+        for slot in filter(None, (self._loaded, self._slots[Home.SHARED])):
+            slot.release()
+
+    def multiply(self, batch: Batch, accumulator: Accumulator, accumulate: Condition) -> None:
+        """Orders of magnitude are the outer loop, so that small products meet before large ones come."""
+        plan, mma = self.plan, self.plan.mma
+        operands = [plan.b[number] for number in batch.operands[: 1 if plan.joined else None]]
+        width = accumulator.shape[1] // len(operands)
+        parts = [accumulator[:, n * width : (n + 1) * width] for n in range(len(operands))]
+        a = self._a(batch)
+        metadata = self._blocks(plan.a).for_step(self.step) if mma.sparse else None
+        with tile.mma_group():
+            for order, pairs in enumerate(mma.orders):
+                for term, (block, (a_piece, b_piece)) in enumerate(product(batch.k_blocks, pairs)):
+                    for part, operand in zip(parts, operands, strict=True):
+                        tile.mma(
+                            part,
+                            a[block][a_piece],
+                            self._b(operand, b_piece)[:, block * mma.k : (block + 1) * mma.k],
+                            accumulate=order > 0 or term > 0 or accumulate,
+                            scales=(self._blocks(plan.a), self._blocks(operand))
+                            if mma.hardware_scale
+                            else None,
+                            metadata=metadata,
+                            rescale=mma.gain if order and not term else 0,
+                        )
+
+    def _a(self, batch: Batch) -> dict[int, list[Any]]:
+        """Its pieces, for each instruction along K."""
+        a, depth, rows = self.plan.a, self.plan.mma.kind.k, slice(batch.rows.start, batch.rows.stop)
+        columns = {block: slice(block * depth, (block + 1) * depth) for block in batch.k_blocks}
+        if a.home is not Home.REGISTERS:
+            return {
+                block: [self._slots[a.home][piece][rows, cut] for piece in a.pieces]
+                for block, cut in columns.items()
+            }
+        if (batch.k_blocks, batch.rows) not in self._fragments:
+            converter = Converter(self.plan, a, self.work, self.step, depth // 2)
+            tiles = [self._loaded[a.load.buffer][rows, cut] for cut in columns.values()]
+            fragments = converter.in_registers(
+                tiles, tile.fragment_layout(len(batch.rows), depth, a.type.format)
+            )
+            self._fragments[batch.k_blocks, batch.rows] = dict(zip(columns, fragments, strict=True))
+        return self._fragments[batch.k_blocks, batch.rows]
+
+    def _b(self, operand: Operand, piece: int) -> tile.SharedTile:
+        own: tile.SharedTile = self._slots[operand.home][operand.pieces[piece]]
+        return (
+            own.alias(replace(own.layout, rows=own.layout.rows * len(self.plan.b)))
+            if self.plan.joined
+            else own
+        )
+
+    def _blocks(self, operand: Operand) -> BlockTile:
+        assert operand.blocks
+        blocks: BlockTile = self._copies[operand.blocks_in_tmem]
+        return (
+            blocks.from_row(operand.blocks.row(self.work))
+            if isinstance(operand.blocks.via, tile.Tma)
+            else blocks
+        )

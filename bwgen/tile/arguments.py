@@ -1,0 +1,65 @@
+"""What a call's tensors allow, and what a kernel that relies on that then requires of every call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bwgen.ir.launch import Address, Requirement, Stride, Term, ceiling, extent, least, most
+from bwgen.signature import Call, Size, Tensor
+from bwgen.tile.regions import power_dividing
+
+
+class Arguments:
+    """Answers questions about one call, and notes each answer."""
+
+    def __init__(self, tensors: Sequence[Tensor], call: Call) -> None:
+        self._call = call
+        self.requirements: dict[Requirement, None] = {}
+        self.adjacent = {t.name: call.layout(t).axis for t in tensors if t.shape and not t.blocked}
+        self._axes = [(tensor, call.layout(tensor).axis) for tensor in tensors]
+        self._alignments: dict[tuple[Tensor, int], int] = {}
+        self._divisors: dict[tuple[Size, int], int] = {}
+        for tensor in tensors:
+            axis = self.adjacent.get(tensor.name)
+            if axis is not None and tensor.format.bits >= 8:
+                several = least(most(stored_extent(tensor, axis) - 1, 0), 1)
+                gap = Stride(tensor.name, axis) - tensor.format.bits // 8
+                self._require(gap * several, f"axis {axis} of `{tensor.name}` is contiguous")
+
+    def _require(self, zero: Term, text: str) -> None:
+        if zero != 0:
+            self.requirements[Requirement(zero, text)] = None
+
+    def alignment(self, tensor: Tensor, most_bytes: int) -> int:
+        """Of every line of the tensor. A `blocked` one is dense, and so has just its address to align."""
+        layout = self._call.layout(tensor)
+        alignment = self._alignments[tensor, most_bytes] = min(layout.alignment, most_bytes)
+        axes = [axis for axis in range(len(tensor.shape)) if axis != layout.axis and not tensor.blocked]
+        for term in (Address(tensor.name), *(Stride(tensor.name, axis) for axis in axes)):
+            self._require(
+                term % alignment, f"`{tensor.name}` and its strides are multiples of {alignment} bytes"
+            )
+        return alignment
+
+    def divisor(self, size: Size, most_elements: int) -> int:
+        """A power of two that divides a size."""
+        divisor = self._divisors[size, most_elements] = power_dividing(self._call.size(size), most_elements)
+        self._require(extent(size) % divisor, f"{size.dim} is a multiple of {divisor}")
+        return divisor
+
+    def hold_for(self, call: Call) -> bool:
+        """Whether another call gives every answer that this one has."""
+        return (
+            all(call.layout(tensor).axis == axis for tensor, axis in self._axes)
+            and all(min(call.layout(t).alignment, n) == found for (t, n), found in self._alignments.items())
+            and all(power_dividing(call.size(s), n) == found for (s, n), found in self._divisors.items())
+        )
+
+
+def stored_extent(tensor: Tensor, axis: int) -> Term:
+    """A sparse tensor keeps half of each whole group along its last axis."""
+    size = extent(tensor.shape[axis])
+    if tensor.sparse and axis == len(tensor.shape) - 1:
+        group = 2 if tensor.format.bits == 32 else 4
+        return ceiling(size, group) * (group // 2)
+    return size

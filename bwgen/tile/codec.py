@@ -1,0 +1,113 @@
+"""Between the bits of a format and the f32 or i32 that expressions compute with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bwgen.ir.builder import Builder
+from bwgen.ir.values import Int, Reg, Type, is_number
+from bwgen.isa.formats import BF16, E4M3, E5M2, E8M0, F16, F32, I32, TF32, Format
+from bwgen.tile.origin import misuse
+
+_F32_BIAS, _F32_FRACTION = 127, 23
+_SIGN, _EXPONENT = 0x8000_0000, 0x7F80_0000
+
+
+def _bias(format: Format) -> int:
+    return (1 << format.exponent_bits - 1) - 1
+
+
+def decode(b: Builder, format: Format, word: Reg, shift: Int = 0) -> Reg:
+    """The element at bit `shift` of a word, whatever the other bits hold."""
+    if format.bits == 32:
+        return word if format is I32 or word.type is Type.F32 else b.compute("mov.b32", Type.F32, word)
+    if not format.is_float:
+        return b.compute(f"bfe.{'s' if format.signed else 'u'}32", Type.I32, word, shift, format.bits)
+    if format is BF16:
+        high = is_number(shift, 16)
+        return b.compute("and.b32" if high else "shl.b32", Type.F32, word, 0xFFFF_0000 if high else 16)
+    if format is F16:
+        return _from_half(b, word, int(is_number(shift, 16)))
+    if format in (E4M3, E5M2):
+        pair = b.halves(word)[shift // 16] if isinstance(shift, int) else b.halves(word >> shift)[0]
+        both = b.compute(f"cvt.rn.f16x2.{format}x2", Type.I32, pair)
+        return _from_half(b, both, int(isinstance(shift, int) and shift % 16 == 8))
+    code = b.compute("bfe.u32", Type.I32, word, shift, format.bits)
+    if format is E8M0:  # 0 is 2 ** -127, an f32 subnormal; 255 is NaN
+        extreme = b.any(code == 0, code == 255)
+        return b.compute("or.b32", Type.F32, code << _F32_FRACTION, b.select(extreme, 1 << 22, 0))
+    # At the low end of an f32's exponent, the code is the value over a power of two, subnormals included.
+    magnitude = (code & (1 << format.bits - 1) - 1) << _F32_FRACTION - format.fraction_bits
+    tiny = b.compute("or.b32", Type.F32, magnitude, code << 32 - format.bits & _SIGN)
+    return tiny * 2.0 ** (_F32_BIAS - _bias(format))
+
+
+def _from_half(b: Builder, word: Reg, half: int) -> Reg:
+    return b.compute("cvt.f32.f16", Type.F32, b.halves(word)[half])
+
+
+def to_float(b: Builder, value: Reg) -> Reg:
+    if value.type is Type.PRED:
+        return b.held(b.select(value, 1.0, 0.0))
+    return value if value.type is Type.F32 else b.compute("cvt.rn.f32.s32", Type.F32, value)
+
+
+def _to_integer(b: Builder, format: Format, value: Reg) -> Reg:
+    if value.type is Type.PRED:
+        return b.held(b.select(value, 1, 0))
+    whole = value if value.type is Type.I32 else b.compute("cvt.rni.s32.f32", Type.I32, value)
+    if format is I32:
+        return whole
+    lowest = -(1 << format.bits - 1) if format.signed else 0
+    return b.binary("max", b.binary("min", whole, lowest + (1 << format.bits) - 1), lowest)
+
+
+def encode(b: Builder, format: Format, values: Sequence[Reg]) -> tuple[Reg, ...]:
+    """Values rounded to nearest even and packed into words."""
+    if format is TF32:
+        return tuple(b.compute("cvt.rn.tf32.f32", Type.F32, to_float(b, value)) for value in values)
+    if format.bits == 32:
+        return tuple(
+            to_float(b, value) if format is F32 else _to_integer(b, format, value) for value in values
+        )
+    if not format.is_float:
+        mask = (1 << format.bits) - 1
+        return tuple(pack(b, [_to_integer(b, format, value) & mask for value in values], format.bits))
+    floats = [to_float(b, value) for value in values]
+    pairs = [(floats[min(low + 1, len(floats) - 1)], floats[low]) for low in range(0, len(floats), 2)]
+    if format.bits == 16:
+        return tuple(b.compute(f"cvt.rn.{format}x2.f32", Type.I32, *pair) for pair in pairs)
+    if format not in (E4M3, E5M2):
+        raise misuse(
+            "format", f"a register tile cannot be rounded to {format}", fix="use `tile.cast` for its value"
+        )
+    codes = [b.compute(f"cvt.rn.satfinite.{format}x2.f32", Type.B16, *pair) for pair in pairs]
+    return tuple(pack(b, [b.compute("cvt.u32.u16", Type.I32, code) for code in codes], 16))
+
+
+def pack(b: Builder, codes: Sequence[Reg], bits: int) -> list[Reg]:
+    """Codes whose other bits are zero, end to end from the lowest bit."""
+    words: list[Reg] = []
+    for number, code in enumerate(codes):
+        shift = number * bits % 32
+        if shift == 0:
+            words.append(code)
+            continue
+        words[-1] = words[-1] | code << shift
+        if shift + bits > 32:
+            words.append(code >> 32 - shift)
+    return words
+
+
+def cast(b: Builder, format: Format, value: Reg) -> Reg:
+    if not format.is_float:
+        return _to_integer(b, format, value)
+    if format.bits >= 8:
+        return decode(b, format, encode(b, format, [value])[0])
+    # Hopper has no instruction for these. Adding a number whose last place is the format's rounds to it.
+    value, bias = to_float(b, value), _bias(format)
+    largest = (2 - 2.0**-format.fraction_bits) * 2.0 ** ((1 << format.exponent_bits) - 1 - bias)
+    size = b.binary("min", b.compute("abs.f32", Type.F32, value), largest)
+    binade = b.binary("max", b.compute("and.b32", Type.F32, size, _EXPONENT), 2.0 ** (1 - bias))
+    shifter = binade * 2.0 ** (_F32_FRACTION - format.fraction_bits)
+    return b.compute("copysign.f32", Type.F32, value, size + shifter - shifter)

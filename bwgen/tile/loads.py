@@ -1,0 +1,216 @@
+"""From global memory into a buffer or into registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bwgen.ir import ops
+from bwgen.ir.values import Condition, Int, Reg, Type, at, split
+from bwgen.tile import codec
+from bwgen.tile.blocks import BlockLayout, BlockTile
+from bwgen.tile.layouts import Layout
+from bwgen.tile.origin import check_kind, misuse
+from bwgen.tile.places import Access, Place
+from bwgen.tile.regions import power_dividing
+from bwgen.tile.registers import RegisterTile, coordinates, register_type
+from bwgen.tile.scalars import least
+from bwgen.tile.shared import SharedTile
+from bwgen.tile.shared_layouts import SharedLayout
+from bwgen.tile.tensors import Matrix, Window, check_window
+from bwgen.tile.tma import block_coordinates, load_boxes
+from bwgen.tile.trace import trace
+from bwgen.tile.transports import (
+    CpAsync,
+    Elements,
+    Tma,
+    Transport,
+    plan_block_load,
+    plan_load,
+    plan_thread_load,
+)
+
+_UNROLLED_COPIES = 16  # beyond this many, their addresses would not stay in registers
+
+
+def access_of(transport: Transport) -> Access:
+    return {Tma: Access.TMA, CpAsync: Access.CP_ASYNC, Elements: Access.THREADS}[type(transport)]
+
+
+def load(
+    destination: SharedTile | BlockTile,
+    source: Window,
+    via: Transport | None = None,
+    *,
+    evict_first: Condition = False,
+) -> None:
+    """Fills a buffer, with zeros where it lies outside the matrix.
+
+    By default it takes the fastest way that the role has declared and the argument allows. `evict_first`
+    tells L2 that TMA's lines will not be read again.
+    """
+    check_kind(
+        "the place of a load", destination, SharedTile | BlockTile, "for registers, use `load_registers`"
+    )
+    check_window(source)
+    place, tensor = destination.place, source.matrix.tensor
+    layout = destination.whole("a load") if isinstance(destination, SharedTile) else destination.layout
+    if place.lease and not place.lease.fills:
+        raise misuse("undeclared-access", f"only a producer of `{place.lease.pipeline}` loads into its slots")
+    if layout.format is not source.matrix.tensor.format and not (
+        isinstance(layout, BlockLayout) and not layout.block
+    ):
+        message = f"`{tensor.name}` is {tensor.format}, and `{place.name}` is {layout.format}"
+        raise misuse("format", message, fix="convert it in registers")
+    via = via or _fastest(place, layout, source)
+    if not place.lease and not isinstance(via, Elements):
+        raise misuse("transport", f"nothing could wait for {via} here", fix="load into a `tile.Pipeline`")
+    place.touch(access_of(via))
+    if isinstance(via, Tma):
+        load_boxes(place, layout, source, via, evict_first)
+        return
+    trace().b.needs_warp("a load by threads")
+    if isinstance(layout, BlockLayout):
+        _scales(place.address, layout, source)
+    elif isinstance(via, CpAsync):
+        _copies(place.address, layout, source, via.size)
+    else:
+        _elements(place.address, layout, source, via)
+
+
+def prepare_load(name: str, layout: SharedLayout | BlockLayout, source: Window, via: Transport) -> None:
+    """Works out, ahead of a loop along the columns, what stays the same in it, such as a gather's indices."""
+    if isinstance(layout, BlockLayout):
+        if isinstance(via, Tma):
+            block_coordinates(name, source, via)
+    elif isinstance(via, CpAsync) and not layout.transposed and _unrolls(layout, via.size):
+        for line, _ in _pieces(layout, via.size):
+            source.matrix.tensor.address(source.element(line, 0)[0])
+
+
+def _fastest(place: Place, layout: SharedLayout | BlockLayout, source: Window) -> Transport:
+    allowed, matrix = place.lease.allowed if place.lease else Access.THREADS, source.matrix
+    options: list[Transport] = []
+    if Access.TMA in allowed and source.end is None and source.is_aligned:
+        sharers = 1 if place.multicast is None else trace().program.cluster.sharers(place.multicast)
+        if isinstance(layout, BlockLayout):
+            options.append(plan_block_load(matrix.tensor, layout))
+        else:
+            options.append(plan_load(matrix, layout, sharers=sharers))
+    if Access.CP_ASYNC in allowed and isinstance(layout, SharedLayout) and source.is_aligned:
+        options.append(plan_thread_load(matrix, layout))
+    if via := next((via for via in (*options, Elements()) if access_of(via) in allowed), None):
+        return via
+    raise misuse(
+        "transport",
+        f"`{matrix.tensor.name}` cannot reach `{place.name}` by {allowed.name} in this call",
+        cause="both need the lines to be contiguous in memory; TMA needs them evenly spaced and aligned to "
+        "16 bytes, and cp.async aligned to 4",
+        fix="pass such an array, or add `tile.CP_ASYNC | tile.THREADS` to the role's access",
+    )
+
+
+def _threads() -> int:
+    return 32 * trace().role.width
+
+
+def _unrolls(layout: SharedLayout, size: int) -> bool:
+    per_pass = _threads() * size
+    return layout.panel_bytes % per_pass == 0 and layout.size <= _UNROLLED_COPIES * per_pass
+
+
+def _pieces(layout: SharedLayout, size: int, unroll: bool = True) -> Iterator[tuple[Int, Int]]:
+    """This thread's pieces, as a line and a byte. Neighbouring threads take neighbouring bytes."""
+    t, threads = trace(), _threads()
+    if unroll and _unrolls(layout, size):
+        across = layout.width // size
+        for line in range(0, layout.lines, threads // across):
+            for panel in range(layout.panels):
+                yield t.member // across + line, t.member % across * size + panel * layout.width
+        return
+    across, pieces = layout.line_bytes // size, layout.size // size
+    with t.b.count("piece", t.member, pieces, threads, empty=pieces < threads) as piece:
+        yield piece // across, piece % across * size
+
+
+def _copies(address: Reg, layout: SharedLayout, source: Window, size: int) -> None:
+    b, side = trace().b, layout.along
+    for line, byte in _pieces(layout, size):
+        along = byte * 8 // layout.bits
+        indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
+        left = least(source.limit(side) - (source.corner[side] + along), size * 8 // layout.bits)
+        valid = b.select(inside, left * layout.bits // 8, 0)  # with 0, nothing is read
+        origin, _ = source.matrix.tensor.address(indices)
+        b.emit(ops.CopyAsync(at(address + layout.byte_offset(line, byte)), at(origin), size, valid))  # type: ignore[arg-type]
+
+
+def _elements(address: Reg, layout: SharedLayout, source: Window, via: Elements) -> None:
+    b, size = trace().b, power_dividing(layout.width, 16)
+    count = size * 8 // layout.bits
+    for line, byte in _pieces(layout, size, unroll=False):
+        alongs = (byte // size * count + number for number in range(count))
+        cells = ((along, line) if layout.transposed else (line, along) for along in alongs)
+        codes = [source.matrix.tensor.code(*source.element(*cell)) for cell in cells]
+        if via.rounds:
+            codes = [b.compute("cvt.rn.tf32.f32", Type.F32, code) for code in codes]
+        words = codec.pack(b, codes, layout.bits if layout.spread else layout.format.bits)
+        padding = [0] * (size // 4 - len(words))
+        b.store("shared", address + layout.byte_offset(line, byte), *words, *padding, size=size)
+
+
+def _scales(address: Reg, blocks: BlockLayout, source: Window) -> None:
+    """Lays them as `blocked` scales lie: four of a row to a word, and rows 32 apart side by side."""
+    t = trace()
+    if _threads() != 128:
+        raise misuse("wrong-layout", "it takes one warpgroup to load scales that are not `blocked`")
+    within = t.member % 4 * 32 + t.member // 4
+    for number in range(blocks.size // blocks.groups // 512):
+        # Folded, the lower 32 lines of a block hold the first half of the rows, and the upper the second.
+        row = within + number * (blocks.rows // 2 if blocks.folded else 128)
+        first = number * (512 if blocks.folded else blocks.groups * blocks.block_bytes)
+        for group in range(blocks.groups):
+            codes = [source.matrix.tensor.code(*source.element(row, 4 * group + n)) for n in range(4)]
+            t.b.store(
+                "shared",
+                address + t.member * 4 + first + group * blocks.block_bytes,
+                *codec.pack(t.b, codes, 8),
+            )
+
+
+def vector_length(matrix: Matrix, most: int, corner: tuple[Int, Int] = (0, 0)) -> int:
+    """How many adjacent elements a thread can move at once. What only the GPU knows is taken as aligned."""
+    side, size = matrix.adjacent, matrix.tensor.format.bits // 8
+    if side is None or not size:
+        return 1
+    most = power_dividing(split(corner[side])[1], min(most, 16 // size))
+    return max(min(matrix.tensor.alignment(most * size) // size, matrix.divisor(side, most)), 1)
+
+
+def vectors_of(window: Window, layout: Layout) -> tuple[int, list[tuple[Reg, Condition]]]:
+    """How many of a layout's cells go at a time, and each such vector's address and guard."""
+    side = window.matrix.adjacent
+    most = 1 if side is None or window.end or not window.is_aligned else layout.adjacent(side)
+    length = vector_length(window.matrix, most, window.corner)
+    elements = [window.element(*cell) for cell in coordinates(layout)[::length]]
+    return length, [(window.matrix.tensor.address(indices)[0], inside) for indices, inside in elements]
+
+
+def load_registers(source: Window, layout: Layout) -> RegisterTile:
+    """Straight from global memory, with zeros outside the matrix."""
+    check_window(source)
+    check_kind("a layout", layout, Layout)
+    t, tensor = trace(), source.matrix.tensor
+    t.hold(len(layout.cells), lasting=False)
+    if (
+        tensor.format.bits < 8
+        or (not tensor.format.signed and tensor.format.is_float)
+        or tensor.declared.blocked
+    ):
+        return RegisterTile.of(layout, [tensor.read(*source.element(*cell)) for cell in coordinates(layout)])
+    length, vectors = vectors_of(source, layout)
+    size, type = length * tensor.format.bits // 8, register_type(tensor.format)
+    words = [
+        word
+        for address, inside in vectors
+        for word in t.b.load("global", address, size, guard=inside, type=type)
+    ]
+    return RegisterTile(layout, tensor.format, words)

@@ -1,0 +1,250 @@
+"""The tile scheduler: which tiles of a result each CTA computes, and over which steps along K."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from bwgen.ir.launch import Formula, Resident, Term, plain, product
+from bwgen.ir.values import Int
+from bwgen.isa.targets import Target
+from bwgen.tile.cluster import Side
+from bwgen.tile.dispatch import WorkQueue
+from bwgen.tile.origin import caller, check_count, check_kind, misuse
+from bwgen.tile.program import Part, set_grid
+from bwgen.tile.roles import Role
+from bwgen.tile.runs import Runs
+from bwgen.tile.scalars import ceil_div, choose, elected, integer, least, loop, most, named, times
+from bwgen.tile.splits import Split, SplitK, StreamK
+from bwgen.tile.tensors import GlobalTensor
+from bwgen.tile.trace import trace
+
+_LETTERS = "mn"
+
+
+class Source(Enum):
+    """Where a cluster's units of work come from."""
+
+    STRIDED = "each cluster takes every n-th unit"
+    STREAM_K = "whole waves, then the last wave's K steps shared evenly"
+    COUNTER = "an atomic counter hands out units"
+    LAUNCH_CONTROL = "a cluster cancels one that has not started, and does its unit"
+
+    @staticmethod
+    def of(kind: str, target: Target, max_sms: int | None) -> Source:
+        """Launch control needs the whole grid launched, and the GPU would then fill every SM."""
+        dynamic = Source.LAUNCH_CONTROL if target.has_tmem and not max_sms else Source.COUNTER
+        sources = {"static": Source.STRIDED, "dynamic": dynamic, "stream_k": Source.STREAM_K}
+        if kind not in sources:
+            raise misuse(
+                "bad-value", f"there is no scheduler {kind!r}", fix=f"use one of {', '.join(sources)}"
+            )
+        return sources[kind]
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One tile, over a range of steps."""
+
+    row: Int  # this CTA's first
+    column: Int
+    batch: tuple[Int, ...]
+    end: tuple[Int, Int]  # of the rows and columns that it may write
+    split: Split
+    run: Int  # that its rows lie in
+    index: tuple[Int, Int]  # among the tiles along each side
+    count: tuple[Int, Int]  # of those
+    batch_number: Int
+    cta: Int  # among those of its unit
+
+    @property
+    def steps(self) -> Iterator[Int]:
+        """A loop on the GPU. With K = 0 there is one step, whose operands are zeros."""
+        return loop(self.split.first, self.split.end, name="step", empty=False)
+
+    @property
+    def first_step(self) -> Int:
+        return self.split.first
+
+
+class Scheduler(Part):
+    """Every role loops over it once, as `for work in scheduler`, and all see the same tiles.
+
+    A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
+    down the result are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
+    tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[Term, Term, Term],
+        tile: tuple[int, int, int],
+        kind: str = "static",
+        *,
+        batches: Sequence[Term] = (),
+        split_k: int = 1,
+        raster: int = 8,
+        max_sms: int | None = None,
+        runs: tuple[GlobalTensor, Side] | None = None,
+        never_empty: bool = False,
+    ) -> None:
+        super().__init__()
+        cluster, self.origin = self.program.cluster, caller()
+        if len(shape) != 3 or len(tile) != 3:
+            raise misuse(
+                "bad-value", "a scheduler takes (M, N, K) and a tile's three sizes", fix="give 1 for K"
+            )
+        for size in (*shape, *batches):
+            check_kind("a scheduler's size", size, int | Formula)
+        shape, batches = (plain(shape[0]), plain(shape[1]), plain(shape[2])), [*map(plain, batches)]
+        for name, count in (*zip(("tile",) * 3, tile, strict=True), ("split_k", split_k), ("raster", raster)):
+            check_count(name, count, 1 << 20)
+        if max_sms and max_sms < cluster.size:
+            raise misuse("max-sms", f"one cluster takes {cluster.size} SMs, more than `max_sms = {max_sms}`")
+        self.source = Source.of(kind, self.program.target, max_sms)
+        if self.source is Source.COUNTER and self.program.fallback:
+            message = "a dynamic scheduler cannot have both `max_sms` and `fallback_cluster`"
+            cause = (
+                "`max_sms` takes a counter in place of launch control, and a counter hands out whole clusters"
+            )
+            raise misuse("scheduler", message, cause=cause)
+        self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
+        self.most_parts, self.never_empty, self.strip_height = (
+            split_k,
+            never_empty,
+            max(raster // cluster.tiles[0], 1),
+        )
+        # With runs, these counts are upper bounds.
+        self.units_along = [ceil_div(shape[side], tile[side] * cluster.tiles[side]) for side in Side]
+        if runs:
+            self.units_along[runs[1]] = least(
+                self.units_along[runs[1]] + plain(runs[0].shape[0]), shape[runs[1]]
+            )
+        if never_empty:
+            self.units_along = [most(units, 1) for units in self.units_along]
+        whole_units = self.units_along[0] * self.units_along[1] * product(batches)
+        self.steps = most(ceil_div(shape[2], tile[2]), 1)
+        self.parts = least(self.steps, split_k) if split_k > 1 else 1
+        units = whole_units * self.parts
+        room = least(Resident(), max_sms // cluster.size) if max_sms else Resident()
+        clusters = units if self.source is Source.LAUNCH_CONTROL else least(units, room)
+        set_grid(clusters)
+        # Of the parts of tiles: how many sets of them meet, and how many there can be.
+        self.meetings, self.slots = (
+            (clusters, clusters * 2) if self.source is Source.STREAM_K else (whole_units, units)
+        )
+        self.queue = None
+        if self.source in (Source.COUNTER, Source.LAUNCH_CONTROL):
+            self.queue = WorkQueue(self._dispatch, units if self.source is Source.COUNTER else None)
+
+    def tiles_along(self, side: Side) -> Term:
+        return self.units_along[side] * self.program.cluster.tiles[side]
+
+    def __iter__(self) -> Iterator[Work]:
+        """The whole warp runs this. A CTA of the grid names the work, whatever cluster came of it."""
+        t, queue = trace(), self.queue
+        b, cluster = t.b, t.program.cluster
+        b.needs_warp("the loop over tiles")
+        if queue and (self in t.state or b.scope is not t.role_scope):
+            raise misuse(
+                "scheduler", "a role loops over a dynamic scheduler once, and in no branch or other loop"
+            )
+        t.state[self], decoder = True, _Decoder(self)
+        x, y = b.variable("work_x", b.special("ctaid.x")), b.variable("work_y", b.special("ctaid.y"))
+        with t.unbroken(), b.loop("tiles") as done:
+            if queue:
+                queue.start_unit()
+            column = b.held(x)
+            unit = named("unit", column // cluster.x)
+            if not queue:
+                b.leave(done, unit >= decoder.division.limit)
+            whole, split, exists = decoder.division.split(unit)
+            if queue and self.runs:  # the grid is then an upper bound
+                exists = unit < decoder.division.limit
+            place = (column % cluster.x, b.held(y)) if t.program.fallback else (t.cta.x, t.cta.y)
+            with b.when(exists, "tile"), b.inline("the loop over tiles"):
+                t.tile_scope = b.scope
+                yield decoder.work(whole, split, *place)
+            if queue:
+                b.leave(done, b.negation(queue.next_unit(x, y)))
+            else:
+                x.set(column + b.special("nctaid.x"))
+
+    def each_step(self) -> Iterator[Int]:
+        """Every step of every tile, in one thread."""
+        for work in self:
+            with elected():
+                yield from work.steps
+
+    def _dispatch(self) -> None:
+        trace().follow_earlier_kernel()
+        for _ in self:
+            pass
+
+    def end_role(self, role: Role) -> None:
+        if self.queue and self not in trace().state:
+            message = f"`{role.name}` never loops over the scheduler, which would wait for it"
+            raise misuse("unused-end", message, fix="write `for work in scheduler:`", at=role.origin)
+
+
+class _Decoder:
+    """From the number of a unit to this CTA's work."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.cluster = scheduler, scheduler.program.cluster
+        steps, parts = integer(scheduler.steps, "steps"), integer(scheduler.parts, "parts")
+        self.sizes = [integer(scheduler.shape[side], f"size_{_LETTERS[side]}") for side in Side]
+        self.units_along = [integer(scheduler.units_along[side], f"units_{_LETTERS[side]}") for side in Side]
+        if scheduler.runs:
+            ends, side = scheduler.runs
+            self.runs = Runs(ends, self.sizes[side], scheduler.tile[side] * self.cluster.tiles[side])
+            found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
+            self.units_along[side] = least(found, self.units_along[side])
+        self.per_batch = self.units_along[0] * self.units_along[1]
+        whole_units = self.per_batch * integer(product(scheduler.batches), "batches")
+        self.division = (StreamK if scheduler.source is Source.STREAM_K else SplitK)(
+            whole_units, steps, parts
+        )
+
+    def work(self, whole: Int, split: Split, x: Int, y: Int) -> Work:
+        """(x, y) is this CTA's place in the unit."""
+        scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
+        number = whole // self.per_batch if scheduler.batches else 0
+        units, places = self._rasterised(whole - times(number, self.per_batch)), (x // group, y)
+        index = [units[side] * tiles[side] + places[side] for side in Side]
+        corner, end = [index[side] * scheduler.tile[side] for side in Side], [*self.sizes]
+        run: Int = 0
+        if scheduler.runs:
+            side = scheduler.runs[1]
+            run, first, end[side] = self.runs.find(units[side])
+            corner[side] = first + places[side] * scheduler.tile[side]
+        batch, rest = [number] * len(scheduler.batches), number
+        for axis in reversed(range(1, len(batch))):
+            size = integer(scheduler.batches[axis], "batch_size")
+            batch[axis], rest = rest % size, rest // size
+            batch[0] = rest
+        return Work(
+            named("tile_m", corner[0] + times(trace().cta.half, scheduler.tile[0] // group)),
+            named("tile_n", corner[1]),
+            tuple(named("batch", each) for each in batch),
+            (end[0], end[1]),
+            split,
+            run,
+            (index[0], index[1]),
+            (self.units_along[0] * tiles[0], self.units_along[1] * tiles[1]),
+            number,
+            x + y * self.cluster.x,
+        )
+
+    def _rasterised(self, unit: Int) -> tuple[Int, Int]:
+        """Units that run together lie in a strip a few high, so they find each other's operands in L2.
+
+        Every second strip runs backwards, and starts on the columns that the last one left there.
+        """
+        height, (down, across) = self.scheduler.strip_height, self.units_along
+        strip = named("strip", unit // (across * height))
+        inside, rows = unit - strip * height * across, least(down - strip * height, height)
+        column = inside // rows
+        backwards = (strip & 1) == 1
+        return strip * height + inside % rows, choose(backwards, across - 1 - column, column)

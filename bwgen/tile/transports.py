@@ -1,0 +1,193 @@
+"""How a tile travels between global and shared memory: by TMA, by `cp.async`, or element by element."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from bwgen.ir.launch import Address, Stride, TensorMap, Term, ceiling, extent, least, most, product
+from bwgen.isa.descriptors import Swizzle
+from bwgen.isa.formats import BF16, F16, F32, I32
+from bwgen.tile.arguments import stored_extent
+from bwgen.tile.blocks import BlockLayout
+from bwgen.tile.cluster import Side
+from bwgen.tile.shared_layouts import SharedLayout
+from bwgen.tile.tensors import GlobalTensor, Matrix
+
+N = TypeVar("N", bound=Term)
+# What a tile has past the last row: zeros; anything, if all of a box lies there; anything at all.
+Edge = Literal["zeros", "skip", "cut"]
+
+STORED_PIECE = 16  # bytes: a TMA store writes all of one that a line ends in
+_LEAST_SAVED, _MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor
+_MAX_RANK, _MAX_BOX = 5, 256
+# CUtensorMapDataType: unsigned integers by their bits, 4- and 6-bit types padded to a byte, and what adds.
+_RAW_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}
+_PADDED_TYPES = {4: 14, 6: 15}
+_ADDED_TYPES = {I32: 3, F16: 6, F32: 7, BF16: 9}
+_ROUNDED_TO_TF32 = 11
+_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+
+
+@dataclass(frozen=True)
+class Tma:
+    """The map's first axes run along and across the lines. The outer ones follow, innermost first."""
+
+    map: TensorMap
+    packing: int = 1  # of the matrix's elements along a line, to one of the map's
+    slices: int = 1  # of the lines; the CTAs that need them take turns to load one for all
+    multicast: bool = False
+    edge: Edge = "zeros"
+    rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
+    ragged_at: Term = -1  # where a written map stops short of the end of each line, if it does
+
+    def __str__(self) -> str:
+        return "TMA multicast" if self.multicast else "TMA"
+
+
+@dataclass(frozen=True, slots=True)
+class CpAsync:
+    size: int  # bytes at a time
+
+    def __str__(self) -> str:
+        return f"cp.async of {self.size} bytes"
+
+
+@dataclass(frozen=True, slots=True)
+class Elements:
+    """Plain loads, which suit any layout."""
+
+    rounds: bool = False  # f32 to tf32
+
+    def __str__(self) -> str:
+        return "plain loads"
+
+
+Transport = Tma | CpAsync | Elements
+
+
+def lines_cut(size: N, lines: int) -> N:
+    """How many of a box's lines to leave out, so that no box lies across the edge of `size` lines.
+
+    TMA fills a line past the edge more slowly than it loads one, and more boxes are slower too. So the cut is
+    made only if it saves a few lines, and the edge is in a good share of the tiles.
+    """
+    past = (ceiling(size, lines) * lines - size) // 8 * 8  # a box starts where the swizzle does
+    saves = least(least(past, size) // _LEAST_SAVED, 1)
+    return past * saves * least(_MOST_CUT // most(size, 1), 1)  # type: ignore[return-value]
+
+
+def plan_load(
+    matrix: Matrix,
+    layout: SharedLayout,
+    *,
+    sharers: int = 1,
+    edge: Edge = "zeros",
+    rounds: bool = False,
+    l2_promotion: int = 128,
+) -> Transport:
+    """The fastest that is legal. `sharers` CTAs need the same tile, and `rounds` makes tf32 of f32."""
+    # A slice starts where the swizzle does, and each CTA that shares the tile must have one to load.
+    whole = layout.alignment // layout.width
+    cuts = [1, *(n for n in range(2, layout.lines // whole + 1) if layout.lines % (whole * n) == 0)]
+    takers = sharers if sharers <= cuts[-1] else 1
+    counts = [n for n in cuts if n >= takers and layout.lines // n <= _MAX_BOX]
+    slices = min(counts, key=lambda n: (n % takers > 0, n), default=1)
+    if tma := _tma(matrix, layout, lines := layout.lines // slices, rounds, _PROMOTIONS[l2_promotion]):
+        tma = replace(tma, slices=slices, multicast=takers > 1, edge=edge)
+        if edge != "cut" or layout.transposed or lines <= _LEAST_SAVED:
+            return tma
+        past, (along, _, *outer) = lines_cut(extent(matrix.walks[Side.ROWS].size), lines), tma.map.box
+        head, rest = (replace(tma.map, box=(along, n, *outer)) for n in (lines - past, most(past, 8)))
+        return replace(tma, map=head, rest=rest)
+    return plan_thread_load(matrix, layout, rounds)
+
+
+def plan_thread_load(matrix: Matrix, layout: SharedLayout, rounds: bool = False) -> CpAsync | Elements:
+    if matrix.adjacent is layout.along and not rounds and _has_whole_bytes(matrix, layout):
+        size = matrix.tensor.alignment(min(16, layout.width))
+        if size >= 4:
+            return CpAsync(size)
+    return Elements(rounds)
+
+
+def plan_tma_store(matrix: Matrix, layout: SharedLayout, add: bool = False) -> Tma | None:
+    tma = _tma(matrix, layout, layout.lines, False, 0)
+    if tma is None:
+        return None
+    length, *others = tma.map.sizes
+    ragged = length % (STORED_PIECE * 8 // layout.bits)
+    data_type = _ADDED_TYPES[layout.format] if add else tma.map.data_type
+    written = replace(tma.map, data_type=data_type, sizes=(length - ragged, *others), written=True)
+    return replace(tma, map=written, ragged_at=(length - ragged + 1) * least(ragged, 1) - 1)
+
+
+def _has_whole_bytes(matrix: Matrix, layout: SharedLayout) -> bool:
+    """Whether copying bytes gives the tile, with zeros past the end of each line."""
+    bits = layout.format.bits
+    return layout.bits == bits and (bits >= 8 or (bits == 4 and matrix.divisor(layout.along, 2) == 2))
+
+
+def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promotion: int) -> Tma | None:
+    """For `lines` lines of one panel."""
+    tensor, declared, across = matrix.tensor, matrix.tensor.declared, matrix.walks[layout.along.other]
+    if matrix.adjacent is not layout.along or not matrix.is_strided or layout.spread:
+        return None
+    if layout.width < 16 or lines > _MAX_BOX or len(matrix.outer) + 2 > _MAX_RANK:
+        return None
+    bits, padded = tensor.format.bits, layout.bits != tensor.format.bits
+    if padded:
+        if layout.width != 128 or matrix.divisor(layout.along, 128) < 128 or tensor.alignment(32) < 32:
+            return None
+    elif not _has_whole_bytes(matrix, layout) or tensor.alignment(16) < 16:
+        return None
+    assert tensor.adjacent is not None
+    length, size = (
+        stored_extent(declared, tensor.adjacent) // (2 if layout.bits == 4 else 1),
+        extent(across.size),
+    )
+    stride = 0 if across.axis is None else Stride(tensor.name, across.axis)
+    if across.axis is not None and (across.times, across.plus) != (1, 0):
+        size = least(size, ceiling(most(extent(declared.shape[across.axis]) - across.plus, 0), across.times))
+    outer = matrix.outer[::-1]
+    tensor_map = TensorMap(
+        Address(tensor.name),
+        stride * across.plus,
+        _ROUNDED_TO_TF32 if rounds else _PADDED_TYPES[bits] if padded else _RAW_TYPES[max(bits, 8)],
+        (length, size, *(extent(declared.shape[axis]) for axis in outer)),
+        (stride * across.times, *(Stride(tensor.name, axis) for axis in outer)),
+        (layout.width * 8 // max(layout.bits, 8), lines, *(1 for _ in outer)),
+        layout.swizzle,
+        promotion,
+    )
+    return Tma(tensor_map, packing=2 if layout.bits == 4 or declared.sparse else 1)
+
+
+def plan_block_load(tensor: GlobalTensor, blocks: BlockLayout, l2_promotion: int = 128) -> Tma | Elements:
+    """Of a sparse operand's metadata, or of scales, which TMA can bring if they are `blocked`.
+
+    The blocks are dense, so one axis of the map stands for all of the leading ones.
+    """
+    declared, (*leading, rows, length) = tensor.declared, map(extent, tensor.declared.shape)
+    row_blocks = ceiling(rows, 128)
+    if declared.sparse:
+        row_blocks, groups = most(row_blocks, 1), ceiling(most(length, 1), 4 * blocks.group_columns) * 4
+    elif declared.blocked and not blocks.folded and tensor.alignment(16) == 16:
+        groups = ceiling(length, 4)
+    else:
+        return Elements()
+    sizes = (groups, row_blocks, *([product(leading)] if leading else []))
+    strides: list[Term] = [blocks.block_bytes]
+    for size in sizes[:-1]:
+        strides.append(strides[-1] * size)
+    tensor_map = TensorMap(
+        Address(tensor.name, metadata=declared.sparse),
+        0,
+        _RAW_TYPES[blocks.block_bytes * 8 // _MAX_BOX],
+        (_MAX_BOX, *sizes),
+        tuple(strides),
+        (_MAX_BOX, blocks.groups, *(1 for _ in sizes[1:])),
+        Swizzle.NONE,
+        _PROMOTIONS[l2_promotion],
+    )
+    return Tma(tensor_map)
