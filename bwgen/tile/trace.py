@@ -157,13 +157,20 @@ class Trace:
     def follow_earlier_kernel(self) -> None:
         """No global access may come before this. Once the earlier kernel is done, it passes at once.
 
-        It stays inside the loop over tiles, so that finding the first tile overlaps that kernel too.
+        It comes as late as it can without being in a tile's loops, so that finding the first tile overlaps
+        that kernel too. Only a branch keeps it there: ptxas lifts it to the top of its basic block.
         """
-        if not self.b.recalled("followed"):
-            scope = self.tile_scope if self.tile_scope and self.tile_scope.open else self.role_scope
-            with self.b.outside(scope):
-                self.b.emit(ops.GridDependency("wait"))
-                self.b.remember("followed", True)
+        if self.b.recalled("followed"):
+            return
+        start = self.tile_scope if self.tile_scope and self.tile_scope.open else self.role_scope
+        place, scope = start, self.b.scope
+        while scope is not start and scope.parent:
+            if scope.repeats:
+                place = scope.parent
+            scope = scope.parent
+        with self.b.outside(place):
+            self.b.emit(ops.GridDependency("wait"))
+            self.b.remember("followed", True)
 
 
 def trace() -> Trace:

@@ -42,3 +42,15 @@ def test_the_issuing_warp_runs_no_more_instructions_than_cutlass_does(sample, mo
     loop = instructions.issuing_loop(listing)
     assert loop.mmas >= 4
     assert loop.per_four_mmas <= most
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_the_first_tile_is_found_before_the_wait_for_the_earlier_kernel(rows):
+    try:
+        cubin = bwgen.compile(samples()["gemm"], "sm_90a", dims={"M": rows, "N": 4096, "K": 4096}).cubin
+        listing = instructions.disassemble(cubin)
+    except bwgen.DeviceError as error:
+        pytest.skip(error.message)
+    before_wait, after_wait = listing[: listing.index("UTMALDG")].split("ACQBULK")
+    assert "MUFU.RCP" in before_wait  # the divisions
+    assert "MUFU.RCP" not in after_wait
