@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span
-from bwgen.fuse.problem import Axis, Coordinate, Expr, Number, Operand, Problem, Read, Run
+from bwgen.fuse.problem import Axis, Coordinate, Expr, Extent, Number, Operand, Problem, Read, Run
 from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Group
 
@@ -71,7 +71,7 @@ def _leaves(value: Expr) -> Iterator[Expr]:
     seen, pending = {value}, [value]
     while pending:
         expr = pending.pop()
-        if isinstance(expr, Read) or not (expr.children or isinstance(expr, Number)):
+        if isinstance(expr, Read) or not (expr.children or isinstance(expr, Number | Extent)):
             yield expr
         else:
             pending += set(expr.children) - seen

@@ -11,7 +11,7 @@ from typing import Literal, cast
 from bwgen.errors import Span
 from bwgen.isa.formats import Format
 from bwgen.lang.factors import Operand
-from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Number, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Number, Read
 from bwgen.signature import Size, Tensor
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Cast",
     "Coordinate",
     "Expr",
+    "Extent",
     "InRun",
     "Kind",
     "Number",

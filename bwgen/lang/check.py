@@ -34,14 +34,14 @@ def check(kernel: Node, needs_equations: bool) -> Mathematics:
     equations: dict[str, Equation] = {}
     for item in items:
         graph.place = item.span
-        statement = Statement(declared, lets, graph)
+        statement = Statement(item, declared, lets, graph)
         if item.rule == "let":
             lets[item.parts[0].parts[0].text] = _let(item, statement)
         elif item.rule == "equation":
             tensor = _target(item.parts[0], declared, equations)
             equations[tensor.name] = _equation(item, tensor, statement)
     tensors = tuple(declared.tensors.values())
-    _check_outputs(tensors, equations if equations or needs_equations else None, name.span)
+    _check_outputs(declared, equations if equations or needs_equations else None, name.span)
     return Mathematics(name.text, name.span, declared.dims, tensors, declared.options, (*equations.values(),))
 
 
@@ -116,18 +116,17 @@ def _equation(item: Node, tensor: Tensor, statement: Statement) -> Equation:
     return Equation(tensor, indices, value, left.span)
 
 
-def _check_outputs(tensors: tuple[Tensor, ...], equations: dict[str, Equation] | None, kernel: Span) -> None:
+def _check_outputs(declared: Declarations, equations: dict[str, Equation] | None, kernel: Span) -> None:
     """`equations` is None for an interface."""
-    outputs = [tensor for tensor in tensors if tensor.role != "in"]
+    outputs = [tensor for tensor in declared.tensors.values() if tensor.role != "in"]
     if not outputs:
         fix = "declare one, such as `out d: bf16[M, N]`" + ", and define it" * (equations is not None)
         raise refusal("no-output", "this kernel has no output", kernel, fix=fix)
-    given = {size.dim for tensor in tensors if tensor.role != "out" for size in tensor.shape}
     for tensor in outputs:
         if equations is not None and tensor.name not in equations:
             fix = f"add an equation `{tensor.name}[...] = ...`, or delete it"
             raise refusal("no-output", f"`{tensor.name}` is never written", tensor.span, fix=fix)
-        for dim in (size.dim for size in tensor.shape if size.dim and size.dim not in given):
+        for dim in (size.dim for size in tensor.shape if size.dim and size.dim not in declared.given_dims):
             cause = "sizes are taken from the arguments at each call"
             fix = "write a number for this axis, or a dim of an input"
             raise refusal("bad-size", f"no input has an axis of `{dim}`", tensor.span, cause=cause, fix=fix)

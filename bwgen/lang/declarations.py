@@ -29,6 +29,20 @@ _SPELLINGS = {
     for name, format in FORMATS.items()
     for spelling in (name, format.dtype_name, *_OTHER_SPELLINGS.get(name, ()))
 }
+_ABSENT = {
+    **dict.fromkeys(("i64", "int64", "long", "u64", "uint64", "u32", "uint32"), "i32"),
+    **dict.fromkeys(("i16", "int16", "u16", "uint16", "int"), "i32"),
+    **dict.fromkeys(("f64", "fp64", "float64", "double"), "f32"),
+    "bool": "u8",
+}
+
+
+def absent_type(word: str) -> str:
+    """The fix for a type that other languages have, or ""."""
+    instead = _ABSENT.get(word.lower())
+    return (
+        f"write `{instead}`, and convert any such array to {FORMATS[instead].dtype_name}" if instead else ""
+    )
 
 
 def format_named(word: str) -> Format | None:
@@ -44,6 +58,7 @@ class Declarations:
     def __init__(self) -> None:
         self.names: dict[str, Span] = {}  # of dims, tensors and lets
         self.dims: dict[str, int] = {}
+        self.given_dims: set[str] = set()  # those that a call's arguments set
         self.tensors: dict[str, Tensor] = {}
         self.options: dict[str, tuple[str, Span]] = {}
 
@@ -97,6 +112,7 @@ class Declarations:
         for word in storage:
             _check_storage(tensor, word)
         self.tensors[tensor.name] = tensor
+        self.given_dims |= {size.dim for size in tensor.shape if size.dim and tensor.role != "out"}
 
     def _size(self, node: Node, depth: int = 0) -> Size:
         limits.NESTING.check(depth, node.span)
@@ -110,7 +126,7 @@ class Declarations:
         elif node.rule == "name":
             fix = suggest(node.text, self.dims, f"declare it, as in `dim {node.text} = 512`")
             raise refusal("unknown-name", f"there is no dim `{node.text}`", node.span, fix=fix)
-        elif node.rule == "binary" and parts[1].rule == "TIMES":
+        elif node.rule == "binary" and parts[1].text in ("*", "/"):
             size = _multiple(self._size(parts[0], depth + 1), parts[1].text, self._size(parts[2], depth + 1))
         if size is None or max(size.times, size.over) > LARGEST_I32:
             fix = "write a number, a dim, or a multiple or part of one, such as `2 * N` or `K / 32`"
@@ -134,7 +150,9 @@ def _format(name: Node) -> Format:
     if format := format_named(name.text):
         return format
     near = closest(name.text, _SPELLINGS)
-    fix = f"did you mean `{_SPELLINGS[near].name}`?" if near else "write one of them"
+    fix = absent_type(name.text) or (
+        f"did you mean `{_SPELLINGS[near].name}`?" if near else "write one of them"
+    )
     cause = f"the types are {listed(FORMATS, 'and')}"
     raise refusal("unknown-type", f"there is no type `{name.text}`", name.span, cause=cause, fix=fix)
 

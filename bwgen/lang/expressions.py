@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 from bwgen.diagnostics import closest, listed, quoted, suggest
 from bwgen.errors import Label, Span, SpecError
 from bwgen.isa.formats import E8M0, F32, FORMATS, I32, Format
 from bwgen.lang import limits
-from bwgen.lang.declarations import Declarations, format_named, whole_number
-from bwgen.lang.nodes import Cast, Expr, Kind, Read
+from bwgen.lang.declarations import Declarations, absent_type, format_named, whole_number
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Read
+from bwgen.lang.powers import power
 from bwgen.lang.ranges import Ranges
 from bwgen.lang.refusal import refusal
-from bwgen.lang.syntax import KEYWORDS, Node, reserved
+from bwgen.lang.syntax import KEYWORDS, SLASHES, Node, reserved
 from bwgen.lang.terms import E, Graph, Group, Index, Position, Reduce, affine, kind_of
 from bwgen.signature import LARGEST_I32, Size, Tensor, spelled
 
 FLOAT_FUNCTIONS = (
     *("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh", "silu"),
     *("relu_grad", "gelu_grad", "gelu_tanh_grad", "silu_grad"),
+    *("exp2", "log2", "sin", "cos", "softplus"),
 )
-ARITIES = {"where": 3, "maximum": 2, "minimum": 2, "abs": 1, "relu": 1, **dict.fromkeys(FLOAT_FUNCTIONS, 1)}
+ROUNDINGS = ("round", "floor", "ceil")
+ARITIES = {
+    **dict.fromkeys(("where", "clamp"), 3),
+    **dict.fromkeys(("maximum", "minimum"), 2),
+    **dict.fromkeys(("abs", "relu", *ROUNDINGS, *FLOAT_FUNCTIONS), 1),
+}
+_ARITHMETIC = ("+", "-", "*", "/", "//", "%")
 
 Substitution = tuple[tuple[Index, Expr], ...]
 
@@ -68,8 +77,8 @@ class BoundedGraph(Graph):
 class Statement:
     """Checks the expressions of one statement."""
 
-    def __init__(self, declared: Declarations, lets: dict[str, Let], graph: BoundedGraph) -> None:
-        self.declared, self.lets, self.graph = declared, lets, graph
+    def __init__(self, node: Node, declared: Declarations, lets: dict[str, Let], graph: BoundedGraph) -> None:
+        self.node, self.declared, self.lets, self.graph = node, declared, lets, graph
         self.ranges = Ranges()
         self._scope: dict[str, Index] = {}
 
@@ -105,6 +114,8 @@ class Statement:
                 return self._unary(first.text, self.expression(rest[0], depth + 1, in_index), node.span)
             case "binary":
                 left = self.expression(first, depth + 1, in_index)
+                if rest[0].rule == "POWER":
+                    return power(self.graph, left, self.expression(rest[1], depth + 1), node.span)
                 right = self.expression(rest[1], depth + 1, in_index)
                 if rest[0].text == "/" and in_index and left.kind == right.kind == "i32":
                     return self._floor(left, right, node)
@@ -115,7 +126,16 @@ class Statement:
                 return self.position(self._scope[node.text], node.span)
             case "name" if node.text == "inf":
                 return self.graph.number(math.inf, node.span)
+            case "name" if node.text in self.declared.dims:
+                return self._extent(node)
         return self._element(node, depth + 1)
+
+    def _extent(self, dim: Node) -> Expr:
+        if dim.text not in self.declared.given_dims:
+            fix = f"name a constant with `let {dim.text} = {self.declared.dims[dim.text]}` instead"
+            cause = "sizes are taken from the arguments at each call"
+            raise refusal("bad-size", f"no input has an axis of `{dim.text}`", dim.span, cause=cause, fix=fix)
+        return self.graph.add(Extent(kind="i32", size=Size(dim.text), span=dim.span))
 
     def _has_axes(self, name: str) -> bool:
         """Whether every use of the name has brackets, so that an index may share it."""
@@ -139,12 +159,16 @@ class Statement:
                 operator, *(self.graph.convert(x, "bool") for x in (left, right)), span=span
             )
         operands = self._agreeing(left, right, at_least="f32" if operator == "/" else "i32")
-        return self.graph.apply(operator, *operands, span=span, kind=None if operator in "+-*/" else "bool")
+        return self.graph.apply(
+            operator, *operands, span=span, kind=None if operator in _ARITHMETIC else "bool"
+        )
 
     def _floor(self, left: Expr, right: Expr, node: Node) -> Expr:
         divisor = affine(right)
-        if divisor is None or divisor.index or divisor.plus <= 0:
-            message = "an index can be divided only by a positive whole number"
+        if divisor is None or divisor.index:
+            return self.graph.apply("//", left, right, span=node.span)
+        if divisor.plus <= 0:
+            message = f"an index is divided by {divisor.plus}, which is not positive"
             raise refusal("bad-index", message, node.parts[2].span, fix="write it as in `k / 32`")
         return self.graph.apply("//", left, self.graph.number(divisor.plus, right.span), span=node.span)
 
@@ -169,6 +193,11 @@ class Statement:
             operands = [self.graph.convert(operands[0], "bool"), *self._agreeing(*operands[1:])]
         else:
             operands = self._agreeing(*operands, at_least="f32" if function in FLOAT_FUNCTIONS else "i32")
+        if function in ROUNDINGS and operands[0].kind == "i32":
+            return operands[0]
+        if function == "clamp":
+            value, low, high = operands
+            function, operands = "minimum", [self.graph.apply("maximum", value, low, span=node.span), high]
         if function == "relu" and operands[0].kind == "i32":
             function, operands = "maximum", [*operands, self.graph.number(0, node.span)]
         return self.graph.apply(function, *operands, span=node.span)
@@ -189,10 +218,11 @@ class Statement:
             message = f"`{name.text}({subject.parts[0].text} < ..., ...)` is reserved for later"
             fix = "reduce over a whole axis, and mask it with `where`"
             raise refusal("reserved-form", message, subject.span, fix=fix)
-        if subject.rule != "name":
-            fix = f"write it as `{_CALLS[name.text]}`" + "; `maximum(x, y)` compares two" * (
-                name.text == "max"
-            )
+        compares = name.text == "max" and subject.text not in re.findall(r"\w+", body.text)
+        if subject.rule != "name" or compares:
+            fix = f"write it as `{_CALLS[name.text]}`"
+            if compares:
+                fix = f"for the greater of two values, write `maximum(x, y)`; to reduce, {fix}"
             message = f"the first argument of `{name.text}` is the index to reduce over"
             raise refusal("arguments", message, subject.span, fix=fix)
         index = self.bind(subject, binder=subject.span.start)
@@ -240,7 +270,20 @@ class Statement:
             subscript = self.expression(written, depth, in_index=True)
             if subscript.kind == "f32":
                 message = f"an index is a whole number, and {quoted(written.span)} is f32"
-                raise refusal("bad-index", message, written.span, fix="round it with `i32(...)`")
+                fix = "round it with `i32(...)`"
+                if any(map(_divides_integers, subscript.walk())):
+                    fix = "outside square brackets `/` gives f32; write `//` there, which rounds down"
+                raise refusal("bad-index", message, written.span, fix=fix)
+            if isinstance(subscript, Extent) and subscript.size == size:
+                dim = spelled(subscript.size)
+                fix = (
+                    f"did you mean `{dim.lower()}`?"
+                    if dim.lower() in self._scope
+                    else f"the last is `{dim} - 1`"
+                )
+                raise refusal(
+                    "bad-index", f"`{dim}` is this axis's size, one past its end", written.span, fix=fix
+                )
             if size is not None:
                 self.ranges.note(subscript, size, written.span)
                 _check_runs(subscript, size, written.span)
@@ -265,22 +308,27 @@ class Statement:
         if word in self._scope:
             message, fix = f"`{word}` is an index, and has no elements", "delete the brackets"
         elif word in self.declared.dims:
-            message = f"`{word}` is a dim, and cannot be used as a value"
-            fix = "pass the number as an argument, such as `in count: f32`"
-            fix = f"did you mean `{word.lower()}`?" if word.lower() in self._scope else fix
+            message, fix = f"`{word}` is a dim, and has no elements", "delete the brackets"
         elif word in self.declared.names:
             message, fix = f"`{word}` is used before it is defined", "define each `let` above its first use"
         elif word in ARITIES:
             message, fix = f"`{word}` is a function", f"call it with parentheses: `{word}(...)`"
         else:
             otherwise = "declare it; an index must appear left of `=`, or first in a `sum` or `max`"
+            if self.node.rule == "let":
+                let, *indices = (part.text for part in self.node.parts[0].parts)
+                otherwise += f", as in `let {let}[{', '.join([*indices, word])}] = ...`"
             fix = suggest(word, [*self._scope, *self.declared.tensors, *self.lets], otherwise)
+        if name.source.text[: name.span.start].rstrip().endswith("//"):
+            fix = f"{SLASHES}; otherwise {fix}"
         return refusal("unknown-name", message, name.span, fix=fix)
 
     def _unknown_function(self, name: Node) -> SpecError:
         word = name.text
         if word in self.declared.tensors or word in self.lets:
             fix = f"index it with square brackets: `{word}[...]`"
+        elif instead := _INSTEAD.get(word) or absent_type(word):
+            fix = instead
         elif near := _FAMILIAR.get(word) or closest(word, [*ARITIES, *_CALLS, *FORMATS]):
             fix = f"did you mean `{near}`?"
         else:
@@ -293,8 +341,23 @@ _CALLS = {
     "max": "max(n, h[m, n])",
     "group": "group(m, ends)",
     "where": "where(condition, x, y)",
+    "clamp": "clamp(x, low, high)",
 }
-_FAMILIAR = {"min": "minimum", "swish": "silu", "ln": "log", "select": "where"}
+_FAMILIAR = {
+    "min": "minimum",
+    "swish": "silu",
+    "ln": "log",
+    "select": "where",
+    "clip": "clamp",
+    "rint": "round",
+}
+_INSTEAD = {"pow": "write `x ** 2`", "square": "write `x ** 2`", "mod": "write `x % y`"}
+
+
+def _divides_integers(expr: Expr) -> bool:
+    """Whether it is a `/` between two values that were i32."""
+    operands = expr.operands if isinstance(expr, Apply) and expr.function == "/" else ()
+    return bool(operands) and all(isinstance(x, Cast) and x.operand.kind == "i32" for x in operands)
 
 
 def check_rank(element: Node, rank: int, declared: Span) -> None:

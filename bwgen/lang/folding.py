@@ -6,9 +6,11 @@ import math
 import operator
 import struct
 from collections.abc import Callable
+from functools import cache
 
 from bwgen.isa.formats import F32
 from bwgen.lang.nodes import Apply, Cast, Expr, Number
+from bwgen.lang.terms import Affine, affine
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     "+": operator.add,
@@ -18,7 +20,9 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
     "neg": operator.neg,
     "abs": abs,
     "exp": math.exp,
+    "exp2": math.exp2,
     "log": math.log,
+    "log2": math.log2,
     "sqrt": math.sqrt,
     "rsqrt": lambda x: 1 / math.sqrt(x),
 }
@@ -41,6 +45,20 @@ def folded(expr: Expr) -> Expr:
     else:
         return expr
     return Number(kind="f32", value=_nearest_f32(value), span=expr.span)
+
+
+def constant(expr: Expr) -> int | float | None:
+    """The value of a formula of numbers alone."""
+    forms: dict[Expr, Affine | None] = {}
+
+    @cache
+    def simplest(node: Expr) -> Expr:
+        if (form := affine(node, forms)) and form.index is None:
+            return Number(kind="i32", value=form.plus, span=node.span)
+        return folded(node.with_children(simplest))
+
+    value = simplest(expr)
+    return value.value if isinstance(value, Number) else None
 
 
 def _nearest_f32(value: float) -> float:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from bwgen.errors import Span
 from bwgen.isa.formats import Format
-from bwgen.signature import Tensor
+from bwgen.signature import Size, Tensor
 
 Kind = Literal["f32", "i32", "bool"]
 
@@ -51,6 +51,13 @@ class Number(Expr):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Extent(Expr):
+    """A dim, as the i32 that it is in each call."""
+
+    size: Size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Read(Expr):
     """An element, or zero where an index is out of range."""
 
@@ -67,9 +74,9 @@ class Read(Expr):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Apply(Expr):
-    """A function of the language by its name, or one of `+ - * / // neg < <= > >= == != and or not`.
+    """A function of the language by its name, or one of `+ - * / // % neg < <= > >= == != and or not`.
 
-    The operands have one kind, the condition of `where` aside. `//` is the floor of i32 by a positive Number.
+    The operands have one kind, the condition of `where` aside.
     """
 
     function: str

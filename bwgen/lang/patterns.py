@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
 from bwgen.lang.terms import Group, Index, Position, Reduce
 
 
@@ -38,6 +38,8 @@ def _label(expr: Expr) -> object:
     match expr:
         case Number():
             return repr(expr.value)  # tells -0.0 from 0.0
+        case Extent():
+            return expr.size
         case Read():
             return expr.tensor.name
         case Group():

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from bwgen.isa.formats import F32
 from bwgen.lang.check import Mathematics
 from bwgen.lang.expressions import FLOAT_FUNCTIONS
-from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
 from bwgen.lang.patterns import Patterns
 from bwgen.lang.syntax import KEYWORDS
 from bwgen.lang.terms import Affine, Equation, Group, Index, Position, Reduce, affine, scaled
@@ -44,7 +44,7 @@ _OPERATORS = {
     "and": _Binding.AND,
     **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _Binding.COMPARISON),
     **dict.fromkeys(("+", "-"), _Binding.TERMS),
-    **dict.fromkeys(("*", "/", "//"), _Binding.FACTORS),
+    **dict.fromkeys(("*", "/", "//", "%"), _Binding.FACTORS),
 }
 
 
@@ -123,7 +123,6 @@ class _Statements:
         self._let_names = (name for number in itertools.count(1) if (name := f"t{number}") not in taken)
 
         self._lets: dict[int, _Let] = {}  # by pattern
-        self._identity = ""  # a `let` that gives its index
         self._ranges: dict[Expr, dict[Index, _Range]] = {}
         self._forms: dict[Expr, Affine | None] = {}
         self._reductions_written = 0
@@ -196,6 +195,8 @@ class _Statements:
         match expr:
             case Number():
                 return _number(expr)
+            case Extent():
+                return _Text(spelled(expr.size))
             case Position():
                 return _Text(scope[expr.index].name)
             case Group():
@@ -212,18 +213,14 @@ class _Statements:
                 self._reductions_written += 1
                 body = self._text(expr.body, inside).text
                 return _Text(f"{expr.function}({inside[expr.index].name}, {body})")
-            case Apply(function="//") if not in_index:  # `/` rounds down only between square brackets
-                return _Text(f"{self._identity_let()}[{self._written_out(expr, scope, True).text}]")
         assert isinstance(expr, Apply)
-        operands = _without_implied_casts(expr, in_index)
-        return _applied(expr.function, [self._text(operand, scope, in_index) for operand in operands])
-
-    def _identity_let(self) -> str:
-        if not self._identity:
-            self._identity = next(self._let_names)
-            (index,) = self._with({}, Index("i"), Size(None)).values()
-            self.lines.append(f"let {self._identity}[{index.name}] = {index.name}")
-        return self._identity
+        function, operands = expr.function, _without_implied_casts(expr, in_index)
+        match expr:
+            case Apply(function="//", kind="i32", operands=(_, Number(value=divisor))) if (
+                in_index and divisor > 0
+            ):
+                function = "/"
+        return _applied(function, [self._text(operand, scope, in_index) for operand in operands])
 
 
 def _element(name: str, subscripts: Iterable[str]) -> str:
@@ -252,7 +249,7 @@ def _applied(function: str, operands: list[_Text]) -> _Text:
         return _Text(f"{function}({', '.join(operand.text for operand in operands)})")
     binding, (left, right) = _OPERATORS[function], operands
     first = left.within(binding + (binding is _Binding.COMPARISON))  # comparisons do not chain
-    return _Text(f"{first} {function.replace('//', '/')} {right.within(binding + 1)}", binding)
+    return _Text(f"{first} {function} {right.within(binding + 1)}", binding)
 
 
 def _number(number: Number) -> _Text:

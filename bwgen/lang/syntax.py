@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cache
@@ -21,7 +22,7 @@ KEYWORDS = frozenset(
 
 _FORMS = {
     "kernel": "a spec is one `kernel name { ... }`",
-    "dim": "a size is declared with a whole number, as in `dim M = 512, N = 256`",
+    "dim": "give each dim an example, as in `dim M = 512, N = 256`; a call may have any size",
     **dict.fromkeys(("in", "out", "inout"), "a tensor is declared as in `in a: bf16[M, K]`"),
     "precision": "write it as in `precision = tf32`, outside any schedule",
     "accumulate": "write it as in `accumulate = f16`, outside any schedule",
@@ -29,6 +30,9 @@ _FORMS = {
     "let": "a value is named as in `let h[m, n] = sum(k, a[m, k] * b[n, k])`",
     "": "an output is defined as in `d[m, n] = sum(k, a[m, k] * b[n, k])`",
 }
+SLASHES = "`//` divides, and a comment starts with `#`"
+_ELLIPSIS = "name every axis, as in `bf16[M, K]`, and fold the leading ones into M with `x.reshape(-1, K)`"
+_OTHER_LETS = ("const", "constexpr", "constant", "var", "val")
 _INSTEAD = {
     **dict.fromkeys("×·∗", "write `*`"),
     **dict.fromkeys("−–—", "write `-`"),
@@ -37,11 +41,12 @@ _INSTEAD = {
     "|": "write `or`",
     "!": "write `not`",
     "?": "write `where(condition, a, b)`",
-    **dict.fromkeys(("^", "**"), "write a power as a product, such as `x * x`"),
-    **dict.fromkeys(("//", "/*"), "start a comment with `#`; in an index, one `/` rounds down"),
-    "%": "in an index, write `n - n / 2 * 2` for `n % 2`",
+    "^": "write a power as `x ** 2`",
+    "…": _ELLIPSIS,
     "@": "write a matrix product as `sum(k, a[m, k] * b[n, k])`",
 }
+_PROSE = re.compile(r" *[^\W\d]\w*([.:!']| +(?!and\b|or\b)\w)|/")  # after `//`, where no formula could be
+_LOOK_BACK = 100  # tokens, to the start of a line
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _PUNCTUATION = {"EQUAL": "=", "COLON": ":", "LBRACE": "{", "KERNEL": "kernel"}
 
@@ -93,9 +98,9 @@ def parse(source: Source) -> Node:
         return Node(parser.feed_token(last), source)
     except UnexpectedCharacters as error:
         at = error.pos_in_stream or 0
-        raise _stray_character(Span(source, at, at + 1)) from None
+        raise _in_comment(read) or _stray_character(Span(source, at, at + 1)) from None
     except UnexpectedToken:
-        raise _misplaced(read, parser.accepts()) from None  # type: ignore[no-untyped-call]
+        raise _in_comment(read) or _misplaced(read, parser.accepts()) from None  # type: ignore[no-untyped-call]
 
 
 def reserved(word: Span) -> SpecError:
@@ -107,13 +112,35 @@ def _check_token(token: Node, count: int) -> None:
     span = token.span
     limits.TOKENS.check(count, span)
     limits.WORD.check(span.end - span.start, span)
+    if span.text == "//" and not span.source.text[: span.start].rpartition("\n")[2].strip():
+        raise _no_comment(span)  # a line that was commented out would divide the one above it
     if token.rule == "NAME" and not span.text.isascii():
         fix = "make names of ASCII letters, digits and `_`; comments may be in any script"
         raise refusal("syntax", f"`{span.text}` cannot be a name", span, fix=fix)
 
 
+def _in_comment(read: list[Node]) -> SpecError | None:
+    """The error for another language's comment: a `/*`, or a `//` out of place or before prose."""
+    recent = read[-_LOOK_BACK:]
+    for place, token in enumerate(recent):
+        is_recent = token.span.line >= recent[-2:][0].span.line
+        opens = token.text == "//" and (
+            place == len(recent) - 1 or _PROSE.match(token.source.text, token.span.end)
+        )
+        if is_recent and (opens or token.source.text.startswith("/*", token.span.start)):
+            return _no_comment(token.span)
+    return None
+
+
+def _no_comment(span: Span) -> SpecError:
+    return refusal("syntax", "this does not start a comment", span, fix=SLASHES)
+
+
 def _stray_character(span: Span) -> SpecError:
     character = span.text
+    if span.source.text.startswith("...", span.start):
+        dots = Span(span.source, span.start, span.start + 3)
+        return refusal("syntax", "`...` means nothing here", dots, fix=_ELLIPSIS)
     shown = f"`{character}`" if character.isprintable() else "this character"
     if not (character.isascii() and character.isprintable()):
         shown += f" (U+{ord(character):04X} {unicodedata.name(character, 'control').lower()})"
@@ -143,10 +170,6 @@ def _misplaced(read: list[Node], expected: set[str]) -> SpecError:
         fix = _FORMS["schedule"]
     elif not open_brackets:
         fix = _FORMS["kernel"]
-    if token.rule == "TIMES" and before:
-        fix = _INSTEAD.get(before[-1].text + token.text, fix)
-    if token.source.text.startswith(("//", "/*"), token.span.start):
-        fix = _INSTEAD["//"]
     return refusal("syntax", f"expected {_described(expected)}, found {found}", token.span, fix=fix)
 
 
@@ -179,6 +202,9 @@ def _misspelt_keyword(before: list[Node], token: Node, open_brackets: list[Node]
         word, meant = before[-1], closest(before[-1].text, [*STATEMENT_WORDS, "blocked", "sparse"])
         if before[-2].text in KEYWORDS - {"blocked", "sparse"}:
             return None
+        if word.text in _OTHER_LETS:
+            fix = "name a value with `let`, as in `let eps = 1e-6`"
+            return refusal("syntax", f"`{word.text}` is not a keyword", word.span, fix=fix)
     else:
         return None
     if meant is None:
@@ -188,7 +214,7 @@ def _misspelt_keyword(before: list[Node], token: Node, open_brackets: list[Node]
 
 def _statement_word(before: list[Node]) -> str:
     """The keyword that opens the statement on the last line, or "" for an equation."""
-    for token in reversed(before[-100:]):
+    for token in reversed(before[-_LOOK_BACK:]):
         if token.text == ";" or token.span.line < before[-1].span.line:
             break
         if token.text in STATEMENT_WORDS:

@@ -127,7 +127,7 @@ def affine(expr: Expr, known: dict[Expr, Affine | None] | None = None) -> Affine
                 form = Affine(None, 0, int(expr.value))
             case Position():
                 form = Affine(expr.index)
-            case Apply(kind="i32", function="+" | "-" | "*" | "//" | "neg"):
+            case Apply(kind="i32", function="+" | "-" | "*" | "//" | "%" | "neg"):
                 forms = [form for operand in expr.operands if (form := affine(operand, known))]
                 form = _combined(expr.function, forms) if len(forms) == len(expr.operands) else None
         known[expr] = form
@@ -142,14 +142,14 @@ def _combined(function: str, operands: list[Affine]) -> Affine | None:
         x, y = y, x
     if x.index is None and y.index is None:
         exact = {"+": x.plus + y.plus, "-": x.plus - y.plus, "*": x.plus * y.plus}
-        value = x.plus // y.plus if function == "//" else exact[function]
-        return Affine(None, 0, (value + 2**31) % 2**32 - 2**31)
+        exact["//"], exact["%"] = divmod(x.plus, y.plus) if y.plus else (0, 0)
+        return Affine(None, 0, (exact[function] + 2**31) % 2**32 - 2**31)
     sign = -1 if function == "-" else 1
     if function in ("+", "-") and (y.index is None or (y.index == x.index and x.over == y.over == 1)):
         times, plus, over = x.times + sign * y.times, x.plus + sign * y.plus * x.over, x.over
     elif function == "*" and y.index is None and x.over == 1:
         times, plus, over = x.times * y.plus, x.plus * y.plus, 1
-    elif function == "//":
+    elif function == "//" and y.index is None and y.plus > 0:
         times, plus, over = x.times, x.plus, x.over * y.plus
     else:
         return None

@@ -24,6 +24,8 @@ from bwgen.signature import extent
 _ULP = 2.0**-23
 _FLUSHED = 2.0**-126  # the approximate instructions give zero below the least normal f32
 _TF32_LOSS = 2.0**-10  # of an operand that is cut to 10 fraction bits
+_EXACT_QUOTIENTS = 2.0**21  # below this, an approximate quotient is within a half of the true one
+_REDUCED_ANGLES = 2.0**24  # above this, neighbouring values of f32 are a third of a turn apart
 
 # Where a function that does not only rise or only fall turns round.
 _TURNS = {
@@ -35,6 +37,7 @@ _TURNS = {
     "gelu_tanh_grad": (-1.4185040, 1.4185040),
     "silu_grad": (-2.3993573, 2.3993573),
 }
+_PEAKS = {"sin": math.pi / 2, "cos": 0.0}  # and every π from there
 
 
 def _exponential(argument: Values) -> Any:
@@ -42,12 +45,21 @@ def _exponential(argument: Values) -> Any:
     return (8 + 2 * np.minimum(np.abs(argument), 128)) * _ULP
 
 
+def _wave(angle: Values) -> Any:
+    """The error of `sin.approx` and `cos.approx` does not shrink with the result."""
+    return np.where(np.abs(angle) <= _REDUCED_ANGLES, 10 * _ULP, 2.0)
+
+
 # The error of the kernel's approximation of f(x), given x and |f(x)|.
 _ERRORS: dict[str, Callable[[Values, Values], Any]] = {
     **dict.fromkeys(("/", "sqrt", "rsqrt"), lambda x, y: 2 * _ULP * y + _FLUSHED),
     **dict.fromkeys(("tanh", "erf"), lambda x, y: 8 * _ULP * y + _FLUSHED),
     **dict.fromkeys(("gelu_grad", "gelu_tanh_grad", "silu_grad"), lambda x, y: 32 * _ULP),
-    "log": lambda x, y: 4 * _ULP * (1 + y),
+    **dict.fromkeys(("log", "log2"), lambda x, y: 4 * _ULP * (1 + y)),
+    "sin": lambda x, y: _wave(x) * np.minimum(4 * np.abs(x), 1) + _FLUSHED,
+    "cos": lambda x, y: _wave(x),
+    "exp2": lambda x, y: 2 * _ULP * y + _FLUSHED,
+    "softplus": lambda x, y: _exponential(np.minimum(x, 0)) * y + 4 * _FLUSHED,
     "exp": lambda x, y: _exponential(x) * y + _FLUSHED,
     "sigmoid": lambda x, y: _exponential(np.minimum(x, 0)) * y + 4 * _FLUSHED,
     "silu": lambda x, y: _exponential(np.minimum(x, 0)) * y + 512 * _FLUSHED,
@@ -106,7 +118,8 @@ class Bounds:
             anything = np.append(self.scope.arrays[expr.tensor.name].astype(np.float64), 0)
             return _chosen(certain, self._exact(expr), Interval(np.nanmin(anything), np.nanmax(anything)))
         assert isinstance(expr, Apply)
-        return _chosen(certain, self._exact(expr), _unless_wrapped(_at_corners(expr.function, operands)))
+        span = _divided if expr.function in ("//", "%") else _at_corners
+        return _chosen(certain, self._exact(expr), _unless_wrapped(span(expr.function, operands)))
 
     def _product(self, total: Reduce, factors: Factors) -> Interval:
         others = [("*", x) for x in factors.multipliers] + [("/", x) for x in factors.divisors]
@@ -163,7 +176,12 @@ def _unless_wrapped(interval: Interval) -> Interval:
 
 def _points(function: str, x: Interval) -> list[Values]:
     """Where in `x` a function of one operand can be least or greatest."""
-    inner = (0.0,) if function in ("log", "sqrt", "rsqrt") else _TURNS.get(function, ())
+    inner: Iterable[Any] = (
+        (0.0,) if function in ("log", "log2", "sqrt", "rsqrt") else _TURNS.get(function, ())
+    )
+    if function in _PEAKS:
+        first = x.low + (_PEAKS[function] - x.low) % math.pi
+        inner = first, first + math.pi
     ends = [x.low] if x.low is x.high else [x.low, x.high]
     return ends + [np.clip(turn, *x) for turn in inner if ((x.low < turn) & (turn < x.high)).any()]
 
@@ -173,7 +191,29 @@ def _at_corners(function: str, operands: list[Interval]) -> Interval:
     return _hull(np.asarray(FUNCTIONS[function](*corner), np.float64) for corner in corners)
 
 
+def _past_pole(quotient: Interval, divisor: Interval) -> Interval:
+    low, high = divisor
+    pole = (low <= 0) & (high >= 0) & (low != high)
+    return _chosen(pole, Interval(np.asarray(-np.inf), np.asarray(np.inf)), quotient)
+
+
+def _divided(function: str, operands: list[Interval]) -> Interval:
+    """`//` or `%`. Where the quotient is in doubt, the remainder can be anything up to the divisor."""
+    x, y = operands
+    quotient = _past_pole(_at_corners("//", operands), y)
+    size = np.maximum(*map(np.abs, quotient))
+    slack = np.where(size < _EXACT_QUOTIENTS, 0, 4 * _ULP)
+    quotient = _widened(quotient, slack * size, slack * size)
+    if function == "//":
+        return quotient
+    spill = slack * np.maximum(*map(np.abs, x))
+    anything = _widened(_hull([np.zeros(()), *y]), spill, spill)
+    return _chosen(quotient.low < quotient.high, anything, _or_rounded(_at_corners("%", operands)))
+
+
 def _applied(function: str, operands: list[Interval]) -> Interval:
+    if function in ("//", "%"):
+        return _divided(function, operands)
     if function in ("==", "!="):
         x, y = operands
         may = (x.low <= y.high) & (y.low <= x.high)
@@ -187,7 +227,5 @@ def _applied(function: str, operands: list[Interval]) -> Interval:
     interval = _at_corners(function, operands)
     if function != "/":
         return _or_rounded(interval) if function in ("+", "-", "*") else interval
-    low, high = operands[1]
-    pole = (low <= 0) & (high >= 0) & (low != high)
-    interval = _chosen(pole, Interval(np.asarray(-np.inf), np.asarray(np.inf)), interval)
+    interval = _past_pole(interval, operands[1])
     return _widened(interval, *(_ERRORS["/"](end, np.abs(end)) for end in interval))

@@ -57,7 +57,7 @@ class _Uses:
                 for index, size in zip(node.indices, node.tensor.shape, strict=True):
                     if isinstance(index, Read):
                         self.indexes[index.tensor] = size
-            case Apply(function="log" | "sqrt" | "rsqrt" | "/", operands=(*_, Read() as read)):
+            case Apply(function="log" | "log2" | "sqrt" | "rsqrt" | "/", operands=(*_, Read() as read)):
                 self.factors.add(read.tensor)
             case Apply(function="!=", operands=(Read() as read, Number(value=0))):
                 self.masks.add(read.tensor)

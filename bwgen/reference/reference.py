@@ -13,7 +13,7 @@ from bwgen.errors import SpecError
 from bwgen.isa.formats import F32
 from bwgen.lang import Spec
 from bwgen.lang.factors import Factors, Operand, factors_of, is_widened
-from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Number, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Number, Read
 from bwgen.lang.terms import Equation, Group, Index, Position, Reduce
 from bwgen.reference.numbers import Values, applied, rounded, saturated, wrapped
 from bwgen.signature import Tensor, extent
@@ -109,6 +109,8 @@ class Scope:
         match expr:
             case Number():
                 return expr.value
+            case Extent():
+                return extent(expr.size, self.dims)
             case Position():
                 return self.grid[expr.index]
             case Group():

@@ -40,6 +40,11 @@ _ERF = (1.12837916, -0.376125151, 0.112810264, -0.0266485141, 0.00451446762)
 _TANH = (1.0, -0.333332828, 0.133316796, -0.0537679835, 0.0207513491, -0.00584964391)
 _NEAR_ZERO = 0.6
 
+# Taylor series in x²: sin(x) / x for |x| up to 1/4, and 2 atanh(x) / x for |x| up to 1/3.
+_SINE = (1.0, -1 / 6, 1 / 120)
+_ATANH = tuple(2 / odd for odd in range(1, 15, 2))
+_TURN = 6.2831854820251465  # 2 π as an f32
+
 
 def _each(function: Callable[..., Reg], like: X, *others: object) -> X:
     result: Any = elementwise(function)(like, *others)
@@ -112,10 +117,54 @@ def rsqrt(x: X) -> X:
     return _instruction("rsqrt.approx.f32", x)
 
 
-def floor_divide(x: Reg, divisor: Reg | int) -> Reg:
-    """`//` for an integer of either sign, by one that is positive."""
-    sign = trace().b.compute("shr.s32", Type.I32, x, 31)
-    return (x ^ sign) // divisor ^ sign
+def rint(x: X) -> X:
+    """The nearest whole f32; a tie goes to the even one."""
+    return _instruction("cvt.rni.f32.f32", x)
+
+
+def floor(x: X) -> X:
+    return _instruction("cvt.rmi.f32.f32", x)
+
+
+def ceil(x: X) -> X:
+    return _instruction("cvt.rpi.f32.f32", x)
+
+
+def floor_divide(x: X, divisor: X | Value) -> X:
+    """Python's `//`, for any signs. A divisor of 0 gives 0."""
+    return _each(partial(_divided, 0), x, divisor)
+
+
+def remainder(x: X, divisor: X | Value) -> X:
+    """Python's `%`, for any signs. A divisor of 0 gives 0."""
+    return _each(partial(_divided, 1), x, divisor)
+
+
+def _divided(part: int, x: Reg, divisor: Value) -> Reg:
+    """That part of `divmod`."""
+    b = trace().b
+    if type_of(x, divisor) is Type.I32 and isinstance(divisor, int) and divisor > 0:
+        sign = b.compute("shr.s32", Type.I32, x, 31)
+        quotient = (x ^ sign) // divisor ^ sign
+        return x - quotient * divisor if part else quotient
+    y = b.held(as_type(x.type, divisor))
+    return where(y == 0, 0, (_float_divmod if x.type is Type.F32 else _integer_divmod)(x, y)[part])
+
+
+def _integer_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    size = where(y == 0, 1, abs(y))
+    whole = abs(x) // size
+    quotient = where((x ^ y) >= 0, whole, where(whole * size == abs(x), -whole, ~whole))
+    return quotient, x - quotient * y
+
+
+def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    """Exact while the quotient is under 2 ** 21: the nearest whole one is then the floor, or one above it."""
+    nearest = rint(x / y)
+    rest = where(nearest == 0.0, x, fma(-nearest, y, x))  # y may be infinite
+    above = (rest != 0.0) & ((rest < 0.0) ^ (y < 0.0))
+    quotient = where(above, nearest - 1.0, nearest)
+    return where(abs(x) == math.inf, rest, quotient), where(above, rest + y, rest)
 
 
 def _polynomial(coefficients: Sequence[float], x: X) -> X:
@@ -160,6 +209,32 @@ def _gelu_gate(x: X) -> X:
 def _gated_grad(gate: X, x_slope: X) -> X:
     """The derivative of x * sigmoid(u), given sigmoid(u) and x u'."""
     return fma(gate * (1.0 - gate), x_slope, gate)
+
+
+def _within_a_turn(angle: X) -> X:
+    """`sin.approx` and `cos.approx` lose a bit for each doubling of the angle."""
+    turns = rint(angle * (1 / math.tau))
+    return fma(turns, _TURN - math.tau, fma(turns, -_TURN, angle))
+
+
+@elementwise
+def sin(x: X) -> X:
+    angle = _within_a_turn(x)
+    near_zero = _polynomial(_SINE, angle * angle) * angle
+    return where(abs(angle) < 0.25, near_zero, _instruction("sin.approx.f32", angle))
+
+
+@elementwise
+def cos(x: X) -> X:
+    return _instruction("cos.approx.f32", _within_a_turn(x))
+
+
+@elementwise
+def softplus(x: X) -> X:
+    """log(1 + e) is 2 atanh(e / (2 + e)), which keeps its precision for a small e."""
+    small = exp2(abs(x) * -_LOG2_E)
+    ratio = small * reciprocal(small + 2.0)
+    return fma(_polynomial(_ATANH, ratio * ratio), ratio, relu(x))
 
 
 @elementwise

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, InRun, Number, Product, Read, Run
+from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Extent, InRun, Number, Product, Read, Run
 from bwgen.isa.formats import BF16, F16, F32
 from bwgen.reference.numbers import applied, rounded, saturated
 from bwgen.reference.reference import elements, gathered, reduced
@@ -30,6 +30,8 @@ def solve(problem, dims, inputs):
         match expr:
             case Number():
                 return expr.value
+            case Extent():
+                return extent(expr.size, dims)
             case Coordinate():
                 return (grid[expr.axis] * expr.times + expr.plus) // expr.over
             case Run():

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from bwgen.lang.expressions import FLOAT_FUNCTIONS
+from bwgen.lang.expressions import FLOAT_FUNCTIONS, ROUNDINGS
 from tests.support.exact import rings_of, sample, spec_of
 
-UNARY = sorted(set(FLOAT_FUNCTIONS) - {"maximum", "minimum", "where"})
+UNARY = sorted([*FLOAT_FUNCTIONS, *ROUNDINGS])
 
 
 def applying(expression, type="f32"):

@@ -150,3 +150,25 @@ def test_a_selection_judges_its_grid_alone_and_names_an_element_in_the_whole_out
     outputs["y"][100, 200] += 10
     verdict = judge(spec, spec.dims, inputs, outputs, at=at)
     assert (verdict.elements, verdict.wrong, verdict.worst.index) == (5 + len(outputs), 1, (100, 200))
+
+
+@pytest.mark.parametrize(
+    ("formula", "mistake"),
+    [
+        ("P // 0.5", "ceil(P / 0.5)"),
+        ("P % 0.5", "P % -0.5"),
+        ("i32(P * 9) // -4", "i32(P * 9) // 4 * -1"),
+        ("i32(P * 9) % 4", "abs(i32(P * 9)) % 4"),
+        ("round(P * 9)", "floor(P * 9)"),
+        ("sin(c[m, n] * 1024) + P * 0", "sin(c[m, n] * 1024) + 1e-3 + P * 0"),
+        ("cos(P)", "cos(P) * 1.001"),
+        ("softplus(P - 20)", "log(bf16(1 + exp(P - 20)))"),
+        ("P / sqrt(K)", "P / sqrt(K + 1)"),
+    ],
+)
+def test_a_near_miss_of_an_operator_fails(formula, mistake):
+    spec, other = (load(kernel(f"out d: f32[M, N]; d[m, n] = {each}")) for each in (formula, mistake))
+    inputs = example_inputs(spec, spec.dims)
+    assert judge(spec, spec.dims, inputs, stored(spec, spec.dims, inputs)).passed
+    verdict = judge(spec, spec.dims, inputs, stored(other, spec.dims, inputs))
+    assert verdict.wrong > verdict.elements / 8

@@ -4,8 +4,9 @@ import random
 from dataclasses import dataclass
 
 from bwgen.isa.targets import TARGETS
-from bwgen.lang.expressions import FLOAT_FUNCTIONS
+from bwgen.lang.expressions import FLOAT_FUNCTIONS, ROUNDINGS
 
+_FORMS = ("clamp({}, -2, 3)", "(({}) // -3)", "(({}) % 5)", "(tanh({}) ** 3)", "(({}) / sqrt(K + 1))")
 FEATURES = ("batch", "gather", "group", "gate", "transpose", "epilogue", "outputs", "inout", "reduction")
 FAMILIES = ("half", "f32", "fp8", "int8", "promoted", "widened", "f8f6f4", "mx", "nvfp4", "sparse")
 
@@ -208,10 +209,12 @@ class _Writer:
                 ["-", "abs", "relu", "relu_grad", "bf16", "e4m3", "e5m2", "i8", "u8", "f32", "i32"]
             )
             return _Value(f"{function}({x.text})", x.high, min(x.low, 0))
-        function = self.rng.choice([*FLOAT_FUNCTIONS, "f16"])
-        if function in ("log", "sqrt", "rsqrt"):
+        function = self.rng.choice([*FLOAT_FUNCTIONS, *ROUNDINGS, "f16", *_FORMS])
+        if function in _FORMS:
+            return _Value(function.format(x.text))
+        if function in ("log", "log2", "sqrt", "rsqrt"):
             return _Value(f"{function}(abs({x.text}) + 0.25)")
-        if function in ("exp", "f16"):  # kept finite
+        if function in ("exp", "exp2", "f16"):  # kept finite
             return _Value(f"{function}(maximum(minimum({x.text}, 4), -1e3))")
         return _Value(f"{function}({x.text})")
 

@@ -14,6 +14,10 @@ FORMS = {
     "matrix times vector": "in v: bf16[K]; out y: f32[M]; y[m] = relu(sum(k, a[m, k] * v[k]))",
     "dot product": "in v: bf16[K]; out y: f32[]; y[] = sum(k, v[k] * v[k])",
     "reduced vector": "in v: bf16[K]; out y: f32[]; y[] = max(m, sum(k, a[m, k] * v[k]))",
+    "dims as values": "out d: f32[M, N];"
+    "d[m, n] = sum(k, a[m, k] * b[n, k] / sqrt(K)) + c[m, n / (N / M)] + N",
+    "floors and remainders": "out d: f32[M, N];"
+    "d[m, n] = P // 0.75 + c[m // -2 + 3, (n - 5) % 4] % 2 + n // 3 + c[m, i32(c[m, n] // 1)] - (m % n) ** 2",
     "gram matrix": "out g: f32[M, M]; g[i, j] = sum(k, a[i, k] * a[j, k]) + i",
     "rows in two axes": "in x: bf16[3, M, K]; out y: f32[3, M, N]; y[s, m, n] = sum(k, x[s, m, k] * b[n, k])",
     "reduced outer rows": "in x: bf16[3, M, K]; out y: f32[3, M, N]; out r: f32[M, N];"

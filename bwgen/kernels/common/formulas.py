@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from bwgen import tile
-from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, InRun, Number, Product, Read, Run
+from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, Extent, InRun, Number, Product, Read, Run
 from bwgen.tile import Condition, GlobalTensor, Int, Matrix, Reg, Window
 
 FUNCTIONS: dict[str, Callable[..., Reg]] = {
@@ -15,6 +15,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "*": operator.mul,
     "/": operator.truediv,
     "//": tile.floor_divide,
+    "%": tile.remainder,
     "neg": operator.neg,
     "<": operator.lt,
     "<=": operator.le,
@@ -29,8 +30,16 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "maximum": tile.maximum,
     "minimum": tile.minimum,
     "abs": abs,
+    "round": tile.rint,
+    "floor": tile.floor,
+    "ceil": tile.ceil,
     "exp": tile.exp,
+    "exp2": tile.exp2,
     "log": tile.log,
+    "log2": tile.log2,
+    "sin": tile.sin,
+    "cos": tile.cos,
+    "softplus": tile.softplus,
     "sqrt": tile.sqrt,
     "rsqrt": tile.rsqrt,
     "tanh": tile.tanh,
@@ -76,6 +85,8 @@ class Point:
         match expr:
             case Number(value=int(value)):
                 return value
+            case Extent(size=size):
+                return tile.extent(size)
             case Run():
                 return self.run
             case Coordinate(axis=axis, times=times, plus=plus, over=over):
@@ -118,6 +129,8 @@ class Point:
                 return tile.held(bool(value))
             case Product(number=number):
                 return self.products[number]
+            case Apply(function="//" | "%" as function, operands=(x, Number(value=divisor))):
+                return FUNCTIONS[function](self.value(x), divisor)
             case Apply(function=function, operands=operands):
                 return FUNCTIONS[function](*map(self.value, operands))
             case InRun(operand=operand, run=run):

@@ -14,6 +14,7 @@ from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.signature import Call
 from bwgen.tile import LastWave, lines_cut
 
+_OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 _MOST_PARTS = 16
@@ -99,7 +100,7 @@ class Workload:
             )
 
         values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
-        functions = {expr for value in values for expr in value.walk() if isinstance(expr, Apply)}
+        functions = {x for value in values for x in value.walk() if isinstance(x, Apply) and x.axes}
         stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
         return Workload(
             rows(problem.a, Axis.M, mma.a.conversion),
@@ -107,7 +108,7 @@ class Workload:
             max(call.size(problem.sizes[Axis.K]), 1),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
             len(problem.b),
-            (stored + sum(1.5 if len(f.function) > 2 else 0.25 for f in functions)) / len(problem.b),
+            (stored + sum(0.25 if f.function in _OPERATORS else 1.5 for f in functions)) / len(problem.b),
             call.sms,
             mma,
             target.has_tmem,
