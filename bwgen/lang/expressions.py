@@ -175,6 +175,8 @@ class Statement:
     def _call(self, node: Node, depth: int, in_index: bool) -> Expr:
         name, *arguments = node.parts
         function, format = name.text, format_named(name.text)
+        if function == "uniform":
+            return self._uniform(node, depth, in_index)
         arity = 1 if format else {**ARITIES, "sum": 2, "max": 2, "group": 2}.get(function)
         if arity is None:
             raise self._unknown_function(name)
@@ -201,6 +203,16 @@ class Statement:
         if function == "relu" and operands[0].kind == "i32":
             function, operands = "maximum", [*operands, self.graph.number(0, node.span)]
         return self.graph.apply(function, *operands, span=node.span)
+
+    def _uniform(self, node: Node, depth: int, in_index: bool) -> Expr:
+        arguments = node.parts[1:]
+        keys = [self.expression(argument, depth, in_index) for argument in arguments]
+        floats = [argument for argument, key in zip(arguments, keys, strict=True) if key.kind == "f32"]
+        if floats or not keys:
+            message = "`uniform` takes integers: a seed, and the indices that it should vary along"
+            fix = f"declare `in seed: i32`, and write `{_CALLS['uniform']}`; it lies in [0, 1)"
+            raise refusal("arguments", message, (floats or [node])[0].span, fix=fix)
+        return self.graph.apply("uniform", *self._agreeing(*keys), kind="f32", span=node.span)
 
     def _cast(self, format: Format, operand: Expr, span: Span) -> Expr:
         if format == E8M0:
@@ -342,6 +354,7 @@ _CALLS = {
     "group": "group(m, ends)",
     "where": "where(condition, x, y)",
     "clamp": "clamp(x, low, high)",
+    "uniform": "uniform(seed, m, n)",
 }
 _FAMILIAR = {
     "min": "minimum",
@@ -350,8 +363,15 @@ _FAMILIAR = {
     "select": "where",
     "clip": "clamp",
     "rint": "round",
+    "rand": "uniform",
+    "random": "uniform",
 }
-_INSTEAD = {"pow": "write `x ** 2`", "square": "write `x ** 2`", "mod": "write `x % y`"}
+_INSTEAD = {
+    "pow": "write `x ** 2`",
+    "square": "write `x ** 2`",
+    "mod": "write `x % y`",
+    "dropout": "write `where(uniform(seed, m, n) < p, 0, x / (1 - p))`",
+}
 
 
 def _divides_integers(expr: Expr) -> bool:

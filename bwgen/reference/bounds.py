@@ -107,7 +107,7 @@ class Bounds:
         operands = [self.of(child) for child in expr.children]
         if isinstance(expr, Cast):
             return Interval(*(rounded(end, expr.format).astype(np.float64) for end in operands[0]))
-        if isinstance(expr, Apply) and expr.kind != "i32":
+        if isinstance(expr, Apply) and expr.kind != "i32" and expr.function != "uniform":
             return _applied(expr.function, operands)
         if isinstance(expr, Number) and expr.kind == "f32":
             return _or_rounded(self._exact(expr))
@@ -118,6 +118,8 @@ class Bounds:
             anything = np.append(self.scope.arrays[expr.tensor.name].astype(np.float64), 0)
             return _chosen(certain, self._exact(expr), Interval(np.nanmin(anything), np.nanmax(anything)))
         assert isinstance(expr, Apply)
+        if expr.function == "uniform":
+            return _chosen(certain, self._exact(expr), Interval(np.zeros(()), np.ones(())))
         span = _divided if expr.function in ("//", "%") else _at_corners
         return _chosen(certain, self._exact(expr), _unless_wrapped(span(expr.function, operands)))
 

@@ -40,6 +40,20 @@ def _gelu_tanh_grad(x: Values) -> Any:
     return _sigmoid(logit) * (1 + x * slope * _sigmoid(-logit))
 
 
+def _mixed(x: Values) -> Any:
+    """The finaliser of MurmurHash3."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def _uniform(*keys: Values) -> Any:
+    state = np.zeros((), np.uint32)
+    for key in keys:
+        state = _mixed(state ^ _mixed((key + 0x9E3779B9).astype(np.uint32)))
+    return (state >> 8) * 2.0**-24
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -70,6 +84,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": np.log2,
     "sin": np.sin,
     "cos": np.cos,
+    "uniform": _uniform,
     "softplus": lambda x: np.logaddexp(x, 0.0),
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),

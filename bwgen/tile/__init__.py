@@ -78,6 +78,7 @@ from bwgen.tile.multiply import (
 from bwgen.tile.pipelines import Pipeline
 from bwgen.tile.places import Access
 from bwgen.tile.program import Program, role, set_cluster, set_grid
+from bwgen.tile.randomness import uniform
 from bwgen.tile.reducers import Reducer, Tree
 from bwgen.tile.regions import Space, power_dividing
 from bwgen.tile.registers import RegisterTile, coordinates, elementwise, full, indices, variable
@@ -281,6 +282,7 @@ __all__ = [
     "target",
     "thread_index",
     "times",
+    "uniform",
     "variable",
     "warp_index",
     "when",

@@ -139,3 +139,20 @@ def test_remainders_and_dims_index_operands(machine):
     d, mean = kernel(**inputs)
     np.testing.assert_allclose(d, product + np.roll(c, -24), atol=1e-5)
     np.testing.assert_allclose(mean, (product * c).mean(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("schedule", [None, {"swap": 1}, {"split_k": 2}])
+@pytest.mark.parametrize("seed", [0, -(2**31), 1234567])
+def test_dropout_draws_the_references_very_numbers(machine, schedule, seed):
+    spec = spec_of(
+        "in a: bf16[M, K]; in b: bf16[N, K]; in seed: i32; out u: f32[M, N]; out d: f32[M, N]",
+        "u[m, n] = uniform(seed, 7, m, n)",
+        "d[m, n] = where(uniform(seed, 7, m, n) < 0.25, 0, sum(k, a[m, k] * b[n, k]) / 0.75)",
+        dims="M = 24, N = 40, K = 256",
+    )
+    kernel = machine.build(spec, schedule)
+    inputs = kernel.example_inputs() | {"seed": seed}
+    u, d = kernel(**inputs)
+    np.testing.assert_array_equal(u, kernel.reference(**inputs)[0])
+    np.testing.assert_array_equal(d == 0, u < 0.25)
+    assert kernel.check(**inputs).passed

@@ -40,6 +40,8 @@ MISTAKES = [
     (D + "in s: f32[N / 4]; let q[n] = n / 4; d[m, n] = P * s[q[n]]", "q[n]", "write `//` there"),
     (D + "in x: f32; d[m, n] = P * max(x, 0)", "x", "`maximum(x, y)`"),
     (D + "d[m, n] = P * max(n, 0)", "n", "`maximum(x, y)`"),
+    (D + "d[m, n] = P * uniform(0, 1.0)", "1.0", "takes integers"),
+    (D + "d[m, n] = P * uniform()", "uniform()", "`uniform(seed, m, n)`"),
     (D + "d[m, n] = clip(P, 0, 1)", "clip", "did you mean `clamp`?"),
     (D + "d[m, n] = clamp(P, 0)", "clamp(sum(k, a[m, k] * b[n, k]), 0)", "`clamp(x, low, high)`"),
     ("out d f32[M, N]", "f32", "`in a: bf16[M, K]`"),

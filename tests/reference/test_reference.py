@@ -149,3 +149,31 @@ def test_example_inputs_are_seeded_and_telling():
     assert first["token"].min() >= 0 and moe.dims["T"] / 2 < first["token"].max() < moe.dims["T"]
     assert len(np.unique(example_inputs(mx, mx.dims)["sa"].view(np.uint8))) == 3
     assert len(np.unique(example_inputs(sparse, sparse.dims)["a"].metadata & 15)) == 6
+
+
+def drawn(*keys):
+    with np.errstate(over="ignore"):
+        return FUNCTIONS["uniform"](*map(np.asarray, keys))
+
+
+def test_uniform_never_changes():
+    """Users' runs repeat by it."""
+    assert [drawn(*keys) * 2**24 for keys in [(0,), (0, 0, 0), (42, 1, 2), (-1, 2**31 - 1)]] == [
+        11157083,
+        11778429,
+        8220282,
+        11730634,
+    ]
+
+
+def test_uniform_is_even_and_shows_no_pattern_along_or_between_its_keys():
+    rows, columns = np.ogrid[:512, :512]
+    u = drawn(0, rows, columns)
+    assert u.min() >= 0 and u.max() < 1
+    counts = np.bincount((u * 256).astype(int).ravel())
+    assert abs(((counts - 1024) ** 2 / 1024).sum() - 255) < 4 * 23  # χ², within four deviations
+    shifted = [np.roll(u, step, axis) for step in (1, 2, 64) for axis in (0, 1)]
+    for other in (drawn(1, rows, columns), drawn(rows, 0, columns), u.T, *shifted):
+        assert abs(np.corrcoef(u.ravel(), other.ravel())[0, 1]) < 5 / 512
+    between_rows = np.corrcoef(u) - np.eye(512)
+    assert np.abs(between_rows).max() < 6 / 512**0.5

@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "log2": tile.log2,
     "sin": tile.sin,
     "cos": tile.cos,
+    "uniform": tile.uniform,
     "softplus": tile.softplus,
     "sqrt": tile.sqrt,
     "rsqrt": tile.rsqrt,
