@@ -20,6 +20,7 @@ from bwgen.reference.judge import Verdict, judge
 from bwgen.reference.reference import reference
 from bwgen.runtime import devices
 from bwgen.runtime.arrays.arguments import Arguments, complete, inspect, named
+from bwgen.runtime.arrays.leading import unfolded_shape
 from bwgen.runtime.arrays.sizes import check_room
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
@@ -170,7 +171,13 @@ class Kernel:
         """What a call returns, evaluated by NumPy in float64. It changes none of its arguments."""
         arguments = inspect(self.spec, self.dims, self._named(args, kwargs))
         results = reference(self.spec, arguments.dims, host_values(arguments, but="out"))
-        return _one_or_all(list(results.values()))
+        tensors = {tensor.name: tensor for tensor in self.spec.tensors}
+        return _one_or_all(
+            [
+                x.reshape(unfolded_shape(tensors[name], x.shape, arguments.folds))
+                for name, x in results.items()
+            ]
+        )
 
     def check(self, /, *args: Any, **kwargs: Any) -> Verdict:
         """Launch, and judge each element of the results against the reference, as `bwgen run` does."""

@@ -43,6 +43,16 @@ class Tensor:
     by_value: bool = False
     blocked: bool = False
     sparse: bool = False
+    is_bool: bool = False  # a kernel sees it as u8 that is 0 or 1
+
+    @property
+    def type_name(self) -> str:
+        return "bool" if self.is_bool else self.format.name
+
+    @property
+    def dtype_name(self) -> str:
+        """That of its arrays, in NumPy."""
+        return "bool" if self.is_bool else self.format.dtype_name
 
 
 class Signature:

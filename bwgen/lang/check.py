@@ -9,9 +9,10 @@ from bwgen.errors import Label, Span
 from bwgen.lang import limits
 from bwgen.lang.declarations import Declarations
 from bwgen.lang.expressions import BoundedGraph, Let, Statement, check_rank
+from bwgen.lang.nodes import Cast, Expr, Read
 from bwgen.lang.refusal import refusal
 from bwgen.lang.syntax import KEYWORDS, Node, reserved
-from bwgen.lang.terms import Equation
+from bwgen.lang.terms import Equation, Reduce
 from bwgen.signature import Tensor
 
 
@@ -111,9 +112,20 @@ def _equation(item: Node, tensor: Tensor, statement: Statement) -> Equation:
     value = statement.expression(right)
     for index in indices:
         statement.ranges.size_of(index)
+    if tensor.is_bool and not _is_0_or_1(value):
+        value = statement.graph.convert(value, "bool")
     if value.kind == "bool":
         value = statement.graph.convert(value, "i32")
     return Equation(tensor, indices, value, left.span)
+
+
+def _is_0_or_1(value: Expr) -> bool:
+    """Once it is stored: a `max` over nothing saturates to 0."""
+    if isinstance(value, Reduce):
+        return value.function == "max" and _is_0_or_1(value.body)
+    return (isinstance(value, Cast) and value.operand.kind == "bool") or (
+        isinstance(value, Read) and value.tensor.is_bool
+    )
 
 
 def _check_outputs(declared: Declarations, equations: dict[str, Equation] | None, kernel: Span) -> None:

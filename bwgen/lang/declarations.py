@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from bwgen.diagnostics import closest, listed, quoted, suggest
 from bwgen.errors import Label, Span
-from bwgen.isa.formats import F32, FORMATS, I32, Format
+from bwgen.isa.formats import F32, FORMATS, I32, U8, Format
 from bwgen.lang import limits
 from bwgen.lang.refusal import refusal
 from bwgen.lang.syntax import KEYWORDS, Node, reserved
@@ -33,7 +33,6 @@ _ABSENT = {
     **dict.fromkeys(("i64", "int64", "long", "u64", "uint64", "u32", "uint32"), "i32"),
     **dict.fromkeys(("i16", "int16", "u16", "uint16", "int"), "i32"),
     **dict.fromkeys(("f64", "fp64", "float64", "double"), "f32"),
-    "bool": "u8",
 }
 
 
@@ -98,15 +97,17 @@ class Declarations:
         type_name, *sizes = declared.parts
         limits.TENSORS.check(len(self.tensors) + 1, node.span)
         limits.RANK.check(len(sizes), declared.span)
+        is_bool = type_name.text.lower() == "bool"
         tensor = Tensor(
             self.claim(name),
             cast(Literal["in", "out", "inout"], role.text),
-            _format(type_name),
+            U8 if is_bool else _format(type_name),
             tuple(self._size(size) for size in sizes),
             node.span,
             by_value=declared.rule == "name",
             blocked=any(word.text == "blocked" for word in storage),
             sparse=any(word.text == "sparse" for word in storage),
+            is_bool=is_bool,
         )
         _check_type(tensor, declared)
         for word in storage:
@@ -153,7 +154,7 @@ def _format(name: Node) -> Format:
     fix = absent_type(name.text) or (
         f"did you mean `{_SPELLINGS[near].name}`?" if near else "write one of them"
     )
-    cause = f"the types are {listed(FORMATS, 'and')}"
+    cause = f"the types are {listed([*FORMATS, 'bool'], 'and')}"
     raise refusal("unknown-type", f"there is no type `{name.text}`", name.span, cause=cause, fix=fix)
 
 
@@ -161,10 +162,13 @@ def _check_type(tensor: Tensor, declared: Node) -> None:
     format = tensor.format
     if tensor.by_value and (tensor.role != "in" or format not in (F32, I32)):
         message = "only an `in` of f32 or i32 can be passed by value"
-        fix = f"write `{format.name}[]` for one element in memory"
+        fix = f"write `{tensor.type_name}[]` for one element in memory"
+        fix += ", or `i32`, which takes True and False" * tensor.is_bool
         raise refusal("bad-type", message, declared.span, fix=fix)
     if tensor.role != "in" and (format.bits < 8 or format.name == "e8m0"):
-        fix = "store f32, f16, bf16, e4m3, e5m2, i8, u8 or i32; `bwgen.formats.quantize` narrows further"
+        fix = (
+            "store f32, f16, bf16, e4m3, e5m2, i8, u8, i32 or bool; `bwgen.formats.quantize` narrows further"
+        )
         raise refusal("bad-type", f"an output cannot be {format.name}", declared.parts[0].span, fix=fix)
 
 
@@ -172,7 +176,7 @@ def _check_storage(tensor: Tensor, word: Node) -> None:
     if word.text == "blocked":
         fits, which = tensor.format.name in ("e8m0", "e4m3") and not tensor.sparse, "e8m0 or e4m3 scales"
     else:
-        fits = tensor.format.name in ("f32", "f16", "bf16", "e4m3", "e5m2", "i8", "u8")
+        fits = tensor.type_name in ("f32", "f16", "bf16", "e4m3", "e5m2", "i8", "u8")
         which = "f32, 16-bit or 8-bit operands"
     if not fits or tensor.role != "in" or len(tensor.shape) < 2:
         cause = f"`{word.text}` is for an `in` of {which}, with two axes or more"

@@ -177,7 +177,7 @@ class Statement:
         function, format = name.text, format_named(name.text)
         if function == "uniform":
             return self._uniform(node, depth, in_index)
-        arity = 1 if format else {**ARITIES, "sum": 2, "max": 2, "group": 2}.get(function)
+        arity = 1 if format else {**ARITIES, "bool": 1, "sum": 2, "max": 2, "group": 2}.get(function)
         if arity is None:
             raise self._unknown_function(name)
         if len(arguments) != arity:
@@ -189,6 +189,8 @@ class Statement:
         if function == "group":
             return self._group(node, depth)
         operands = [self.expression(argument, depth, in_index) for argument in arguments]
+        if function == "bool":
+            return self.graph.convert(operands[0], "bool")
         if format:
             return self._cast(format, operands[0], node.span)
         if function == "where":

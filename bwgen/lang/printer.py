@@ -98,7 +98,7 @@ def text_of(mathematics: Mathematics) -> str:
 def _declaration(tensor: Tensor) -> str:
     shape = "" if tensor.by_value else f"[{', '.join(map(spelled, tensor.shape))}]"
     storage = " blocked" * tensor.blocked + " sparse" * tensor.sparse
-    return f"{tensor.role} {tensor.name}: {tensor.format.name}{shape}{storage}"
+    return f"{tensor.role} {tensor.name}: {tensor.type_name}{shape}{storage}"
 
 
 class _Statements:

@@ -31,7 +31,7 @@ _FORMS = {
     "": "an output is defined as in `d[m, n] = sum(k, a[m, k] * b[n, k])`",
 }
 SLASHES = "`//` divides, and a comment starts with `#`"
-_ELLIPSIS = "name every axis, as in `bf16[M, K]`, and fold the leading ones into M with `x.reshape(-1, K)`"
+_ELLIPSIS = "write `bf16[M, K]`: an argument's further leading axes fold into M, and outputs get them back"
 _OTHER_LETS = ("const", "constexpr", "constant", "var", "val")
 _INSTEAD = {
     **dict.fromkeys("×·∗", "write `*`"),

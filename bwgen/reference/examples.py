@@ -80,7 +80,7 @@ class _Draw:
         values = np.asarray((self._floats if tensor.format.is_float else self._whole)(tensor, shape))
         if tensor.sparse:
             values = np.where(self._pattern(shape, 2 if tensor.format == F32 else 4), values, 0)
-        array = values.astype(tensor.format.dtype_name)
+        array = values.astype(tensor.dtype_name)
         if tensor.by_value:
             return array.item()
         if tensor.sparse:
@@ -102,6 +102,8 @@ class _Draw:
 
     def _whole(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
         least, greatest = map(int, range_of(tensor.format))
+        if tensor.is_bool:
+            return self.rng.integers(2, size=shape)
         if tensor in self.uses.ends:
             return self._ends(shape[0], extent(self.uses.ends[tensor], self.dims))
         if tensor in self.uses.indexes:

@@ -54,7 +54,7 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     if format.bits < 8 and array.dtype == np.uint8 and shape:
         axis = next((axis for axis, length in enumerate(shape) if array.shape[axis] != length), -1)
         array = np.moveaxis(formats.unpack(np.moveaxis(array, axis, -1), format.name, shape[axis]), -1, axis)
-    elif array.dtype == np.uint8 or array.dtype.name.startswith("void"):
+    elif array.dtype in (np.uint8, np.bool_) or array.dtype.name.startswith("void"):
         array = array.view(format.dtype_name)
     return array.reshape(shape)
 

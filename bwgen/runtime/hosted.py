@@ -34,4 +34,4 @@ def _copy(arguments: Arguments, address: Address) -> Array:
     given = arguments.arrays[address]
     settle(address, given, arguments.dims)  # for its checks
     bits = download(given.view).array().copy()
-    return bits if address.metadata or given.packed is not None else bits.view(given.tensor.format.dtype_name)
+    return bits if address.metadata or given.packed is not None else bits.view(given.tensor.dtype_name)

@@ -15,6 +15,7 @@ from bwgen.formats import Compressed
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec, load
 from bwgen.runtime.arrays.arguments import named, stored_form
+from bwgen.runtime.arrays.leading import folded_shape, leading_of, unfolded_shape
 from bwgen.signature import Tensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -116,11 +117,19 @@ class Operator:
         ]
 
     def _launch(self, *flat: Any) -> Any:
-        results = zip(self._outputs, _listed(self.kernel(*self._gather(flat))), strict=True)
+        inputs = map(_foldable, self._inputs, self._gather(flat))
+        results = zip(self._outputs, _listed(self.kernel(*inputs)), strict=True)
         return _returned([result for tensor, result in results if tensor.role == "out"])
 
     def _trace(self, *flat: Any) -> Any:
         return _returned(_outputs_for(self.kernel.spec, self.kernel.dims, self._gather(flat)))
+
+
+def _foldable(tensor: Tensor, value: Any) -> Any:
+    """As torch's own layers do, this copies an input whose leading axes are not evenly spaced."""
+    if tensor.role == "in" and not tensor.by_value and (leading := leading_of(tensor, value.shape)):
+        return value.flatten(0, len(leading) - 1).unflatten(0, leading)
+    return value
 
 
 def _cast_of(tensor: Tensor) -> torch.dtype | None:
@@ -149,11 +158,14 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
     """Empty `out` tensors for inputs whose sizes may be symbols. The real call checks that they agree."""
     exact: dict[str, Any] = {}
     bounded: dict[str, Any] = {}
+    folds = {}
     for tensor, value in zip(
         (tensor for tensor in spec.tensors if tensor.role != "out"), inputs, strict=True
     ):
         if tensor.by_value or tensor.blocked:
             continue
+        if (leading := leading_of(tensor, value.shape)) and tensor.shape[0].dim:
+            folds[tensor.shape[0]] = leading
         packed = None
         if (
             tensor.format.bits < 8
@@ -161,7 +173,9 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
             and str(value.dtype) != f"torch.{tensor.format.dtype_name}"
         ):
             packed = max((axis for axis, stride in enumerate(value.stride()) if stride == 1), default=None)
-        for axis, (size, length) in enumerate(zip(tensor.shape, value.shape, strict=False)):
+        for axis, (size, length) in enumerate(
+            zip(tensor.shape, folded_shape(tensor, value.shape), strict=False)
+        ):
             if size.dim is None:
                 continue
             most = (length * 8 // tensor.format.bits if axis == packed else length) * size.over // size.times
@@ -171,8 +185,11 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
                 bounded[size.dim] = torch.sym_min(bounded.get(size.dim, most), most)
     dims = {**examples, **bounded, **exact}
     like = next(value for value in inputs if isinstance(value, torch.Tensor))
-    forms = (stored_form(tensor, dims) for tensor in spec.tensors if tensor.role == "out")
-    return [like.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in forms]
+    forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
+    return [
+        like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))
+        for tensor, shape, dtype in forms
+    ]
 
 
 @cache

@@ -103,3 +103,22 @@ def test_an_e8m0_read_outside_its_tensor_is_zero_though_the_format_has_none(mach
         dims="M = 8, N = 8, K = 8",
     )
     machine.exact(spec, inputs={"s": np.full(8, 2, ml_dtypes.float8_e8m0fnu)})
+
+
+def test_bool_arrays_go_in_and_come_out(machine):
+    spec = spec_of(
+        "in a: bf16[M, K]; in b: bool[N, K]; in keep: bool[M, N]; out d: bool[M, N]; out some: bool[M]",
+        "let h[m, n] = sum(k, a[m, k] * b[n, k])",
+        "d[m, n] = keep[m, n] * h[m, n] / 64",
+        "some[m] = max(n, h[m, n] > 12 and not keep[m, n])",
+        dims="M = 70, N = 37, K = 48",
+    )
+    kernel = machine.build(spec)
+    inputs = kernel.example_inputs()
+    inputs["a"][...] = np.random.default_rng(0).integers(-2, 3, (70, 48))
+    h, keep = inputs["a"].astype(np.float64) @ inputs["b"].T, inputs["keep"]
+    d, some = kernel(**inputs)
+    assert keep.dtype == d.dtype == some.dtype == bool and 0 < some.sum() < 70
+    np.testing.assert_array_equal(d.view(np.uint8), keep & (h != 0))
+    np.testing.assert_array_equal(some.view(np.uint8), ((h > 12) & ~keep).any(1))
+    assert kernel.check(**inputs).passed

@@ -194,11 +194,12 @@ def test_a_sparse_operand_must_come_whole_from_compress():
         kernel(formats.Compressed(a.values[:8], a.metadata, a.shape), b)
 
 
-def test_any_dlpack_producer_is_read_with_its_strides(kernel):
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
+
+def test_any_dlpack_producer_is_read_with_its_strides(kernel):
     class Old(Foreign):
         def __init__(self, array):
             super().__init__(array)
@@ -208,6 +209,11 @@ def test_any_dlpack_producer_is_read_with_its_strides(kernel):
     assert_array_equal(kernel(Foreign(a), Old(B), 1.0), product(a, B))
     with pytest.raises(bwgen.ArgumentError, match="`d` is read-only"):
         kernel(A, B, 1.0, d=Foreign(frozen))
+
+
+def test_a_dlpack_producer_may_hold_bool():
+    kernel = bwgen.build(SCALED.replace("b: f16", "b: bool"), "sm_90a", "sim")
+    assert_array_equal(kernel(A, Foreign(B > 0), 1.0), product(A, B > 0))
 
 
 def test_torch_tensors_give_torch_tensors_and_autograd_sees_a_write(kernel):

@@ -27,7 +27,7 @@ def assert_exact(
     placed = {}
     for tensor in kernel.spec.tensors:
         if tensor.role == "out":
-            shape, dtype = expected[tensor.name].shape, np.dtype(tensor.format.dtype_name)
+            shape, dtype = expected[tensor.name].shape, np.dtype(tensor.dtype_name)
             placed[tensor.name] = place(tensor.name, np.full(shape, -1, f"i{dtype.itemsize}").view(dtype))
         elif not (tensor.by_value or tensor.sparse or tensor.blocked or tensor.format.bits < 8):
             placed[tensor.name] = place(tensor.name, given[tensor.name])

@@ -19,6 +19,8 @@ FORMS = {
     "floors and remainders": "out d: f32[M, N];"
     "d[m, n] = P // 0.75 + c[m // -2 + 3, (n - 5) % 4] % 2 + n // 3 + c[m, i32(c[m, n] // 1)] - (m % n) ** 2",
     "dropout": "in s: i32; out d: f32[M, N]; d[m, n] = where(uniform(s, m > 2, n // 2) < 0.25, 0, P)",
+    "truth values": "in keep: bool[M, N]; out d: bool[M, N]; out r: bool[M];"
+    "d[m, n] = relu(P) * keep[m, n]; r[m] = max(n, P > 1 and bool(c[m, n]))",
     "gram matrix": "out g: f32[M, M]; g[i, j] = sum(k, a[i, k] * a[j, k]) + i",
     "rows in two axes": "in x: bf16[3, M, K]; out y: f32[3, M, N]; y[s, m, n] = sum(k, x[s, m, k] * b[n, k])",
     "reduced outer rows": "in x: bf16[3, M, K]; out y: f32[3, M, N]; out r: f32[M, N];"

@@ -67,3 +67,27 @@ def test_packed_blocked_and_sparse_operands_trace_to_the_real_shapes():
     compiled = torch.compile(lambda a, b: sparse(a, b), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(formats.compress(a), b), a @ b.T)
     torch.library.opcheck(nvfp4.op, (codes[0], scales, codes[1], scales, torch.ones(())), test_utils=CHECKS)
+
+
+def test_a_compiled_operator_takes_and_gives_bool(device):
+    masked = bwgen.torch.operator("""kernel masked {
+      dim M = 8, N = 8, K = 8
+      in a: bf16[M, K]; in b: bf16[N, K]; in keep: bool[N]; out d: bool[M, N]
+      d[m, n] = keep[n] and sum(k, a[m, k] * b[n, k]) > 0
+    }""")
+    a, b = (torch.randint(-2, 3, (rows, 32), device=device).bfloat16() for rows in (20, 24))
+    keep = torch.arange(24, device=device) % 3 > 0
+    got = torch.compile(lambda *given: ~masked(*given), fullgraph=True, backend="aot_eager")(a, b, keep)
+    assert torch.equal(got, ~(keep & (a @ b.T > 0)))
+
+
+def test_leading_axes_fold_whatever_their_strides_and_stay_symbols(device):
+    gemm = bwgen.torch.operator(bwgen.sample("gemm"))
+    compiled = torch.compile(
+        lambda a, b: gemm(a, b).sum(1), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    b = torch.randint(-1, 2, (24, 16), device=device).bfloat16()
+    for batch, length in [(2, 5), (3, 7)]:
+        a = torch.randint(-1, 2, (batch, length + 1, 16), device=device).bfloat16()[:, 1:]
+        assert torch.equal(gemm(a, b), a @ b.T)
+        assert torch.equal(compiled(a, b), (a @ b.T).sum(1))

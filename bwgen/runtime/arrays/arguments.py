@@ -9,6 +9,7 @@ from typing import Any
 from bwgen.diagnostics import closest
 from bwgen.errors import ArgumentError
 from bwgen.ir.launch import Address
+from bwgen.runtime.arrays.leading import Folds, folds_of, unfolded_shape
 from bwgen.runtime.arrays.libraries import FOREIGN, Allocator
 from bwgen.runtime.arrays.sizes import Shaped, refusal, shape_of, solve
 from bwgen.runtime.arrays.storage import Stored, number_of, settle, take
@@ -22,6 +23,7 @@ class Arguments:
     arrays: dict[Address, Stored]
     numbers: dict[str, float | int]
     first: Stored  # the array whose library, device and stream the call follows
+    folds: Folds
     allocators: dict[str, Allocator] = field(default_factory=dict)  # of the outputs that were not passed
     models: dict[str, Stored] = field(default_factory=dict)  # of each new array, the one that it is made like
 
@@ -105,7 +107,8 @@ def inspect(spec: Signature, examples: Mapping[str, int], given: Mapping[str, An
         if stored.view.size and stored.view.gpu != first.view.gpu:
             message = f"{_place(stored)}, and {_place(first)}"
             raise refusal(stored.tensor, "device", message, fix="move them to one device")
-    return Arguments(solve(shapes, examples), arrays, numbers, first)
+    dims = solve(shapes, examples)
+    return Arguments(dims, arrays, numbers, first, folds_of((each.tensor, each.leading) for each in shapes))
 
 
 def complete(spec: Signature, arguments: Arguments) -> None:
@@ -149,7 +152,10 @@ def _destination(tensor: Tensor, arguments: Arguments) -> Any:
         arguments.models[tensor.name] = passed
         return passed.library.copy(passed.value)
     first = arguments.models[tensor.name] = arguments.first
-    allocate = first.library.allocator(first.value, first.view.gpu, *stored_form(tensor, arguments.dims))
+    shape, dtype = stored_form(tensor, arguments.dims)
+    allocate = first.library.allocator(
+        first.value, first.view.gpu, unfolded_shape(tensor, shape, arguments.folds), dtype
+    )
     arguments.allocators[tensor.name] = allocate
     return allocate()
 
@@ -158,7 +164,7 @@ def stored_form(tensor: Tensor, dims: Mapping[str, int]) -> tuple[tuple[int, ...
     """The shape and type of a new output."""
     shape = shape_of(tensor, dims)
     if tensor.format.bits >= 8 or not shape:
-        return shape, tensor.format.dtype_name
+        return shape, tensor.dtype_name
     return (*shape[:-1], tensor.format.bytes_of(shape[-1])), "uint8"
 
 

@@ -12,8 +12,8 @@ from bwgen.runtime.cuda import driver
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
-_SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_NARROW_TYPES = {10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BYTE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 _PACKED_E2M1 = (17, 4, 2)  # code, bits, lanes
 _READ_ONLY = 1
 
@@ -84,7 +84,7 @@ def _type_name(tensor: _Tensor) -> str:
     if tensor.code in _SIZED_TYPES:
         name = f"{_SIZED_TYPES[tensor.code]}{tensor.bits}"
     else:
-        name = _NARROW_TYPES.get(tensor.code, f"DLPack type {tensor.code}")
+        name = _BYTE_TYPES.get(tensor.code, f"DLPack type {tensor.code}")
     return name if tensor.lanes == 1 else f"{name}_x{tensor.lanes}"
 
 

@@ -19,6 +19,7 @@ class Shaped:
     tensor: Tensor
     shape: tuple[int, ...]
     packed: int | None = None
+    leading: tuple[int, ...] = ()  # the axes that were folded into the first
 
     def dims_allowed(self, axis: int) -> range:
         """The values of the axis's dim that give this shape. A constant size has the dim 1."""
@@ -29,6 +30,9 @@ class Shaped:
         return range(max(0, (least - 1) * size.over // size.times + 1), most * size.over // size.times + 1)
 
     def __str__(self) -> str:
+        if self.leading:
+            given = [*self.leading, *self.shape[1:]]
+            return f"`{self.tensor.name}` has the shape {given}, which folds to {list(self.shape)}"
         return f"`{self.tensor.name}` has the shape {list(self.shape)}" + " in bytes" * (
             self.packed is not None
         )

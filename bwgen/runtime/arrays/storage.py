@@ -13,6 +13,7 @@ import numpy as np
 from bwgen import formats
 from bwgen.ir.launch import Address
 from bwgen.isa.formats import E2M1, E8M0, F32
+from bwgen.runtime.arrays.leading import folded, leading_of
 from bwgen.runtime.arrays.libraries import NUMPY, Library, library_of
 from bwgen.runtime.arrays.sizes import Shaped, refusal, shape_of
 from bwgen.runtime.arrays.views import ALIGNMENT, View, aligned_bytes, dense_strides
@@ -31,6 +32,7 @@ class Stored:
     library: Library
     view: View
     packed: int | None = None  # the axis along which elements share bytes
+    leading: tuple[int, ...] = ()  # the axes of `value` that are the first of `view`
 
 
 def number_of(tensor: Tensor, value: Any) -> float | int:
@@ -80,7 +82,9 @@ def take(tensor: Tensor, value: Any) -> tuple[dict[Address, Stored], Shaped | No
         }
         return parts, Shaped(tensor, tuple(value.shape))
     stored = _elements(tensor, value)
-    return {here: stored}, None if tensor.blocked else Shaped(tensor, stored.view.shape, stored.packed)
+    return {here: stored}, None if tensor.blocked else Shaped(
+        tensor, stored.view.shape, stored.packed, stored.leading
+    )
 
 
 def settle(address: Address, stored: Stored, dims: Mapping[str, int]) -> Stored:
@@ -135,7 +139,7 @@ def _array(tensor: Tensor, value: Any, types: tuple[str, ...]) -> Stored:
     view = _view(tensor, library, value)
     assert library is not None
     if view.dtype not in types:
-        message = f"`{tensor.name}` holds {view.dtype}, but it is declared {tensor.format.name}"
+        message = f"`{tensor.name}` holds {view.dtype}, but it is declared {tensor.type_name}"
         raise refusal(
             tensor, "type", message, fix=f"pass {' or '.join(name for name in types if name[0] != '|')}"
         )
@@ -148,7 +152,7 @@ def _array(tensor: Tensor, value: Any, types: tuple[str, ...]) -> Stored:
 
 def _elements(tensor: Tensor, value: Any) -> Stored:
     format = tensor.format
-    types = [format.dtype_name]
+    types = [tensor.dtype_name]
     if format.is_float and format.bits in (8, 16):
         types.append(f"|V{format.bits // 8}")  # all that the CUDA array interface can say of bf16 and fp8
     if format.bits < 8 or format is E8M0 or tensor.blocked:
@@ -159,6 +163,8 @@ def _elements(tensor: Tensor, value: Any) -> Stored:
     view = stored.view
     if not tensor.shape and view.size == 1:
         return replace(stored, view=replace(view, shape=(), strides=()))
+    if leading := leading_of(tensor, view.shape):
+        return replace(stored, view=folded(tensor, view), leading=leading)
     if format.bits >= 8 or view.dtype == format.dtype_name or not view.shape:
         return stored
     axis = len(view.shape) - 1 if view.shape[-1] == 1 or not view.size else view.adjacent_axis

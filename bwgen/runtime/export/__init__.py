@@ -48,7 +48,7 @@ class _Field:
         shape = "" if tensor.by_value else f"[{', '.join(map(spelled, tensor.shape))}]"
         packed = tensor.format.bits < 8
         return (
-            f"{tensor.format.name}{shape}"
+            f"{tensor.type_name}{shape}"
             + " blocked" * tensor.blocked
             + " sparse" * tensor.sparse
             + ", packed" * packed
