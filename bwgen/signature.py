@@ -89,11 +89,12 @@ class MemoryLayout:
     `axis` is the one whose elements are adjacent (for 4- and 6-bit types, packed), or None. An axis of one
     element counts only if no longer one is adjacent. `alignment` is the largest power of two, up to 128, that
     divides the address and the byte stride of every other axis longer than one; a stride that is zero or
-    negative lowers it to the element's size.
+    negative lowers it to the element's size. An i32 input may be held as int64, and then has no such axis.
     """
 
     axis: int | None
     alignment: int
+    is_int64: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,8 @@ def _is_value(value: object) -> bool:
 
 
 def _key(spec: Spec, target: Target, card: str, call: Call) -> dict[str, object]:
+    # An index that is passed as int64 finds what was tuned for int32.
+    call = replace(call, layouts={name: at for name, at in call.layouts.items() if not at.is_int64})
     layouts = {tensor.name: call.layout(tensor) for tensor in spec.tensors if tensor.shape}
     return {
         "mathematics": _mathematics(spec),

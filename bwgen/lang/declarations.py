@@ -30,7 +30,7 @@ _SPELLINGS = {
     for spelling in (name, format.dtype_name, *_OTHER_SPELLINGS.get(name, ()))
 }
 _ABSENT = {
-    **dict.fromkeys(("i64", "int64", "long", "u64", "uint64", "u32", "uint32"), "i32"),
+    **dict.fromkeys(("u64", "uint64", "u32", "uint32"), "i32"),
     **dict.fromkeys(("i16", "int16", "u16", "uint16", "int"), "i32"),
     **dict.fromkeys(("f64", "fp64", "float64", "double"), "f32"),
 }
@@ -38,6 +38,8 @@ _ABSENT = {
 
 def absent_type(word: str) -> str:
     """The fix for a type that other languages have, or ""."""
+    if word.lower() in ("i64", "int64", "long"):
+        return "write `i32`; such an input takes int64 arrays too"
     instead = _ABSENT.get(word.lower())
     return (
         f"write `{instead}`, and convert any such array to {FORMATS[instead].dtype_name}" if instead else ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from bwgen.formats import Compressed
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.arguments import Arguments
@@ -12,6 +14,7 @@ from bwgen.runtime.arrays.storage import settle
 from bwgen.runtime.arrays.views import Array
 from bwgen.runtime.devices import wait_for
 from bwgen.runtime.staging import download
+from bwgen.signature import LARGEST_I32
 
 
 def host_values(arguments: Arguments, but: str) -> dict[str, Any]:
@@ -34,4 +37,6 @@ def _copy(arguments: Arguments, address: Address) -> Array:
     given = arguments.arrays[address]
     settle(address, given, arguments.dims)  # for its checks
     bits = download(given.view).array().copy()
+    if given.view.dtype == "int64":
+        return bits.view(np.int64).clip(-LARGEST_I32 - 1, LARGEST_I32).astype(np.int32)
     return bits if address.metadata or given.packed is not None else bits.view(given.tensor.dtype_name)

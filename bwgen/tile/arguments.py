@@ -16,6 +16,7 @@ class Arguments:
         self._call = call
         self.requirements: dict[Requirement, None] = {}
         self.adjacent = {t.name: call.layout(t).axis for t in tensors if t.shape and not t.blocked}
+        self.int64 = {t.name for t in tensors if call.layout(t).is_int64}
         self._axes = [(tensor, call.layout(tensor).axis) for tensor in tensors]
         self._alignments: dict[tuple[Tensor, int], int] = {}
         self._divisors: dict[tuple[Size, int], int] = {}
@@ -51,6 +52,7 @@ class Arguments:
         """Whether another call gives every answer that this one has."""
         return (
             all(call.layout(tensor).axis == axis for tensor, axis in self._axes)
+            and self.int64 == {t.name for t, _ in self._axes if call.layout(t).is_int64}
             and all(min(call.layout(t).alignment, n) == found for (t, n), found in self._alignments.items())
             and all(power_dividing(call.size(s), n) == found for (s, n), found in self._divisors.items())
         )

@@ -204,6 +204,7 @@ def load_registers(source: Window, layout: Layout) -> RegisterTile:
         tensor.format.bits < 8
         or (not tensor.format.signed and tensor.format.is_float)
         or tensor.declared.blocked
+        or tensor.is_int64
     ):
         return RegisterTile.of(layout, [tensor.read(*source.element(*cell)) for cell in coordinates(layout)])
     length, vectors = vectors_of(source, layout)

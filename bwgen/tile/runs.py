@@ -36,8 +36,7 @@ class Runs:
     def _end(self, run: Reg) -> Reg:
         """Clamped, so that no value in `ends` leads outside a tensor."""
         b = self.b
-        address, _ = self.ends.address([run])
-        (stored,) = b.load("global", address, guard=b.within(run, self.count))
+        stored = self.ends.code([run], b.within(run, self.count))
         return b.select(run >= self.count, b.held(self.rows), b.binary("min", stored, self.rows))
 
     @contextmanager

@@ -9,7 +9,7 @@ from bwgen.ir import launch, ops
 from bwgen.ir.launch import Term
 from bwgen.ir.values import Condition, Int, Reg, Type, Value, at
 from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
-from bwgen.signature import Size, Tensor
+from bwgen.signature import LARGEST_I32, Size, Tensor
 from bwgen.tile import codec
 from bwgen.tile.arguments import Arguments
 from bwgen.tile.cluster import Side
@@ -50,6 +50,11 @@ class GlobalTensor:
     def adjacent(self) -> int | None:
         """The axis whose elements are neighbours in memory, in the call that is being compiled for."""
         return self.arguments.adjacent.get(self.name)
+
+    @property
+    def is_int64(self) -> bool:
+        """Whether that call passes an int64 array for this i32 input. Its elements saturate when read."""
+        return self.name in self.arguments.int64
 
     def alignment(self, most: int = 16) -> int:
         return self.arguments.alignment(self.declared, most)
@@ -161,6 +166,10 @@ class GlobalTensor:
         address, shift = self.address(indices)
 
         def load() -> Reg:
+            if self.is_int64:
+                low, high = b.load("global", address, 8, guard=guard)
+                low_sign, sign = (b.compute("shr.s32", Type.I32, half, 31) for half in (low, high))
+                return b.held(b.select(high == low_sign, low, sign ^ LARGEST_I32))
             (word,) = b.load(
                 "global", address, max(bits // 8, 1), guard=guard, type=register_type(self.format)
             )

@@ -84,7 +84,9 @@ def make_plan(
     if program.tmem:
         plan, program = _fit_tmem(plan, program, schedule.accumulators)
     plan = _fit_shared(plan, program, epilogues, schedule.stages)
-    return replace(plan, facts=(*arguments.adjacent.items(), *arguments.requirements))
+    return replace(
+        plan, facts=(*arguments.adjacent.items(), *sorted(arguments.int64), *arguments.requirements)
+    )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 
 from bwgen import formats
 from bwgen.ir.launch import Address
-from bwgen.isa.formats import E2M1, E8M0, F32
+from bwgen.isa.formats import E2M1, E8M0, F32, I32
 from bwgen.runtime.arrays.leading import folded, leading_of
 from bwgen.runtime.arrays.libraries import NUMPY, Library, library_of
 from bwgen.runtime.arrays.sizes import Shaped, refusal, shape_of
@@ -157,6 +157,8 @@ def _elements(tensor: Tensor, value: Any) -> Stored:
         types.append(f"|V{format.bits // 8}")  # all that the CUDA array interface can say of bf16 and fp8
     if format.bits < 8 or format is E8M0 or tensor.blocked:
         types.append("uint8")
+    if format is I32 and tensor.role == "in":
+        types.append("int64")
     if format is E2M1:
         types.append("float4_e2m1fn_x2")
     stored = _array(tensor, value, tuple(types))

@@ -68,7 +68,8 @@ class View:
         bits = self.address | ALIGNMENT
         for stride in others:
             bits |= stride if stride > 0 else self.itemsize
-        return MemoryLayout(axis, bits & -bits)
+        is_int64 = self.dtype == "int64"
+        return MemoryLayout(None if is_int64 else axis, bits & -bits, is_int64)
 
     def as_bytes(self, shape: Sequence[int]) -> View:
         """The memory of a dense view in another shape."""
