@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Source, Span
@@ -33,6 +33,11 @@ def spelled(size: Size) -> str:
     return f"{size.times} * " * (size.times != 1) + size.dim + f" / {size.over}" * (size.over != 1)
 
 
+def _unpickle(self: Any, state: list[Any]) -> None:
+    """A field that is newer than the pickle takes its default."""
+    self.__init__(*state)
+
+
 @dataclass(frozen=True, slots=True)
 class Tensor:
     name: str
@@ -44,6 +49,8 @@ class Tensor:
     blocked: bool = False
     sparse: bool = False
     is_bool: bool = False  # a kernel sees it as u8 that is 0 or 1
+
+    __setstate__ = _unpickle
 
     @property
     def type_name(self) -> str:
@@ -95,6 +102,8 @@ class MemoryLayout:
     axis: int | None
     alignment: int
     is_int64: bool = False
+
+    __setstate__ = _unpickle
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ RULES = [
     Rule(
         "The lanes have just met in another instruction that needs them all",
         r"deleted: bar\.warp\.sync",
-        above=r"(\S*fence\S* )*(tcgen05\.wait|wgmma\.wait_group|shfl\.sync)",
+        above=r"(\S*fence\S* )*(tcgen05\.wait|wgmma\.(wait|commit)_group|shfl\.sync)",
     ),
     Rule(
         "The warp lies outside the result, and has loaded nothing from tensor memory for the fence to order",
