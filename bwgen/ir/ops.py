@@ -183,12 +183,16 @@ class Store(Op, family="thread"):
 
 
 class AddTo(Op, family="thread"):
-    """Atomically adds to a word of global memory, or to half of one."""
+    """Atomically adds to words of global memory, each on its own, or to half of one."""
 
     address: Global
-    value: Word | Mask
+    values: tuple[Word | Mask, ...]
     type: Literal["f32", "s32", "noftz.f16", "noftz.bf16", "noftz.f16x2", "noftz.bf16x2"]
     guard: Condition = True
+
+    def verify(self) -> None:
+        counts = (1, 2, 4) if self.type == "f32" else (1,)
+        require(len(self.values) in counts, f"a thread cannot add {len(self.values)} of {self.type} at once")
 
 
 class LoadMatrices(Op, family="thread", pure=True):

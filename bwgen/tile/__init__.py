@@ -65,7 +65,19 @@ from bwgen.tile.functions import (
 )
 from bwgen.tile.layouts import Layout, Mode
 from bwgen.tile.loads import access_of, load, load_registers, prepare_load
-from bwgen.tile.merges import ADD, LOGSUMEXP, MAX, SOFTMAX, Merge, across_lanes, reduce, reduce_together
+from bwgen.tile.merges import (
+    ADD,
+    ARGMAX,
+    LOGSUMEXP,
+    MAX,
+    MIN,
+    NATURAL_LOGSUMEXP,
+    SOFTMAX,
+    Merge,
+    across_lanes,
+    reduce,
+    reduce_together,
+)
 from bwgen.tile.multiply import (
     accumulator,
     as_operand,
@@ -75,6 +87,7 @@ from bwgen.tile.multiply import (
     mma_wait,
     reads_transposed,
 )
+from bwgen.tile.padding import clear_padding
 from bwgen.tile.pipelines import Pipeline
 from bwgen.tile.places import Access
 from bwgen.tile.program import Program, role, set_cluster, set_grid
@@ -119,6 +132,7 @@ TMA, CP_ASYNC, THREADS, MMA = Access
 
 __all__ = [
     "ADD",
+    "ARGMAX",
     "BF16",
     "COLUMNS",
     "CP_ASYNC",
@@ -135,7 +149,9 @@ __all__ = [
     "I32",
     "LOGSUMEXP",
     "MAX",
+    "MIN",
     "MMA",
+    "NATURAL_LOGSUMEXP",
     "ROWS",
     "SOFTMAX",
     "TF32",
@@ -207,6 +223,7 @@ __all__ = [
     "ceil",
     "ceil_div",
     "choose",
+    "clear_padding",
     "cluster_index",
     "combined",
     "comment",

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from bwgen.ir.builder import Builder
 from bwgen.ir.values import Int, Reg, Type, is_number
 from bwgen.isa.formats import BF16, E4M3, E5M2, E8M0, F16, F32, I32, TF32, Format
-from bwgen.tile.origin import misuse
 
 _F32_BIAS, _F32_FRACTION = 127, 23
 _SIGN, _EXPONENT = 0x8000_0000, 0x7F80_0000
@@ -63,7 +62,7 @@ def _to_integer(b: Builder, format: Format, value: Reg) -> Reg:
 
 
 def encode(b: Builder, format: Format, values: Sequence[Reg]) -> tuple[Reg, ...]:
-    """Values rounded to nearest even and packed into words."""
+    """Values rounded to nearest even, or up for e8m0, and packed into words."""
     if format is TF32:
         return tuple(b.compute("cvt.rn.tf32.f32", Type.F32, to_float(b, value)) for value in values)
     if format.bits == 32:
@@ -74,15 +73,43 @@ def encode(b: Builder, format: Format, values: Sequence[Reg]) -> tuple[Reg, ...]
         mask = (1 << format.bits) - 1
         return tuple(pack(b, [_to_integer(b, format, value) & mask for value in values], format.bits))
     floats = [to_float(b, value) for value in values]
+    if format is E8M0:
+        return tuple(pack(b, [_power_above(b, value) for value in floats], 8))
+    if format.bits < 8:
+        return tuple(pack(b, [_narrow_code(b, format, value) for value in floats], format.bits))
     pairs = [(floats[min(low + 1, len(floats) - 1)], floats[low]) for low in range(0, len(floats), 2)]
     if format.bits == 16:
         return tuple(b.compute(f"cvt.rn.{format}x2.f32", Type.I32, *pair) for pair in pairs)
-    if format not in (E4M3, E5M2):
-        raise misuse(
-            "format", f"a register tile cannot be rounded to {format}", fix="use `tile.cast` for its value"
-        )
     codes = [b.compute(f"cvt.rn.satfinite.{format}x2.f32", Type.B16, *pair) for pair in pairs]
     return tuple(pack(b, [b.compute("cvt.u32.u16", Type.I32, code) for code in codes], 16))
+
+
+def _power_above(b: Builder, value: Reg) -> Reg:
+    """The e8m0 code of the least power of two that is no smaller. It saturates at both ends."""
+    exponent = b.compute("add.s32", Type.I32, _bits_of(b, value), (1 << _F32_FRACTION) - 1) >> _F32_FRACTION
+    other = b.select(value != value, 255, 0)
+    return b.held(b.select(value > 2.0**-_F32_BIAS, b.binary("min", exponent, 254), other))
+
+
+def _bits_of(b: Builder, value: Reg) -> Reg:
+    return b.compute("mov.b32", Type.I32, value)
+
+
+def _size_and_binade(b: Builder, format: Format, value: Reg) -> tuple[Reg, Reg]:
+    """Its saturated magnitude, and the power of two that sets its last place in a 4- or 6-bit float."""
+    bias = _bias(format)
+    largest = (2 - 2.0**-format.fraction_bits) * 2.0 ** ((1 << format.exponent_bits) - 1 - bias)
+    size = b.binary("min", b.compute("abs.f32", Type.F32, value), largest)
+    return size, b.binary("max", b.compute("and.b32", Type.F32, size, _EXPONENT), 2.0 ** (1 - bias))
+
+
+def _narrow_code(b: Builder, format: Format, value: Reg) -> Reg:
+    """As in `cast`, an addition rounds it. The sum's low bits then count last places."""
+    size, binade = _size_and_binade(b, format, value)
+    spare, sign = _F32_FRACTION - format.fraction_bits, 1 << format.bits - 1
+    places = _bits_of(b, b.fma(binade, 2.0**spare, size))
+    code = places + (_bits_of(b, binade) >> spare) - (_F32_BIAS + 1 - _bias(format) << format.fraction_bits)
+    return code & sign - 1 | _bits_of(b, value) >> 32 - format.bits & sign
 
 
 def pack(b: Builder, codes: Sequence[Reg], bits: int) -> list[Reg]:
@@ -99,15 +126,25 @@ def pack(b: Builder, codes: Sequence[Reg], bits: int) -> list[Reg]:
     return words
 
 
+def unpack(b: Builder, format: Format, pieces: Sequence[Reg], bits: int, count: int) -> list[Reg]:
+    """The first elements of some pieces, which have `bits` each and zeros above those."""
+    words, values = pieces if bits == 32 else pack(b, pieces, bits), []
+    for number in range(count):
+        word, shift = divmod(number * format.bits, 32)
+        if shift + format.bits > 32:
+            values.append(decode(b, format, words[word] >> shift | words[word + 1] << 32 - shift))
+        else:
+            values.append(decode(b, format, words[word], shift))
+    return values
+
+
 def cast(b: Builder, format: Format, value: Reg) -> Reg:
     if not format.is_float:
         return _to_integer(b, format, value)
     if format.bits >= 8:
         return decode(b, format, encode(b, format, [value])[0])
     # Hopper has no instruction for these. Adding a number whose last place is the format's rounds to it.
-    value, bias = to_float(b, value), _bias(format)
-    largest = (2 - 2.0**-format.fraction_bits) * 2.0 ** ((1 << format.exponent_bits) - 1 - bias)
-    size = b.binary("min", b.compute("abs.f32", Type.F32, value), largest)
-    binade = b.binary("max", b.compute("and.b32", Type.F32, size, _EXPONENT), 2.0 ** (1 - bias))
+    value = to_float(b, value)
+    size, binade = _size_and_binade(b, format, value)
     shifter = binade * 2.0 ** (_F32_FRACTION - format.fraction_bits)
     return b.compute("copysign.f32", Type.F32, value, size + shifter - shifter)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from functools import reduce as fold
+from math import e, inf, log2
+from operator import add, itemgetter
 from typing import Any
 
 from bwgen.ir.values import Condition, Reg, Type
 from bwgen.tile.cluster import Side
-from bwgen.tile.functions import exp2, maximum, where
+from bwgen.tile.functions import exp2, log, maximum, minimum, where
 from bwgen.tile.layouts import Layout, Mode
 from bwgen.tile.origin import check_kind, misuse
 from bwgen.tile.registers import RegisterTile
@@ -17,22 +19,45 @@ from bwgen.tile.trace import trace
 
 State = Sequence[Any]  # of registers, or of register tiles
 
+_LARGEST, _LOG2_E = (2 - 2.0**-23) * 2.0**127, log2(e)
+
 
 @dataclass(frozen=True)
 class Merge:
-    """`join` takes two states of as many values as `identity`. It gives the same bits either way round."""
+    """`join` takes two states of as many values as `identity`. It gives the same bits either way round.
+
+    A rule that reduces plain values also has `start`, if a value is not its own state, and `result`.
+    A value of `identity[0]` then counts for nothing.
+    """
 
     join: Callable[[State, State], State]
     identity: tuple[float, ...]
+    start: Callable[[Sequence[Any], Sequence[Any]], State] | None = None
+    result: Callable[[State], Any] = itemgetter(0)
+    integers: tuple[int, ...] = ()  # the values of its state that are i32, whatever it reduces
+
+    def state_of(self, values: Sequence[Any], positions: Sequence[Any] = ()) -> State:
+        """Of one value or several. Only `ARGMAX` needs their positions."""
+        if self.start:
+            return self.start(values, positions)
+        return fold(self.join, [[value] for value in values])
+
+    def types(self, type: Type) -> list[Type]:
+        """Of its state, where it reduces values of this type."""
+        return [Type.I32 if number in self.integers else type for number in range(len(self.identity))]
 
     def identity_of(self, number: int, type: Type) -> float:
         value = self.identity[number]
-        return value if type is Type.F32 else int(max(min(value, 2**31 - 1), -(2**31)))
+        is_float = self.types(type)[number] is Type.F32
+        return value if is_float else int(max(min(value, 2**31 - 1), -(2**31)))
 
     def masked(self, state: State, counts: Condition | RegisterTile) -> State:
         """The identity where the state does not count."""
-        types = [(x.values[0] if isinstance(x, RegisterTile) else x).type for x in state]
-        return [where(counts, x, self.identity_of(n, types[n])) for n, x in enumerate(state)]
+        return [where(counts, x, self.identity_of(n, _type_of(x))) for n, x in enumerate(state)]
+
+
+def _type_of(x: Reg | RegisterTile) -> Type:
+    return (x.values[0] if isinstance(x, RegisterTile) else x).type
 
 
 def _softmax(first: State, second: State) -> State:
@@ -43,8 +68,54 @@ def _softmax(first: State, second: State) -> State:
     return [peak, *(x * left + y * right for x, y in zip(first[1:], second[1:], strict=True))]
 
 
+def _finite(peak: Any) -> Any:
+    """What scores are measured from. Infinity less itself would be NaN."""
+    return minimum(maximum(peak, -_LARGEST), _LARGEST)
+
+
+def _weight(score: Any, base: Any) -> Any:
+    return exp2((score - base) * _LOG2_E)
+
+
+def _start_exponentials(scores: Sequence[Any], positions: Sequence[Any]) -> State:
+    base = _finite(peak := fold(maximum, scores))
+    return [peak, fold(add, [_weight(score, base) for score in scores])]
+
+
+def _join_exponentials(first: State, second: State) -> State:
+    base = _finite(peak := maximum(first[0], second[0]))
+    return [peak, first[1] * _weight(first[0], base) + second[1] * _weight(second[0], base)]
+
+
+def _is_peak(value: Any, peak: Any) -> Any:
+    return (value == peak) | (value != value) if _type_of(value) is Type.F32 else value == peak
+
+
+def _start_argmax(values: Sequence[Any], positions: Sequence[Any]) -> State:
+    """The positions rise."""
+    peak, first = fold(maximum, values), positions[-1]
+    for value, position in zip(values[-2::-1], positions[-2::-1], strict=True):
+        first = where(_is_peak(value, peak), position, first)
+    return [peak, first if isinstance(first, RegisterTile) else trace().b.held(first)]
+
+
+def _join_argmax(first: State, second: State) -> State:
+    peak = maximum(first[0], second[0])
+    wins = _is_peak(first[0], peak) & (~_is_peak(second[0], peak) | (first[1] < second[1]))
+    return [peak, where(wins, first[1], second[1])]
+
+
+def _argmax(state: State) -> Any:
+    return where(state[0] == MAX.identity_of(0, _type_of(state[0])), 0, state[1])
+
+
 ADD = Merge(lambda first, second: [first[0] + second[0]], (0.0,))
 MAX = Merge(lambda first, second: [maximum(first[0], second[0])], (-inf,))
+MIN = Merge(lambda first, second: [minimum(first[0], second[0])], (inf,))
+ARGMAX = Merge(_join_argmax, (-inf, 0), _start_argmax, _argmax, integers=(1,))
+NATURAL_LOGSUMEXP = Merge(
+    _join_exponentials, (-inf, 0.0), _start_exponentials, lambda state: state[0] + log(state[1])
+)
 LOGSUMEXP = Merge(_softmax, (-inf, 0.0))
 SOFTMAX = Merge(_softmax, (-inf, 0.0, 0.0))
 

@@ -89,7 +89,7 @@ class RegisterTile:
         return [codec.encode(b, format, group) for group in _groups(self.values, length)]
 
     def to(self, format: Format) -> RegisterTile:
-        """Rounded to nearest even. A narrow format is packed, as the tensor cores and memory take it."""
+        """Rounded as a store would. A narrow format is packed, as the tensor cores and memory take it."""
         check_kind("a format", format, Format, "give one such as `tile.BF16`")
         pitch = self.pitch if format is self.format else format.bits
         length = max(self.layout.adjacent(side, 32 // pitch) for side in Side)

@@ -14,6 +14,7 @@ from bwgen.tile import codec
 from bwgen.tile.arguments import Arguments
 from bwgen.tile.cluster import Side
 from bwgen.tile.origin import check_kind, misuse
+from bwgen.tile.regions import power_dividing
 from bwgen.tile.registers import register_type
 from bwgen.tile.scalars import Index, integer
 from bwgen.tile.shared_layouts import SharedLayout
@@ -128,11 +129,61 @@ class GlobalTensor:
         return b.held(b.select(inside, element, 0.0)) if self.format is E8M0 else element  # which has no zero
 
     def write(self, indices: Sequence[Int], value: Value, guard: Condition = True, add: bool = False) -> None:
-        b = trace().b
-        words = codec.encode(b, self.format, [value if isinstance(value, Reg) else b.held(value)])
-        self.store(
-            self.address(indices)[0], words, self.format.bits // 8, b.all(guard, self.contains(indices)), add
-        )
+        self.write_vector(indices, [value], guard, add)
+
+    def write_vector(
+        self, indices: Sequence[Int], values: Sequence[Value], guard: Condition = True, add: bool = False
+    ) -> None:
+        """Neighbours along the `adjacent` axis, from an index that is a multiple of their number.
+
+        4- and 6-bit elements must fill whole bytes. The last byte of a row is padded with zero bits.
+        """
+        b, bits = trace().b, self.format.bits
+        self.check_writable(add)
+        if len(values) * bits % 8:
+            message = f"a thread writes whole bytes of `{self.name}`, and not {len(values) * bits} bits"
+            raise misuse("format", message, fix=f"give it {8 // power_dividing(bits, 8)} adjacent elements")
+        held = [value if isinstance(value, Reg) else b.held(value) for value in values]
+        size, is_ragged = self._access_size(len(values))
+        if is_ragged:
+            held = [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(held)]
+        words, address = codec.encode(b, self.format, held), self.address(indices)[0]
+        for byte in range(0, len(values) * bits // 8, size):
+            piece = words[byte // 4 :][: size // 4] or [words[byte // 4] >> byte % 4 * 8]
+            self.store(address + byte, piece, size, b.all(guard, self._has(indices, byte * 8 // bits)), add)
+
+    def read_vector(self, indices: Sequence[Int], count: int, guard: Condition = True) -> Sequence[Reg]:
+        """That many neighbours along the `adjacent` axis, from an index that is a multiple of that many."""
+        b, bits = trace().b, self.format.bits
+        if count == 1 or count * bits % 8:
+            return [self.read(self._moved(indices, n), guard) for n in range(count)]
+        (size, is_ragged), address = self._access_size(count), self.address(indices)[0]
+        words: list[Reg] = []
+        for byte in range(0, count * bits // 8, size):
+            inside = b.all(guard, self._has(indices, byte * 8 // bits))
+            words += b.load("global", address + byte, size, guard=inside, type=register_type(self.format))
+        values = codec.unpack(b, self.format, words, min(8 * size, 32), count)
+        if is_ragged or self.format is E8M0:
+            return [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(values)]
+        return values
+
+    def _access_size(self, count: int) -> tuple[int, bool]:
+        """The bytes of a vector that move at once, and whether a row may end inside them."""
+        bits = self.format.bits
+        if count == 1:
+            return bits // 8, False
+        if self.adjacent is None or count.bit_count() != 1:
+            message = f"`{self.name}` has no vectors of {count} elements in this call"
+            raise misuse("wrong-layout", message, fix="take a power of two, along its `adjacent` axis")
+        whole = self.arguments.divisor(self.declared.shape[self.adjacent], count) * bits
+        return (1, True) if whole % 8 else (self.alignment(power_dividing(whole // 8, 16)), False)
+
+    def _moved(self, indices: Sequence[Int], by: int) -> list[Int]:
+        return [index + by if axis == self.adjacent else index for axis, index in enumerate(indices)]
+
+    def _has(self, indices: Sequence[Int], number: int) -> Condition:
+        """Whether it has that element of a vector."""
+        return self.contains(self._moved(indices, number))
 
     def store(self, address: Reg, words: Sequence[Reg], size: int, guard: Condition, add: bool) -> None:
         b = trace().b
@@ -141,15 +192,15 @@ class GlobalTensor:
             b.store("global", address, *words, size=size, guard=guard)
             return
         kind = {F32: "f32", I32: "s32"}.get(self.format) or f"noftz.{self.format}" + "x2" * (size > 2)
-        for number, word in enumerate(words):
-            value = word if size > 2 else b.halves(word)[0]
-            b.emit(ops.AddTo(at(address + 4 * number), value, kind, b.guard(guard)))  # type: ignore[arg-type]
+        vectors = [tuple(words)] if kind == "f32" else [(w if size > 2 else b.halves(w)[0],) for w in words]
+        for number, vector in enumerate(vectors):
+            b.emit(ops.AddTo(at(address + 4 * number), vector, kind, b.guard(guard)))  # type: ignore[arg-type]
 
     def check_writable(self, add: bool) -> None:
         if self.declared.role == "in":
             raise misuse("read-only", f"`{self.name}` is an input", fix="declare it `out` or `inout`")
-        if self.format.bits < 8 or (add and self.format not in (F32, I32, F16, BF16)):
-            raise misuse("format", f"a tensor of {self.format} cannot be {'added to' if add else 'written'}")
+        if add and self.format not in (F32, I32, F16, BF16):
+            raise misuse("format", f"a tensor of {self.format} cannot be added to")
 
     def bounds(self, indices: Sequence[Int]) -> list[Condition]:
         b = trace().b

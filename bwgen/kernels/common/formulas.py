@@ -56,6 +56,14 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "silu_grad": tile.silu_grad,
 }
 
+MERGES = {
+    "sum": tile.ADD,
+    "max": tile.MAX,
+    "min": tile.MIN,
+    "logsumexp": tile.NATURAL_LOGSUMEXP,
+    "argmax": tile.ARGMAX,
+}
+
 
 class Point:
     """`known` has values that the caller got another way. An `inout` tensor is read only where `owned`."""

@@ -78,6 +78,8 @@ def _atomic(d: Decoding) -> Step:
     pointer, moved, site, pc = d.address(address, space), Elements.decode(d, operands[0]), d.site, d.index
     sources = [d.sources(operand, moved.name) for operand in operands]
     targets = d.targets(given[0], moved.name) if returns and given[0] != SINK else []
+    if moved.count > 1 and space == "shared":
+        raise Fault("illegal", "only global memory takes an atomic update of a vector")
     updates = {flushes: updater(action, moved.name, flushes) for flushes in (False, True)}
 
     def step(s: Strand, r: list[Value]) -> int | None:
