@@ -16,8 +16,11 @@ from bwgen.signature import Size, Tensor
 
 __all__ = [
     "BATCH_AXES",
+    "OUTER_AXES",
+    "Addend",
     "Apply",
     "Axis",
+    "Bound",
     "Cast",
     "Coordinate",
     "Expr",
@@ -42,9 +45,12 @@ class Axis(Enum):
     BATCH0 = "batch0"
     BATCH1 = "batch1"
     BATCH2 = "batch2"
+    OUTER0 = "outer0"
+    OUTER1 = "outer1"
 
 
 BATCH_AXES = (Axis.BATCH0, Axis.BATCH1, Axis.BATCH2)
+OUTER_AXES = (Axis.OUTER0, Axis.OUTER1)  # summed over like K, and the same throughout a step
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,7 +92,7 @@ class InRun(Expr):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Product(Expr):
-    """The sum over K of `a` times `b[number]`, each with its scales."""
+    """The sum over K of `a` times `b[number]`, each with its scales, and of every addend."""
 
     number: int
 
@@ -116,12 +122,36 @@ class Reduction:
     value: Expr
 
 
+@dataclass(frozen=True)
+class Addend:
+    """A product over a K of its own, whose steps go into the same accumulator."""
+
+    a: Operand
+    b: Operand
+    depth: Size
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Only `k < value` counts if it `is_end`, and otherwise only `value <= k`.
+
+    One that varies along M or N only rises or only falls, and an operand holds zeros beyond it.
+    """
+
+    value: Expr
+    is_end: bool
+
+    @property
+    def side(self) -> Axis | None:
+        return next((axis for axis in (Axis.M, Axis.N) if axis in self.value.axes), None)
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     name: str
     span: Span  # of the first product
     tensors: tuple[Tensor, ...]  # in the order of the call
-    sizes: dict[Axis, Size]  # M, N, K, then the batch axes, outermost first
+    sizes: dict[Axis, Size]  # M, N, K, then the batch axes and the outer ones, outermost first
     a: Operand  # varies along M and K, and is shared by every product
     b: tuple[Operand, ...]  # each varies along N and K
     stores: tuple[Store, ...]
@@ -129,7 +159,29 @@ class Problem:
     run: Run | None  # along M or N; the only `group` in the spec
     precision: Literal["bf16x9", "bf16x8", "bf16x6", "tf32"]
     accumulate: Format  # F32, F16 or I32
+    addends: tuple[Addend, ...] = ()  # with any, there is one B, and no outer axis or bound
+    bounds: tuple[Bound, ...] = ()
 
     @property
     def batch_axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
+
+    @property
+    def outer_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in OUTER_AXES if axis in self.sizes)
+
+    @property
+    def depths(self) -> tuple[Size, ...]:
+        """The K of the first product, and of each addend."""
+        return self.sizes[Axis.K], *(addend.depth for addend in self.addends)
+
+    def operands_along(self, side: Axis) -> tuple[Operand, ...]:
+        """Every A, or every B."""
+        if side is Axis.M:
+            return self.a, *(addend.a for addend in self.addends)
+        return *self.b, *(addend.b for addend in self.addends)
+
+    def side_of(self, batch: Axis) -> Axis | None:
+        """M or N, if only its operands have this batch axis, which is then like more rows of theirs."""
+        sides = [s for s in (Axis.M, Axis.N) if any(batch in o.read.axes for o in self.operands_along(s))]
+        return sides[0] if len(sides) == 1 else None

@@ -74,6 +74,7 @@ class Scheduler(Part):
     A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
     down the result are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
     tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
+    A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Scheduler(Part):
         kind: str = "static",
         *,
         batches: Sequence[Term] = (),
+        batch_sides: Sequence[Side | None] = (),
         split_k: int = 1,
         raster: int = 8,
         max_sms: int | None = None,
@@ -110,6 +112,7 @@ class Scheduler(Part):
             )
             raise misuse("scheduler", message, cause=cause)
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
+        self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.strip_height = (
             split_k,
             never_empty,
@@ -140,6 +143,10 @@ class Scheduler(Part):
 
     def tiles_along(self, side: Side) -> Term:
         return self.units_along[side] * self.program.cluster.tiles[side]
+
+    def batches_along(self, side: Side | None) -> Term:
+        """How many batches lie side by side along it; with None, how many such sets there are."""
+        return product(size for size, own in zip(self.batches, self.batch_sides, strict=False) if own is side)
 
     def __iter__(self) -> Iterator[Work]:
         """The whole warp runs this. A CTA of the grid names the work, whatever cluster came of it."""
@@ -201,8 +208,10 @@ class _Decoder:
             self.runs = Runs(ends, self.sizes[side], scheduler.tile[side] * self.cluster.tiles[side])
             found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
             self.units_along[side] = least(found, self.units_along[side])
-        self.per_batch = self.units_along[0] * self.units_along[1]
-        whole_units = self.per_batch * integer(product(scheduler.batches), "batches")
+        self.abreast = [integer(scheduler.batches_along(side), f"batches_{_LETTERS[side]}") for side in Side]
+        self.spans = [self.units_along[side] * self.abreast[side] for side in Side]
+        self.per_batch = self.spans[0] * self.spans[1]
+        whole_units = self.per_batch * integer(scheduler.batches_along(None), "batches")
         self.division = (StreamK if scheduler.source is Source.STREAM_K else SplitK)(
             whole_units, steps, parts
         )
@@ -210,8 +219,13 @@ class _Decoder:
     def work(self, whole: Int, split: Split, x: Int, y: Int) -> Work:
         """(x, y) is this CTA's place in the unit."""
         scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
-        number = whole // self.per_batch if scheduler.batches else 0
-        units, places = self._rasterised(whole - times(number, self.per_batch)), (x // group, y)
+        number = whole // self.per_batch if None in scheduler.batch_sides else 0
+        units, places = [*self._rasterised(whole - times(number, self.per_batch))], (x // group, y)
+        numbers: dict[Side | None, Int] = {None: number}
+        for side in (side for side in Side if side in scheduler.batch_sides):
+            numbers[side] = units[side] // self.units_along[side]
+            units[side] = units[side] % self.units_along[side]
+            number = times(number, self.abreast[side]) + numbers[side]
         index = [units[side] * tiles[side] + places[side] for side in Side]
         corner, end = [index[side] * scheduler.tile[side] for side in Side], [*self.sizes]
         run: Int = 0
@@ -219,11 +233,7 @@ class _Decoder:
             side = scheduler.runs[1]
             run, first, end[side] = self.runs.find(units[side])
             corner[side] = first + places[side] * scheduler.tile[side]
-        batch, rest = [number] * len(scheduler.batches), number
-        for axis in reversed(range(1, len(batch))):
-            size = integer(scheduler.batches[axis], "batch_size")
-            batch[axis], rest = rest % size, rest // size
-            batch[0] = rest
+        batch = self._batch(numbers)
         return Work(
             named("tile_m", corner[0] + times(trace().cta.half, scheduler.tile[0] // group)),
             named("tile_n", corner[1]),
@@ -237,12 +247,23 @@ class _Decoder:
             x + y * self.cluster.x,
         )
 
+    def _batch(self, numbers: dict[Side | None, Int]) -> list[Int]:
+        """The axes along each side, and those along neither, are the digits of one number."""
+        sides, digits = self.scheduler.batch_sides, []
+        for axis, side in reversed([*enumerate(sides)]):
+            digit = numbers[side]
+            if side in sides[:axis]:
+                size = integer(self.scheduler.batches[axis], "batch_size")
+                digit, numbers[side] = digit % size, digit // size
+            digits.append(digit)
+        return digits[::-1]
+
     def _rasterised(self, unit: Int) -> tuple[Int, Int]:
         """Units that run together lie in a strip a few high, so they find each other's operands in L2.
 
         Every second strip runs backwards, and starts on the columns that the last one left there.
         """
-        height, (down, across) = self.scheduler.strip_height, self.units_along
+        height, (down, across) = self.scheduler.strip_height, self.spans
         strip = named("strip", unit // (across * height))
         inside, rows = unit - strip * height * across, least(down - strip * height, height)
         column = inside // rows

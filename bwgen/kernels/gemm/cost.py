@@ -69,6 +69,7 @@ class Rows:
     straddling: float  # the share of 128-byte loads that touch two lines
     converted: bool
     run_ends: int  # how many times a run may stop short of a tile's end
+    batches: int = 1  # that only this side has, and that so share the other's rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +91,14 @@ class Workload:
     @staticmethod
     def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
         def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
-            tensor, run = operand.read.tensor, problem.run
+            tensor, run, batches = operand.read.tensor, problem.run, problem.batch_axes
             return Rows(
                 max(call.size(problem.sizes[axis]), 1),
                 tensor.format.bits / (16 if tensor.sparse else 8),
                 1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
                 conversion is not Conversion.KEEP,
                 call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
+                max(prod(call.size(problem.sizes[b]) for b in batches if problem.side_of(b) is axis), 1),
             )
 
         values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
@@ -143,11 +145,11 @@ class Estimate:
         )
         a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
         self.l2_bytes = a / y + b / pairs
-        of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1)
-        of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1)
-        if m * pairs < load.m.count and not load.m.run_ends:
+        of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1) / load.n.batches
+        of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1) / load.m.batches
+        if (m * pairs < load.m.count or load.m.batches > 1) and not load.m.run_ends:
             of_b *= 1 + costs.twice
-        if n * y < load.n.count and not load.n.run_ends:
+        if (n * y < load.n.count or load.n.batches > 1) and not load.n.run_ends:
             of_a *= 1 + costs.twice
         self.dram_bytes = load.batches * ((of_a + of_b) * load.k + 2 * load.m.count * load.n.count)
 

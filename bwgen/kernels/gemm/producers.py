@@ -40,4 +40,5 @@ def _is_read_once(plan: Plan, load: Load, scheduler: tile.Scheduler) -> tile.Con
     if plan.schedule.l2_hint == "none" or isinstance(load.buffer.layout, tile.BlockLayout):
         return False
     other = load.side.other
-    return tile.integer(scheduler.units_along[other], f"units_{AXES[other].value}") == 1
+    readers = scheduler.units_along[other] * scheduler.batches_along(other)
+    return tile.integer(readers, f"units_{AXES[other].value}") == 1

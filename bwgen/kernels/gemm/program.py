@@ -140,6 +140,9 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         schedule.tile,
         schedule.scheduler,
         batches=batches,
+        batch_sides=[
+            side and tile.Side(AXES.index(side)) for side in map(problem.side_of, problem.batch_axes)
+        ],
         split_k=schedule.split_k,
         raster=schedule.raster,
         max_sms=schedule.max_sms,
