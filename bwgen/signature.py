@@ -18,19 +18,44 @@ LARGEST_I32 = 2**31 - 1
 class Size:
     """`ceil(dim * times / over)`; without a dim, the constant `times`."""
 
-    dim: str | None
+    dim: str | Compound | None
     times: int = 1
     over: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Compound:
+    """A formula of sizes, which no argument's axis has. It is never below 0.
+
+    `/` rounds up, and gives 0 for a divisor of 0.
+    """
+
+    operator: Literal["+", "-", "*", "/"]
+    left: Size
+    right: Size
+
+    def __str__(self) -> str:
+        right = spelled(self.right)
+        is_atom = self.right.dim is None or self.right == Size(self.right.dim)
+        return f"({spelled(self.left)} {self.operator} {right if is_atom else f'({right})'})"
+
+
 def extent(size: Size, dims: Mapping[str, int]) -> int:
-    return size.times if size.dim is None else -(-dims[size.dim] * size.times // size.over)
+    if size.dim is None:
+        return size.times
+    whole = _compound(size.dim, dims) if isinstance(size.dim, Compound) else dims[size.dim]
+    return -(-whole * size.times // size.over)
+
+
+def _compound(formula: Compound, dims: Mapping[str, int]) -> int:
+    x, y = extent(formula.left, dims), extent(formula.right, dims)
+    return {"+": x + y, "-": max(x - y, 0), "*": x * y, "/": y and -(-x // y)}[formula.operator]
 
 
 def spelled(size: Size) -> str:
     if size.dim is None:
         return str(size.times)
-    return f"{size.times} * " * (size.times != 1) + size.dim + f" / {size.over}" * (size.over != 1)
+    return f"{size.times} * " * (size.times != 1) + str(size.dim) + f" / {size.over}" * (size.over != 1)
 
 
 def _unpickle(self: Any, state: list[Any]) -> None:

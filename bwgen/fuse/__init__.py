@@ -1,30 +1,22 @@
-"""Checked mathematics to the Problem that a kernel solves."""
+"""Checked mathematics to the passes that compute it."""
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
+from functools import lru_cache
 
-from bwgen.fuse import analysis
-from bwgen.fuse.problem import Problem
+from bwgen.fuse.passes import Pass, Passes
+from bwgen.fuse.problems import problem_of, transposed_of
 from bwgen.lang import Spec
+from bwgen.signature import Call
 
-__all__ = ["problem_of", "transposed_of"]
-
-# Problems compare by identity, so each spec keeps its own for as long as it lives.
-_problems: WeakKeyDictionary[Spec, Problem] = WeakKeyDictionary()
-_transposed: WeakKeyDictionary[Spec, Problem | None] = WeakKeyDictionary()
+__all__ = ["Pass", "Passes", "passes_of", "problem_of", "transposed_of"]
 
 
-def problem_of(spec: Spec) -> Problem:
-    """Raises SpecError if no kernel can compute the spec."""
-    if spec not in _problems:
-        spec.require_equations()
-        _problems.setdefault(spec, analysis.analyse(spec.mathematics))
-    return _problems[spec]
+def passes_of(spec: Spec, call: Call, deterministic: bool = False) -> Passes:
+    return _whole(spec)
 
 
-def transposed_of(spec: Spec) -> Problem | None:
-    """The same problem with M and N exchanged, or None if it has several products."""
-    if spec not in _transposed:
-        _transposed.setdefault(spec, analysis.transposed(problem_of(spec)))
-    return _transposed[spec]
+@lru_cache(maxsize=256)
+def _whole(spec: Spec) -> Passes:
+    problem_of(spec)
+    return Passes((Pass(spec, None, spec.mathematics.equations[0].tensor.name, ""),), ())

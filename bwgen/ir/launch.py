@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bwgen.isa.descriptors import Swizzle
-from bwgen.signature import Size
+from bwgen.signature import Compound, Size
 
 
 class Formula:
@@ -129,7 +129,17 @@ def ceiling(a: Term, b: int) -> Term:
 
 
 def extent(size: Size) -> Term:
-    return size.times if size.dim is None else ceiling(Dim(size.dim) * size.times, size.over)
+    if size.dim is None:
+        return size.times
+    whole = _compound(size.dim) if isinstance(size.dim, Compound) else Dim(size.dim)
+    return ceiling(whole * size.times, size.over)
+
+
+def _compound(formula: Compound) -> Term:
+    x, y = extent(formula.left), extent(formula.right)
+    if formula.operator == "/":
+        return (x + most(y, 1) - 1) // most(y, 1) * least(y, 1)
+    return x + y if formula.operator == "+" else x * y if formula.operator == "*" else most(x - y, 0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from bwgen.errors import Source, SpecError
 from bwgen.lang import limits
-from bwgen.lang.check import check
+from bwgen.lang.check import Mathematics, check
 from bwgen.lang.refusal import refusal
 from bwgen.lang.settings import Setting, parse_setting, read_schedules
 from bwgen.lang.syntax import parse
@@ -24,6 +24,13 @@ class Spec(Signature):
         self.mathematics = checked = check(kernel, needs_equations)
         super().__init__(source, checked.name, checked.dims, checked.tensors)
         self._schedules = read_schedules([item for item in kernel.parts if item.rule == "schedule"])
+
+    def part(self, mathematics: Mathematics) -> Spec:
+        """One pass of this spec, as a spec. Its errors point into this one's text."""
+        part = object.__new__(Spec)
+        Signature.__init__(part, self.source, mathematics.name, mathematics.dims, mathematics.tensors)
+        part.mathematics, part._schedules = mathematics, {}
+        return part
 
     def __repr__(self) -> str:
         return f"<Spec {self.name}>"

@@ -56,7 +56,7 @@ class _Rewriter:
     def equation(self, equation: Equation) -> Equation:
         names = {index: Index(f"i{place}") for place, index in enumerate(equation.indices)}
         indices = {names[index]: size for index, size in equation.indices.items()}
-        return replace(equation, indices=indices, value=self._rewrite(equation.value, names))
+        return replace(equation.with_roots(lambda root: self._rewrite(root, names)), indices=indices)
 
     def _rewrite(self, expr: Expr, names: Mapping[Index, Index]) -> Expr:
         key = expr, frozenset((index, names[index]) for index in self._patterns.of(expr).indices)

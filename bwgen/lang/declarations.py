@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import reduce
 from typing import Literal, cast
 
 from bwgen.diagnostics import closest, listed, quoted, suggest
@@ -11,7 +13,7 @@ from bwgen.lang import limits
 from bwgen.lang.refusal import refusal
 from bwgen.lang.syntax import KEYWORDS, Node, reserved
 from bwgen.lang.terms import scaled
-from bwgen.signature import LARGEST_I32, Size, Tensor
+from bwgen.signature import LARGEST_I32, Compound, Size, Tensor, extent
 
 PRECISIONS = ("bf16x9", "bf16x8", "bf16x6", "tf32")
 ACCUMULATORS = ("f32", "f16", "i32")
@@ -59,7 +61,6 @@ class Declarations:
     def __init__(self) -> None:
         self.names: dict[str, Span] = {}  # of dims, tensors and lets
         self.dims: dict[str, int] = {}
-        self.given_dims: set[str] = set()  # those that a call's arguments set
         self.tensors: dict[str, Tensor] = {}
         self.options: dict[str, tuple[str, Span]] = {}
 
@@ -115,7 +116,38 @@ class Declarations:
         for word in storage:
             _check_storage(tensor, word)
         self.tensors[tensor.name] = tensor
-        self.given_dims |= {size.dim for size in tensor.shape if size.dim and tensor.role != "out"}
+
+    def is_given(self, dim: object) -> bool:
+        """Whether a call's arguments set it."""
+        return any(size.dim == dim for t in self.tensors.values() if t.role != "out" for size in t.shape)
+
+    def given(self, dim: Node) -> Size:
+        if not self.is_given(dim.text):
+            fix = f"name a constant with `let {dim.text} = {self.dims[dim.text]}` instead"
+            cause = "sizes are taken from the arguments at each call"
+            raise refusal("bad-size", f"no input has an axis of `{dim.text}`", dim.span, cause=cause, fix=fix)
+        return Size(dim.text)
+
+    def bound(self, node: Node, depth: int = 0) -> Size:
+        """What stands after `<` in a reduction."""
+        limits.NESTING.check(depth, node.span)
+        terms = sorted(_signed(node, "+", depth), key=lambda term: term[0] == "-")  # so none is cut off at 0
+        if terms[1:]:
+            sizes = [(sign, self.bound(term, depth + 1)) for sign, term in terms]
+            return reduce(lambda total, term: _formula(term[0], total, term[1]), sizes[1:], sizes[0][1])
+        node, size = terms[0][1], None
+        if node.rule == "binary" and (operator := node.parts[1].text) in ("*", "/"):
+            size = _formula(operator, *(self.bound(part, depth + 1) for part in node.parts[::2]))
+        elif node.rule == "name" and node.text in self.dims:
+            size = self.given(node)
+        elif node.rule == "number" and (value := whole_number(node)) is not None:
+            size = Size(None, value)
+        if size is None or max(size.times, size.over) > LARGEST_I32:
+            fix = (
+                "write it with numbers and dims, as in `i < N / 32`; for any other, write `where(i < n, ...)`"
+            )
+            raise refusal("bad-size", f"{quoted(node.span)} cannot bound an index", node.span, fix=fix)
+        return size
 
     def _size(self, node: Node, depth: int = 0) -> Size:
         limits.NESTING.check(depth, node.span)
@@ -137,6 +169,24 @@ class Declarations:
                 "bad-size", f"{quoted(node.span)} cannot be the size of an axis", node.span, fix=fix
             )
         return size
+
+
+def _signed(node: Node, sign: str, depth: int) -> Iterator[tuple[str, Node]]:
+    limits.NESTING.check(depth, node.span)
+    if node.rule == "parentheses":
+        yield from _signed(node.parts[0], sign, depth + 1)
+    elif node.rule == "binary" and node.parts[1].rule == "SIGN":
+        yield from _signed(node.parts[0], sign, depth + 1)
+        yield from _signed(node.parts[2], "+" if sign == node.parts[1].text else "-", depth + 1)
+    else:
+        yield sign, node
+
+
+def _formula(operator: str, left: Size, right: Size) -> Size:
+    if operator in ("*", "/") and (size := _multiple(left, operator, right)):
+        return size
+    size = Size(Compound(cast(Literal["+", "-", "*", "/"], operator), left, right))
+    return size if left.dim or right.dim else Size(None, extent(size, {}))
 
 
 def _multiple(left: Size, operator: str, right: Size) -> Size | None:
@@ -167,11 +217,6 @@ def _check_type(tensor: Tensor, declared: Node) -> None:
         fix = f"write `{tensor.type_name}[]` for one element in memory"
         fix += ", or `i32`, which takes True and False" * tensor.is_bool
         raise refusal("bad-type", message, declared.span, fix=fix)
-    if tensor.role != "in" and (format.bits < 8 or format.name == "e8m0"):
-        fix = (
-            "store f32, f16, bf16, e4m3, e5m2, i8, u8, i32 or bool; `bwgen.formats.quantize` narrows further"
-        )
-        raise refusal("bad-type", f"an output cannot be {format.name}", declared.parts[0].span, fix=fix)
 
 
 def _check_storage(tensor: Tensor, word: Node) -> None:
@@ -180,7 +225,8 @@ def _check_storage(tensor: Tensor, word: Node) -> None:
     else:
         fits = tensor.type_name in ("f32", "f16", "bf16", "e4m3", "e5m2", "i8", "u8")
         which = "f32, 16-bit or 8-bit operands"
-    if not fits or tensor.role != "in" or len(tensor.shape) < 2:
-        cause = f"`{word.text}` is for an `in` of {which}, with two axes or more"
+        fits, which = fits and tensor.role == "in", f"an `in` of {which}"
+    if not fits or len(tensor.shape) < 2:
+        cause = f"`{word.text}` is for {which}, with two axes or more"
         message = f"`{tensor.name}` cannot be {word.text}"
         raise refusal("bad-type", message, word.span, cause=cause, fix=f"delete `{word.text}`")

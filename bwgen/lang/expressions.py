@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from bwgen.diagnostics import closest, listed, quoted, suggest
+from bwgen.diagnostics import quoted, suggest
 from bwgen.errors import Label, Span, SpecError
-from bwgen.isa.formats import E8M0, F32, FORMATS, I32, Format
+from bwgen.isa.formats import F32, I32, Format
 from bwgen.lang import limits
-from bwgen.lang.declarations import Declarations, absent_type, format_named, whole_number
-from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Read
+from bwgen.lang.calls import ARITIES, EXAMPLES, FLOAT_FUNCTIONS, REDUCTIONS, ROUNDINGS, instead_of
+from bwgen.lang.declarations import Declarations, format_named, whole_number
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind
 from bwgen.lang.powers import power
 from bwgen.lang.ranges import Ranges
+from bwgen.lang.reductions import reduction, softmax
 from bwgen.lang.refusal import refusal
 from bwgen.lang.syntax import KEYWORDS, SLASHES, Node, reserved
 from bwgen.lang.terms import E, Graph, Group, Index, Position, Reduce, affine, kind_of
-from bwgen.signature import LARGEST_I32, Size, Tensor, spelled
+from bwgen.signature import LARGEST_I32, Size, spelled
 
-FLOAT_FUNCTIONS = (
-    *("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh", "silu"),
-    *("relu_grad", "gelu_grad", "gelu_tanh_grad", "silu_grad"),
-    *("exp2", "log2", "sin", "cos", "softplus"),
-)
-ROUNDINGS = ("round", "floor", "ceil")
-ARITIES = {
-    **dict.fromkeys(("where", "clamp"), 3),
-    **dict.fromkeys(("maximum", "minimum"), 2),
-    **dict.fromkeys(("abs", "relu", *ROUNDINGS, *FLOAT_FUNCTIONS), 1),
-}
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%")
-
-Substitution = tuple[tuple[Index, Expr], ...]
 
 
 @dataclass(frozen=True)
@@ -43,12 +32,11 @@ class Let:
 
 
 class BoundedGraph(Graph):
-    """A graph that refuses to grow past the limits, and can put expressions in place of indices."""
+    """A graph that refuses to grow past the limits."""
 
     def __init__(self) -> None:
         super().__init__()
         self._depths: dict[Expr, int] = {}
-        self._substituted: dict[tuple[Expr, Substitution], Expr] = {}
         self._reductions = 0
         self.place: Span | None = None  # the statement that is being read
 
@@ -63,16 +51,6 @@ class BoundedGraph(Graph):
             limits.REDUCTIONS.check(self._reductions, place)
         return expr
 
-    def substitute(self, expr: Expr, values: Substitution) -> Expr:
-        if (expr, values) not in self._substituted:
-            value = dict(values).get(expr.index) if isinstance(expr, Position | Group) else None
-            if value is None:
-                value = self.add(expr.with_children(lambda child: self.substitute(child, values)))
-            elif isinstance(expr, Group):
-                value = self.add(replace(expr, index=_plain_row(value, value.span)))
-            self._substituted[expr, values] = value
-        return self._substituted[expr, values]
-
 
 class Statement:
     """Checks the expressions of one statement."""
@@ -80,7 +58,24 @@ class Statement:
     def __init__(self, node: Node, declared: Declarations, lets: dict[str, Let], graph: BoundedGraph) -> None:
         self.node, self.declared, self.lets, self.graph = node, declared, lets, graph
         self.ranges = Ranges()
+        self.lets_read: set[str] = set()
         self._scope: dict[str, Index] = {}
+        self._sizes: dict[Index, Size] = {}
+        self._awaited: dict[Index, Span] = {}  # by a softmax
+
+    def value(self, node: Node) -> Expr:
+        """Read twice if it has a softmax, whose index has a range only after the whole statement."""
+        value = self.expression(node)
+        for index, span in self._awaited.items():
+            self._sizes[index] = self._sizes.get(index) or self.size_of(index, span)
+        return self.expression(node) if self._awaited else value
+
+    def size_of(self, index: Index, span: Span) -> Size:
+        if size := self.ranges.size_of(index):
+            return size
+        fix = f"use it on an axis of a tensor, as in `a[m, {index.name}]`"
+        fix += f", or bound it, as in `{index.name} < 32`" * (index.binder == span.start)
+        raise refusal("index-size", f"nothing says what `{index.name}` ranges over", span, fix=fix)
 
     def bind(self, node: Node, binder: int = 0) -> Index:
         name = node.text
@@ -97,8 +92,14 @@ class Statement:
         self._scope[name] = Index(name, binder)
         return self._scope[name]
 
-    def position(self, index: Index, span: Span) -> Position:
-        return self.graph.add(Position(kind="i32", index=index, span=span))
+    def is_free(self, name: Node) -> bool:
+        """Whether a name without brackets can only be a new index."""
+        word = name.text
+        return (
+            word != "inf"
+            and word not in self._scope
+            and (word not in self.declared.names or self._has_axes(word))
+        )
 
     def expression(self, node: Node, depth: int = 0, in_index: bool = False) -> Expr:
         limits.NESTING.check(depth, node.span)
@@ -123,19 +124,12 @@ class Statement:
             case "call":
                 return self._call(node, depth + 1, in_index)
             case "name" if node.text in self._scope:
-                return self.position(self._scope[node.text], node.span)
+                return self.graph.position(self._scope[node.text], node.span)
             case "name" if node.text == "inf":
                 return self.graph.number(math.inf, node.span)
             case "name" if node.text in self.declared.dims:
-                return self._extent(node)
+                return self.graph.extent(self.declared.given(node), node.span)
         return self._element(node, depth + 1)
-
-    def _extent(self, dim: Node) -> Expr:
-        if dim.text not in self.declared.given_dims:
-            fix = f"name a constant with `let {dim.text} = {self.declared.dims[dim.text]}` instead"
-            cause = "sizes are taken from the arguments at each call"
-            raise refusal("bad-size", f"no input has an axis of `{dim.text}`", dim.span, cause=cause, fix=fix)
-        return self.graph.add(Extent(kind="i32", size=Size(dim.text), span=dim.span))
 
     def _has_axes(self, name: str) -> bool:
         """Whether every use of the name has brackets, so that an index may share it."""
@@ -177,15 +171,18 @@ class Statement:
         function, format = name.text, format_named(name.text)
         if function == "uniform":
             return self._uniform(node, depth, in_index)
-        arity = 1 if format else {**ARITIES, "bool": 1, "sum": 2, "max": 2, "group": 2}.get(function)
+        pairs = dict.fromkeys((*REDUCTIONS, "softmax", "group"), 2)
+        arity = 1 if format else {**ARITIES, "bool": 1, **pairs}.get(function)
         if arity is None:
             raise self._unknown_function(name)
         if len(arguments) != arity:
             message = f"`{function}` takes {arity} argument{'s' * (arity > 1)}, not {len(arguments)}"
-            example = _CALLS.get(function, f"{function}({', '.join('xy'[:arity])})")
+            example = EXAMPLES.get(function, f"{function}({', '.join('xy'[:arity])})")
             raise refusal("arguments", message, node.span, fix=f"write it as `{example}`")
-        if function in ("sum", "max"):
+        if function in REDUCTIONS:
             return self._reduce(node, depth)
+        if function == "softmax":
+            return self._softmax(node, depth)
         if function == "group":
             return self._group(node, depth)
         operands = [self.expression(argument, depth, in_index) for argument in arguments]
@@ -212,49 +209,57 @@ class Statement:
         floats = [argument for argument, key in zip(arguments, keys, strict=True) if key.kind == "f32"]
         if floats or not keys:
             message = "`uniform` takes integers: a seed, and the indices that it should vary along"
-            fix = f"declare `in seed: i32`, and write `{_CALLS['uniform']}`; it lies in [0, 1)"
+            fix = f"declare `in seed: i32`, and write `{EXAMPLES['uniform']}`; it lies in [0, 1)"
             raise refusal("arguments", message, (floats or [node])[0].span, fix=fix)
         return self.graph.apply("uniform", *self._agreeing(*keys), kind="f32", span=node.span)
 
     def _cast(self, format: Format, operand: Expr, span: Span) -> Expr:
-        if format == E8M0:
-            fix = "make scales with `bwgen.formats.quantize`"
-            raise refusal("bad-type", "a value cannot be rounded to e8m0", span, fix=fix)
-        if format.is_float or (operand.kind == "bool" and format != I32):
-            operand = self.graph.convert(operand, kind_of(format))
-        if format in (F32, I32):
+        """`f32(x)` stays even round an f32, since it says what an operand is rounded to."""
+        if format == I32 or (format == F32 and operand.kind != "f32"):
             return self.graph.convert(operand, kind_of(format))
+        if format.is_float or operand.kind == "bool":
+            operand = self.graph.convert(operand, kind_of(format))
         return self.graph.add(Cast(kind=kind_of(format), format=format, operand=operand, span=span))
 
     def _reduce(self, node: Node, depth: int) -> Expr:
         name, subject, body = node.parts
-        if subject.rule == "binary" and subject.parts[1].text == "<" and subject.parts[0].rule == "name":
-            message = f"`{name.text}({subject.parts[0].text} < ..., ...)` is reserved for later"
-            fix = "reduce over a whole axis, and mask it with `where`"
-            raise refusal("reserved-form", message, subject.span, fix=fix)
-        compares = name.text == "max" and subject.text not in re.findall(r"\w+", body.text)
+        function, bound = name.text, None
+        if subject.rule == "binary" and subject.parts[1].text == "<":
+            subject, _, bound = subject.parts
+        compares = (
+            function in ("max", "min") and not bound and subject.text not in re.findall(r"\w+", body.text)
+        )
         if subject.rule != "name" or compares:
-            fix = f"write it as `{_CALLS[name.text]}`"
+            fix = f"write it as `{EXAMPLES[function]}`"
             if compares:
-                fix = f"for the greater of two values, write `maximum(x, y)`; to reduce, {fix}"
-            message = f"the first argument of `{name.text}` is the index to reduce over"
+                which = "greater" if function == "max" else "lesser"
+                fix = f"for the {which} of two values, write `{function}imum(x, y)`; to reduce, {fix}"
+            message = f"the first argument of `{function}` is the index to reduce over"
             raise refusal("arguments", message, subject.span, fix=fix)
         index = self.bind(subject, binder=subject.span.start)
         (value,) = self._agreeing(self.expression(body, depth))
         del self._scope[index.name]
-        size = self.ranges.size_of(index)
-        if size is None:
-            fix = f"use it on an axis of a tensor, as in `a[m, {index.name}]`"
-            raise refusal(
-                "index-size", f"nothing says what `{index.name}` ranges over", subject.span, fix=fix
-            )
-        return self.graph.add(
-            Reduce(kind=value.kind, function=name.text, index=index, size=size, body=value, span=node.span)
-        )
+        self._sizes[index] = self.declared.bound(bound) if bound else self.size_of(index, subject.span)
+        return reduction(self.graph, function, index, self._sizes[index], value, node.span)
+
+    def _softmax(self, node: Node, depth: int) -> Expr:
+        _, subject, body = node.parts
+        if subject.text not in self._scope:
+            message = "the first argument of `softmax` is an index that is in scope, since it binds none"
+            fix = "write it as in `p[i, j] = softmax(j, s[i, j])` or `sum(j, softmax(j, s[i, j]) * v[j, e])`"
+            raise refusal("arguments", message, subject.span, fix=fix)
+        index, scores = self._scope[subject.text], self.graph.convert(self.expression(body, depth), "f32")
+        if index not in self._sizes:
+            self._awaited[index] = subject.span
+            return scores
+        return softmax(self.graph, index, self._sizes[index], scores, node.span)
 
     def _group(self, node: Node, depth: int) -> Expr:
         _, row, name = node.parts
-        index = _plain_row(self.expression(row, depth), row.span)
+        (place,) = self._agreeing(self.expression(row, depth))
+        if place.kind != "i32":
+            message = "the first argument of `group` is a row's number"
+            raise refusal("arguments", message, row.span, fix="write it as `group(m, ends)`")
         ends = self.declared.tensors.get(name.text)
         if ends is None or ends.format != I32 or len(ends.shape) != 1 or ends.role != "in":
             message = "the second argument of `group` is an `in` of i32 with one axis, without brackets"
@@ -262,22 +267,22 @@ class Statement:
             if ends is None and name.rule == "name":
                 fix = suggest(name.text, self.declared.tensors, fix)
             raise refusal("arguments", message, name.span, fix=fix)
-        return self.graph.add(Group(kind="i32", index=index, ends=ends, span=node.span))
+        return self.graph.group(place, ends, node.span)
 
     def _element(self, node: Node, depth: int) -> Expr:
         name = node.parts[0]
         if let := self.lets.get(name.text):
-            subscripts = self._subscripts(node, list(let.indices.values()), let.span, depth)
+            self.lets_read.add(name.text)
+            subscripts = self.subscripts(node, list(let.indices.values()), let.span, depth)
             pairs = zip(let.indices, subscripts, strict=True)
             changed = tuple((i, x) for i, x in pairs if not (isinstance(x, Position) and x.index == i))
             return self.graph.substitute(let.value, changed) if changed else let.value
-        tensor = self._readable(name)
-        subscripts = self._subscripts(node, list(tensor.shape), tensor.span, depth)
-        return self.graph.add(
-            Read(kind=kind_of(tensor.format), tensor=tensor, indices=tuple(subscripts), span=node.span)
-        )
+        if (tensor := self.declared.tensors.get(name.text)) is None:
+            raise self._unknown_name(name)
+        subscripts = self.subscripts(node, list(tensor.shape), tensor.span, depth)
+        return self.graph.read(tensor, *subscripts, span=node.span)
 
-    def _subscripts(self, node: Node, shape: list[Size | None], declared: Span, depth: int) -> list[Expr]:
+    def subscripts(self, node: Node, shape: list[Size | None], declared: Span, depth: int = 0) -> list[Expr]:
         check_rank(node, len(shape), declared)
         subscripts = []
         for written, size in zip(node.parts[1:], shape, strict=True):
@@ -299,20 +304,10 @@ class Statement:
                     "bad-index", f"`{dim}` is this axis's size, one past its end", written.span, fix=fix
                 )
             if size is not None:
-                self.ranges.note(subscript, size, written.span)
+                self.ranges.note(subscript, size, written.span, of_let=node.parts[0].text in self.lets)
                 _check_runs(subscript, size, written.span)
             subscripts.append(self.graph.convert(subscript, "i32"))
         return subscripts
-
-    def _readable(self, name: Node) -> Tensor:
-        tensor = self.declared.tensors.get(name.text)
-        if tensor is None:
-            raise self._unknown_name(name)
-        if tensor.role == "out":
-            message = f"`{name.text}` is an `out`, and cannot be read"
-            fix = "name the value with `let` and use that, or declare it `inout` to read what it held before"
-            raise refusal("read-of-output", message, name.span, Label(tensor.span, "declared here"), fix=fix)
-        return tensor
 
     def _unknown_name(self, name: Node) -> SpecError:
         word = name.text
@@ -328,7 +323,7 @@ class Statement:
         elif word in ARITIES:
             message, fix = f"`{word}` is a function", f"call it with parentheses: `{word}(...)`"
         else:
-            otherwise = "declare it; an index must appear left of `=`, or first in a `sum` or `max`"
+            otherwise = "declare it; an index must appear left of `=`, or first in a reduction"
             if self.node.rule == "let":
                 let, *indices = (part.text for part in self.node.parts[0].parts)
                 otherwise += f", as in `let {let}[{', '.join([*indices, word])}] = ...`"
@@ -341,39 +336,9 @@ class Statement:
         word = name.text
         if word in self.declared.tensors or word in self.lets:
             fix = f"index it with square brackets: `{word}[...]`"
-        elif instead := _INSTEAD.get(word) or absent_type(word):
-            fix = instead
-        elif near := _FAMILIAR.get(word) or closest(word, [*ARITIES, *_CALLS, *FORMATS]):
-            fix = f"did you mean `{near}`?"
         else:
-            fix = f"write it with {listed(ARITIES)}"
+            fix = instead_of(word)
         return refusal("unknown-function", f"there is no function `{word}`", name.span, fix=fix)
-
-
-_CALLS = {
-    "sum": "sum(k, a[m, k] * b[n, k])",
-    "max": "max(n, h[m, n])",
-    "group": "group(m, ends)",
-    "where": "where(condition, x, y)",
-    "clamp": "clamp(x, low, high)",
-    "uniform": "uniform(seed, m, n)",
-}
-_FAMILIAR = {
-    "min": "minimum",
-    "swish": "silu",
-    "ln": "log",
-    "select": "where",
-    "clip": "clamp",
-    "rint": "round",
-    "rand": "uniform",
-    "random": "uniform",
-}
-_INSTEAD = {
-    "pow": "write `x ** 2`",
-    "square": "write `x ** 2`",
-    "mod": "write `x % y`",
-    "dropout": "write `where(uniform(seed, m, n) < p, 0, x / (1 - p))`",
-}
 
 
 def _divides_integers(expr: Expr) -> bool:
@@ -389,13 +354,6 @@ def check_rank(element: Node, rank: int, declared: Span) -> None:
         message = f"`{name.text}` has {rank} {'axis' if rank == 1 else 'axes'}, but is given {given}"
         fix = "give one index for each axis, in square brackets"
         raise refusal("rank", message, element.span, Label(declared, "declared here"), fix=fix)
-
-
-def _plain_row(row: Expr, span: Span) -> Index:
-    if not isinstance(row, Position):
-        message = "the first argument of `group` must be an index itself"
-        raise refusal("arguments", message, span, fix="write it as `group(m, ends)`")
-    return row.index
 
 
 def _check_runs(subscript: Expr, size: Size, span: Span) -> None:

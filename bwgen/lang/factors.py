@@ -52,7 +52,7 @@ def factors_of(total: Reduce) -> Factors:
     if len(reads) < 2:
         raise not_an_output(total)
     first = reads.pop(0)
-    whole = [read for read in reads if _block(read, total.index) in (None, 1)]
+    whole = [read for read in reads if block_of(read, total.index) in (None, 1)]
     second = next((read for read in whole if indices_in(read) - indices_in(first)), reads[0])
     reads.remove(second)
     operands = [Operand(read) for read in sorted((first, second), key=found.reads.index)]
@@ -133,7 +133,7 @@ class _Flattened:
 
 
 def _without_exact_casts(expr: Expr) -> Expr:
-    while isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind == "i32":
+    while isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind != "bool":
         expr = expr.operand
     if isinstance(expr, Cast):
         inner = _without_exact_casts(expr.operand)
@@ -153,7 +153,7 @@ def _as_reads(factors: tuple[Expr, ...]) -> list[Read]:
     return reads if len(reads) == len(factors) else []
 
 
-def _block(read: Read, along: Index) -> int | None:
+def block_of(read: Read, along: Index) -> int | None:
     """32 for a read whose one use of k is `k / 32`, 0 for a read without k, and None for any other use."""
     forms = [affine(subscript) for subscript in read.indices if along in indices_in(subscript)]
     if len(forms) == 1 and forms[0] and (forms[0].times, forms[0].plus) == (1, 0):
@@ -164,7 +164,7 @@ def _block(read: Read, along: Index) -> int | None:
 def _operand_rank(read: Read, along: Index) -> tuple[bool, bool, int, int]:
     """Larger for a read that is more likely an operand than a scale."""
     format = read.tensor.format
-    return _block(read, along) in (None, 1), format not in (E8M0, I32), len(indices_in(read)), -format.bits
+    return block_of(read, along) in (None, 1), format not in (E8M0, I32), len(indices_in(read)), -format.bits
 
 
 def _belongs(scale: Read, own: Read, other: Read) -> bool:
@@ -174,7 +174,7 @@ def _belongs(scale: Read, own: Read, other: Read) -> bool:
 def _attach(operands: list[Operand], scale: Read, along: Index) -> None:
     sides = [side for side in (0, 1) if _belongs(scale, operands[side].read, operands[1 - side].read)]
     sides = [side for side in sides if operands[side].scale is None]
-    block = _block(scale, along)
+    block = block_of(scale, along)
     if not sides or block is None or not scale.tensor.format.is_float:
         raise refusal(
             "bad-scale",
@@ -194,7 +194,7 @@ def _attach_rounded(operands: list[Operand], rounding: Cast, inside: list[Read],
         scales = [read for read in inside if read not in (own.read, other.read)]
         if own.read not in inside or len(scales) != 1 or rounding.format != other.read.tensor.format:
             continue
-        block = _block(scales[0], along)
+        block = block_of(scales[0], along)
         if (
             is_widened(own.read, other.read)
             and block is not None

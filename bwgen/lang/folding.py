@@ -30,6 +30,8 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 
 def folded(expr: Expr) -> Expr:
     """`expr` as a Number if it is f32 and has only Numbers under it. Integers are folded by `affine`."""
+    if isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind == "f32":
+        return expr.operand
     values = [child.value for child in expr.children if isinstance(child, Number)]
     if expr.kind != "f32" or len(values) != len(expr.children):
         return expr

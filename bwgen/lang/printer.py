@@ -14,8 +14,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from bwgen.isa.formats import F32
+from bwgen.lang.calls import FLOAT_FUNCTIONS
 from bwgen.lang.check import Mathematics
-from bwgen.lang.expressions import FLOAT_FUNCTIONS
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
 from bwgen.lang.patterns import Patterns
 from bwgen.lang.syntax import KEYWORDS
@@ -105,7 +105,7 @@ class _Statements:
     """The equations, each after the `let`s that it is the first to use."""
 
     def __init__(self, mathematics: Mathematics) -> None:
-        values = [equation.value for equation in mathematics.equations]
+        values = [root for equation in mathematics.equations for root in equation.roots]
         nodes = {node for value in values for node in value.walk()}
         self._instance = Patterns().of
         distinct = {self._pattern(node): node for node in nodes}
@@ -138,8 +138,10 @@ class _Statements:
         for index, size in equation.indices.items():
             scope = self._with(scope, index, size)
         value = self._text(equation.value, scope, longest=math.inf).text
-        target = _element(equation.tensor.name, (bound.name for bound in scope.values()))
-        self.lines.append(f"{target} = {value}")
+        target = _element(
+            equation.tensor.name, (self._text(x, scope, True).text for x in equation.subscripts)
+        )
+        self.lines.append(f"{target} {'+=' if equation.adds else '='} {value}")
 
     def _with(self, scope: _Scope, index: Index, size: Size) -> _Scope:
         name = index.name
@@ -191,6 +193,17 @@ class _Statements:
             self._ranges[expr] = {index: at for index, at in reversed(found) if index in free}
         return self._ranges[expr]
 
+    def _agrees(self, total: Reduce) -> bool:
+        """Whether every axis that the index is used on has its size."""
+        return all(
+            scaled(total.size, form.times, form.over) == axis
+            or scaled(axis, form.over, form.times) == total.size
+            for read in total.body.walk()
+            if isinstance(read, Read)
+            for subscript, axis in zip(read.indices, read.tensor.shape, strict=True)
+            if (form := affine(subscript, self._forms)) and form.index == total.index
+        )
+
     def _written_out(self, expr: Expr, scope: _Scope, in_index: bool) -> _Text:
         match expr:
             case Number():
@@ -212,7 +225,10 @@ class _Statements:
                 inside = self._with(scope, expr.index, expr.size)
                 self._reductions_written += 1
                 body = self._text(expr.body, inside).text
-                return _Text(f"{expr.function}({inside[expr.index].name}, {body})")
+                inferred = self._ranges_in(expr.body).get(expr.index)
+                is_implied = inferred and inferred.size == expr.size and self._agrees(expr)
+                bound = "" if is_implied else f" < {spelled(expr.size)}"
+                return _Text(f"{expr.function}({inside[expr.index].name}{bound}, {body})")
         assert isinstance(expr, Apply)
         function, operands = expr.function, _without_implied_casts(expr, in_index)
         match expr:

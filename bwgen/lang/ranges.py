@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bwgen.errors import Label, Span, SpecError
 from bwgen.lang.nodes import Expr
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Affine, Index, affine, scaled
+from bwgen.lang.terms import Affine, Index, affine, is_within, scaled
 from bwgen.signature import Size, spelled
 
 
@@ -16,10 +16,23 @@ class _Use:
     form: Affine
     axis: Size
     span: Span
+    of_let: bool
 
     @property
     def is_scaled(self) -> bool:
         return (self.form.times, self.form.over) != (1, 1)
+
+    @property
+    def size(self) -> Size:
+        """That it gives its index."""
+        return scaled(self.axis, self.form.over, self.form.times)
+
+    def needs(self, size: Size) -> Size:
+        """The axis for an index of that size."""
+        return scaled(size, self.form.times, self.form.over)
+
+    def takes(self, size: Size) -> bool:
+        return is_within(self.needs(size), self.axis) if self.of_let else self.needs(size) == self.axis
 
 
 class Ranges:
@@ -29,25 +42,28 @@ class Ranges:
         self._uses: dict[Index, list[_Use]] = {}
         self._forms: dict[Expr, Affine | None] = {}
 
-    def note(self, subscript: Expr, axis: Size, span: Span) -> None:
+    def note(self, subscript: Expr, axis: Size, span: Span, of_let: bool = False) -> None:
         form = affine(subscript, self._forms)
         if form and form.index:
-            self._uses.setdefault(form.index, []).append(_Use(form, axis, span))
+            self._uses.setdefault(form.index, []).append(_Use(form, axis, span, of_let))
 
     def size_of(self, index: Index) -> Size | None:
+        """Where the axes disagree, a tensor's decides, or else the shortest of a `let`."""
         uses = sorted(self._uses.get(index, []), key=lambda use: use.is_scaled)
-        if not uses:
-            return None
-        first = uses[0]
-        size = scaled(first.axis, first.form.over, first.form.times)
-        for use in uses[1:]:
-            if use.axis != scaled(size, use.form.times, use.form.over):
-                raise _mismatch(index, size, first, use)
-        return size
+        if not uses or all(use.needs(uses[0].size) == use.axis for use in uses[1:]):
+            return uses[0].size if uses else None
+        deciding = [use for use in uses if not use.of_let][:1] or uses
+        for first in deciding:
+            if all(use is first or use.takes(first.size) for use in uses):
+                return first.size
+        first = deciding[0]
+        raise _mismatch(
+            index, first.size, first, next(u for u in uses if u is not first and not u.takes(first.size))
+        )
 
 
 def _mismatch(index: Index, size: Size, first: _Use, use: _Use) -> SpecError:
-    needed = spelled(scaled(size, use.form.times, use.form.over))
+    needed = spelled(use.needs(size))
     return refusal(
         "index-size",
         f"`{index.name}` ranges over {spelled(size)}, which does not match this axis",

@@ -122,12 +122,12 @@ def _check_token(token: Node, count: int) -> None:
 def _in_comment(read: list[Node]) -> SpecError | None:
     """The error for another language's comment: a `/*`, or a `//` out of place or before prose."""
     recent = read[-_LOOK_BACK:]
+    last_line = recent[-2:][0].span.line if recent else 0
     for place, token in enumerate(recent):
-        is_recent = token.span.line >= recent[-2:][0].span.line
         opens = token.text == "//" and (
             place == len(recent) - 1 or _PROSE.match(token.source.text, token.span.end)
         )
-        if is_recent and (opens or token.source.text.startswith("/*", token.span.start)):
+        if (opens or token.source.text.startswith("/*", token.span.start)) and token.span.line >= last_line:
             return _no_comment(token.span)
     return None
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from bwgen.errors import Span
 from bwgen.isa.formats import F32, I32, Format
-from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Number
+from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Number, Read
 from bwgen.signature import Size, Tensor
 
 E = TypeVar("E", bound=Expr)
@@ -40,7 +41,7 @@ class Group(Expr):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduce(Expr):
-    """`sum(index, body)` or `max(index, body)`."""
+    """`function(index < size, body)`, for sum, max, min, logsumexp or argmax."""
 
     function: str
     index: Index
@@ -57,12 +58,34 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Equation:
-    """`tensor[indices] = value`, with every `let` written out."""
+    """`tensor[subscripts] = value`, or `+=`, for all values of `indices`. Every `let` is written out."""
 
     tensor: Tensor
     indices: Mapping[Index, Size]
     value: Expr
     span: Span  # of the left side
+    subscripts: tuple[Expr, ...]
+    adds: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it defines each element of its tensor once."""
+        return (
+            not self.adds
+            and [isinstance(each, Position) and each.index for each in self.subscripts] == [*self.indices]
+            and tuple(self.indices.values()) == self.tensor.shape
+        )
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        """All that it evaluates."""
+        return (*self.subscripts, self.value)
+
+    def with_roots(self, rewrite: Callable[[Expr], Expr]) -> Equation:
+        return replace(self, subscripts=tuple(map(rewrite, self.subscripts)), value=rewrite(self.value))
+
+    def walk(self) -> Iterator[Expr]:
+        return iter(dict.fromkeys(node for root in self.roots for node in root.walk()))
 
 
 def kind_of(format: Format) -> Kind:
@@ -74,11 +97,54 @@ def indices_in(expr: Expr) -> frozenset[Index]:
     return frozenset(node.index for node in expr.walk() if isinstance(node, Position))
 
 
+_free: WeakKeyDictionary[Expr, tuple[frozenset[Index], frozenset[Index]]] = WeakKeyDictionary()
+
+
+def _unbound(expr: Expr) -> tuple[frozenset[Index], frozenset[Index]]:
+    """All the indices that it depends on, and those of them that it has as values or subscripts."""
+    if expr not in _free:
+        own = frozenset([expr.index] if isinstance(expr, Position | Group | Reduce) else [])
+        children = [_unbound(child) for child in expr.children]
+        if isinstance(expr, Reduce):
+            _free[expr] = children[0][0] - own, children[0][1] - own
+        else:
+            positions = frozenset[Index]() if isinstance(expr, Group) else own
+            _free[expr] = own.union(*(c[0] for c in children)), positions.union(*(c[1] for c in children))
+    return _free[expr]
+
+
+def free_indices(expr: Expr) -> frozenset[Index]:
+    """Those that the value depends on."""
+    return _unbound(expr)[0]
+
+
+def positions_in(expr: Expr) -> frozenset[Index]:
+    """The free indices, but for those that only a `group` has."""
+    return _unbound(expr)[1]
+
+
+def outermost_reductions(expr: Expr) -> list[Reduce]:
+    """Those that lie in no other, from left to right."""
+    found, seen, pending = [], {expr}, [expr]
+    while pending:
+        if isinstance(node := pending.pop(), Reduce):
+            found.append(node)
+            continue
+        fresh = [child for child in dict.fromkeys(node.children[::-1]) if child not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return found
+
+
+Substitution = tuple[tuple[Index, Expr], ...]
+
+
 class Graph:
     """Keeps one object for each distinct expression."""
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[object, ...], Expr] = {}
+        self._substituted: dict[tuple[Expr, Substitution], Expr] = {}
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -92,6 +158,45 @@ class Graph:
 
     def number(self, value: int | float, span: Span) -> Number:
         return self.add(Number(kind="i32" if isinstance(value, int) else "f32", value=value, span=span))
+
+    def position(self, index: Index, span: Span) -> Position:
+        return self.add(Position(kind="i32", index=index, span=span))
+
+    def extent(self, size: Size, span: Span) -> Expr:
+        return (
+            self.add(Extent(kind="i32", size=size, span=span)) if size.dim else self.number(size.times, span)
+        )
+
+    def read(self, tensor: Tensor, *indices: Expr, span: Span) -> Read:
+        return self.add(Read(kind=kind_of(tensor.format), tensor=tensor, indices=indices, span=span))
+
+    def group(self, row: Expr, ends: Tensor, span: Span) -> Expr:
+        if isinstance(row, Position):
+            return self.add(Group(kind="i32", index=row.index, ends=ends, span=span))
+        return self.searched(row, ends, span)
+
+    def searched(self, row: Expr, ends: Tensor, span: Span) -> Expr:
+        """`group`, as a search for the first end that lies past the row."""
+        index, (size,) = Index("run", -1 - sum(isinstance(x, Reduce) for x in row.walk())), ends.shape
+        run, count = self.position(index, span), self.extent(size, span)
+        is_past = self.apply(">", self.read(ends, run, span=span), row, kind="bool", span=span)
+        body = self.apply("where", is_past, run, count, span=span)
+        first = self.add(Reduce(kind="i32", function="min", index=index, size=size, body=body, span=span))
+        return self.apply("minimum", first, count, span=span)
+
+    def substitute(self, expr: Expr, values: Substitution) -> Expr:
+        """No reduction in `expr` may bind an index that is free in the values."""
+        if (expr, values) not in self._substituted:
+            value = dict(values).get(expr.index) if isinstance(expr, Position | Group) else None
+            if value is None:
+                inside = tuple(
+                    pair for pair in values if not isinstance(expr, Reduce) or pair[0] != expr.index
+                )
+                value = self.add(expr.with_children(lambda child: self.substitute(child, inside)))
+            elif isinstance(expr, Group):
+                value = self.group(value, expr.ends, expr.span)
+            self._substituted[expr, values] = value
+        return self._substituted[expr, values]
 
     def apply(self, function: str, *operands: Expr, span: Span, kind: Kind | None = None) -> Apply:
         return self.add(
@@ -164,3 +269,8 @@ def scaled(size: Size, times: int, over: int) -> Size:
         return Size(None, -(-size.times * times // over))
     common = math.gcd(size.times * times, size.over * over)
     return Size(size.dim, size.times * times // common, size.over * over // common)
+
+
+def is_within(size: Size, other: Size) -> bool:
+    """Whether it is no larger than the other in every call."""
+    return size.dim == other.dim and size.times * other.over <= other.times * size.over

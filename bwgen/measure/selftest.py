@@ -79,7 +79,7 @@ def run_check(target: Target, check: Check) -> Row:
 
 
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
-    return {dim: size for axis, size in sizes.items() if (dim := problem_of(spec).sizes[axis].dim)}
+    return {str(dim): size for axis, size in sizes.items() if (dim := problem_of(spec).sizes[axis].dim)}
 
 
 def _against_simulator(

@@ -180,9 +180,9 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
                 continue
             most = (length * 8 // tensor.format.bits if axis == packed else length) * size.over // size.times
             if size.over == 1 and axis != packed:
-                exact.setdefault(size.dim, most)
+                exact.setdefault(str(size.dim), most)
             else:
-                bounded[size.dim] = torch.sym_min(bounded.get(size.dim, most), most)
+                bounded[str(size.dim)] = torch.sym_min(bounded.get(str(size.dim), most), most)
     dims = {**examples, **bounded, **exact}
     like = next(value for value in inputs if isinstance(value, torch.Tensor))
     forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")

@@ -1,9 +1,9 @@
 import pytest
 
+import bwgen
 from bwgen.diagnostics import render
 from bwgen.errors import ArgumentError, Error, Label, ScheduleError, Source, Span, SpecError
-from bwgen.fuse import problem_of
-from bwgen.lang import load, parse_setting
+from bwgen.lang import parse_setting
 from bwgen.lang.syntax import KEYWORDS
 from tests.support.specs import kernel, sample
 
@@ -15,7 +15,7 @@ MISTAKES = [
     (D + "d[m, n] = (P", "}", "close the bracket with `)`"),
     (D + "d[m, n] = P * c[m n]", "n", "expected `]`"),
     (D + "d[m, n] = P *", "}", "expected a value"),
-    (D + "d[m, n] += P", "+", "expected `=`"),
+    (D + "d[m, n] -= P", "-", "expected `=`"),
     (D + "d[m, n] = P × 2", "×", "write `*`"),
     (D + "d[m, n] = P − 2", "−", "U+2212 minus sign"),
     (D + "d[m, n] = P ^ 2", "^", "`x ** 2`"),
@@ -69,13 +69,28 @@ MISTAKES = [
     (GEMM + "in v: bf16", "bf16", "write `bf16[]`"),
     (GEMM + "in v: f32[N, K] blocked", "blocked", "e8m0 or e4m3"),
     (GEMM + "in v: e2m1[N, K] sparse", "sparse", "8-bit operands"),
-    ("out d: e2m1[M, N]", "e2m1", "an output cannot be e2m1"),
     ("", "test", "no output"),
     (D, "out d: f32[M, N]", "never written"),
     ("dim Q = 2; out d: f32[Q, M, N]; d[q, m, n] = P", "out d: f32[Q, M, N]", "no input has an axis of `Q`"),
     (GEMM + "d[m, n] = 0", "d[m, n]", "defined twice"),
     (GEMM + "c[m, n] = 0", "c", "cannot be written"),
-    (D + "d[m, n] = P + d[m, n]", "d", "declare it `inout`"),
+    (D + "d[m, n] = P + d[m, n]", "d[m, n]", "declare it `inout`"),
+    (D + "out r: f32[M]; let h[m] = d[m, 0]; r[m] = h[m]; d[m, n] = P", "d[m, 0]", "above this one"),
+    (
+        D + "out r: f32[M]; d[m, n] += P; r[m] = d[m, 0]; d[m, n] += 1",
+        "d[m, 0]",
+        "before it has been written",
+    ),
+    (GEMM + "d[m, n] += 1", "d[m, n]", "defined twice"),
+    ("out d: bool[M, N]; d[m, n] += P > 0", "d", "count in a `let`"),
+    (D + "let h[m] += c[m, 0]; d[m, n] = h[m]; let h[m] += 1", "h[m]", "above the first use"),
+    (D + "let h[2 * m] = 1", "2 * m", "write `+=`"),
+    (D + "d[m % 2, n] += 1", "m", "nothing says what `m` ranges over"),
+    (D + "d[m, n] = softmax(j, c[m, j])", "j", "binds none"),
+    (D + "d[m, n] = min(c[m, n], 0)", "c[m, n]", "`minimum(x, y)`"),
+    (D + "d[m, n] = argmin(j, c[m, j])", "argmin", "`argmax(n, -h[m, n])`"),
+    (D + "in w: f32[N / 2]; let h[j] = w[j]; d[m, n] = h[n]", "n", "`n` ranges over N"),
+    (D + "d[m, n] = group(0.5, c)", "0.5", "a row's number"),
     (D + "in bias: f32[N]; d[m, n] = P + bais[n]", "bais", "did you mean `bias`?"),
     (D + "d[m, n] = gleu(P)", "gleu", "did you mean `gelu`?"),
     (D + "d[m, n] = P + c(m, n)", "c", "square brackets"),
@@ -89,58 +104,19 @@ MISTAKES = [
     (D + "d[m, n] = P + c[m, n / 0]", "0", "not positive"),
     (D + "d[m, m] = 0", "m", "already an index"),
     (D + "d[M, N] = 0", "M", "such as `m`"),
-    (D + "d[m, n] = e8m0(P)", "e8m0(sum(k, a[m, k] * b[n, k]))", "cannot be rounded to e8m0"),
     (D + "d[m, n] = h[m, n]; let h[m, n] = P", "h", "before it is defined"),
     (D + "let h[m, n] = h[m, n]", "h", "before it is defined"),
     (D + "d[m, n] = sum(j, 1)", "j", "nothing says what `j` ranges over"),
-    (D + "d[m, n] = max(i < 32, P)", "i < 32", "reserved"),
+    (D + "d[m, n] = max(i < n, c[m, i])", "n", "`where(i < n, ...)`"),
     (D + "in s: f32[M, K / 32]; d[m, n] = sum(k, a[m, k] * s[m, k / 16] * b[n, k])", "k / 16", "`K / 16`"),
-    (D + "in t: i32[M]; d[t[m], n] = P", "t[m]", "no scatter"),
-    (D + "d[m, n] = c[m, n]", "c[m, n]", "no matrix product"),
-    (D + "d[m, n] = sum(k, relu(a[m, k]) * b[n, k])", "relu(a[m, k])", "cannot be a factor"),
-    (
-        D + "d[m, n] = sum(k, a[m, k] * b[n, k] + a[m, k])",
-        "a[m, k] * b[n, k] + a[m, k]",
-        "a `sum` of its own",
-    ),
-    (D + "d[m, n] = sum(k, e4m3(a[m, k] * b[n, k]))", "e4m3(a[m, k] * b[n, k])", "delete the cast"),
-    (
-        D + "in s: f32[M, N, K / 4]; d[m, n] = sum(k, a[m, k] * b[n, k] * s[m, n, k / 4])",
-        "s[m, n, k / 4]",
-        "one scale",
-    ),
-    (D + "d[m, n] = P - max(j, c[m, j])", "max(j, c[m, j])", "straight to an output"),
-    ("out r: f32[M]; r[m] = sum(n, P) / 2", "sum(n, sum(k, a[m, k] * b[n, k]))", "with any factor inside it"),
-    ("out r: f32[]; r[] = sum(m, sum(n, P))", "sum(n, sum(k, a[m, k] * b[n, k]))", "straight to an output"),
-    (GEMM + "out r: f32[M]; r[m] = c[m, 0]", "r[m]", "cannot be computed from tiles"),
-    (GEMM + "out r: f32[M]; r[m] = sum(k, a[m, k] + k)", "sum(k, a[m, k] + k)", "only one operand"),
-    (
-        D + "in x: bf16[M, K]; in w: bf16[N, K]; d[m, n] = P + sum(k, x[m, k] * w[n, k])",
-        "sum(k, x[m, k] * w[n, k])",
-        "shares no operand",
-    ),
-    (D + "in w: f16[N, K]; d[m, n] = P * sum(k, a[m, k] * w[n, k])", "w[n, k]", "differ in type"),
-    (D + "d[m, n] = sum(k, a[m + k, k] * b[n, k])", "a[m + k, k]", "two axes"),
-    ("inout d: f32[M, N]; d[m, n] = P + d[m, n + 1]", "d[m, n + 1]", "only at the element being written"),
-    ("inout g: f32[K, K]; g[i, j] = sum(k, g[i, k] * g[j, k])", "g[i, k]", "cannot be multiplied"),
-    (D + "in s: bf16[K, M] sparse; d[m, n] = sum(k, s[k, m] * b[n, k])", "s[k, m]", "along its last axis"),
-    (D + "in s: bf16[M, K] sparse; d[m, n] = sum(k, s[m + 1, k] * b[n, k])", "s[m + 1, k]", "index it as in"),
-    (D + "in s: e8m0[M, N] blocked; d[m, n] = P * s[m, n]", "s[m, n]", "a scale inside a product"),
-    (D + "in s: i4[M, N]; d[m, n] = P * s[m, n]", "s[m, n]", "8 bits or more"),
     (D + "d[m, n] = P + group(m, c)", "c", "i32 with one axis"),
     (D + "in e: i32[4]; d[m, n] = P + c[group(m, e), n]", "group(m, e)", "there are 4 runs"),
-    (D + "in e: i32[4]; d[m, n] = P + group(m, e) + group(n, e)", "group(n, e)", "in one way only"),
-    (
-        D + "in e: i32[2]; in x: bf16[2, M, K]; d[m, n] = sum(k, x[group(m, e), m, k] * b[n, k])",
-        "x[group(m, e), m, k]",
-        "runs of its own rows",
-    ),
 ]
 
 
 def refusal(text):
     with pytest.raises(Error) as raised:
-        _ = problem_of(load(text))
+        bwgen.compile(text)
     return raised.value
 
 

@@ -68,13 +68,14 @@ def solve(arguments: Sequence[Shaped], examples: Mapping[str, int]) -> dict[str,
         if len(argument.shape) != len(tensor.shape):
             raise _mismatch(argument)
         for axis, size in enumerate(tensor.shape):
+            dim = str(size.dim) if size.dim else None
             own = argument.dims_allowed(axis) if size.times else range(1, 1 if argument.shape[axis] else 2)
-            before = allowed.get(size.dim, own)
-            allowed[size.dim] = range(max(own.start, before.start), min(own.stop, before.stop))
-            if not allowed[size.dim]:
-                raise _mismatch(argument, _disagreement(size.dim, before, witnesses))
-            if size.dim is not None and (size.dim not in witnesses or allowed[size.dim] != before):
-                witnesses[size.dim] = argument
+            before = allowed.get(dim, own)
+            allowed[dim] = range(max(own.start, before.start), min(own.stop, before.stop))
+            if not allowed[dim]:
+                raise _mismatch(argument, _disagreement(dim, before, witnesses))
+            if dim is not None and (dim not in witnesses or allowed[dim] != before):
+                witnesses[dim] = argument
     dims = {name: allowed[name][-1] if name in allowed else example for name, example in examples.items()}
     for name, argument in witnesses.items():
         if dims[name] > LARGEST_I32:

@@ -1,0 +1,265 @@
+"""Which sums are matrix products, what their two operands are, and what a formula is rounded to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from bwgen.errors import SpecError
+from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
+from bwgen.isa.mma import kinds_for
+from bwgen.lang import limits
+from bwgen.lang.conditions import all_of, conjuncts, selected
+from bwgen.lang.factors import Factors, Operand, block_of, factors_of
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.terms import Graph, Index, Reduce, free_indices, positions_in
+from bwgen.signature import Size
+
+_MOST_SUMMED = 3
+
+
+@dataclass(frozen=True)
+class Side:
+    """An operand. `value` is the product of its factors, and 0 where a condition on its own rows fails."""
+
+    value: Expr
+    operand: Operand | None  # if it is stored, with at most a scale
+    format: Format  # that it is stored in, or that a formula is rounded to
+    mask: Expr | None = None  # that condition
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """The sum of the sides' product where `condition` holds, times `multipliers` and over `divisors`."""
+
+    summed: dict[Index, Size]  # the outermost first
+    sides: tuple[Side, Side]
+    multipliers: tuple[Expr, ...]
+    divisors: tuple[Expr, ...]
+    condition: Expr | None  # it varies along neither side's rows
+
+
+def product_of(total: Reduce, tf32: bool = False) -> MatrixProduct | None:
+    """Each side has an index that the other lacks. Of two stored operands, one may be a vector."""
+    if total.function != "sum":
+        return None
+    nest = [total]
+    while isinstance(inner := nest[-1].body, Reduce) and inner.function == "sum":
+        nest.append(inner)
+    if len(nest) > _MOST_SUMMED:
+        return None
+    summed = {each.index: each.size for each in nest}
+    product = _as_stored(nest[-1], summed, tf32) or _Term(nest[-1], summed).product(tf32)
+    return product if product and all(summed.keys() <= free_indices(s.value) for s in product.sides) else None
+
+
+def multiplies(a: Format, b: Format) -> bool:
+    """Whether any target's tensor cores take the two, once a narrow one is widened or an f32 split."""
+    if E8M0 in (a, b) or I32 in (a, b):
+        return False
+    narrow, wide = sorted((a, b), key=lambda format: format.bits)
+    if wide is F32:
+        return narrow in (F32, BF16)
+    return (wide.bits == 16 and narrow.bits <= 8) or bool(kinds_for(a, b))
+
+
+def _as_stored(total: Reduce, summed: dict[Index, Size], tf32: bool) -> MatrixProduct | None:
+    try:
+        factors = factors_of(total)
+    except SpecError:
+        return None
+    x, y = factors.operands
+    own, other = (positions_in(each.read) - summed.keys() for each in (x, y))
+    outside = (*factors.multipliers, *factors.divisors)
+    if own == other or any(free_indices(each) & summed.keys() for each in outside):
+        return None
+    if not multiplies(x.read.tensor.format, y.read.tensor.format):
+        is_cast = any(isinstance(node, Cast) and node.operand.kind == "f32" for node in total.body.walk())
+        is_cast |= any(isinstance(node, Cast) and node.format is not F32 for node in total.body.walk())
+        if is_cast or not (own - other and other - own):
+            return None  # any other is refused for its types
+    elif not _scales_fit(factors, tf32):
+        return None
+    first, second = (Side(_times(_reads(each)), each, each.read.tensor.format) for each in (x, y))
+    return MatrixProduct(summed, (first, second), factors.multipliers, factors.divisors, None)
+
+
+def _reads(operand: Operand) -> list[Expr]:
+    return [read for read in (operand.read, operand.scale) if read]
+
+
+def _scales_fit(factors: Factors, tf32: bool) -> bool:
+    """A scale is applied by the tensor cores, while widening, or between two instructions."""
+    x, y = factors.operands
+    formats = x.read.tensor.format, y.read.tensor.format
+    kinds = {(each.scale.tensor.format.name, each.block) if each.scale else None for each in (x, y)}
+    if len(kinds) == 1 and kinds_for(*formats, *kinds):
+        return True
+    sparse = any(each.read.tensor.sparse for each in (x, y))
+    return all(
+        _scale_fits(own.block, format, other, tf32, sparse)
+        for own, format, other in ((x, *formats), (y, *formats[::-1]))
+    )
+
+
+def _scale_fits(block: int, own: Format, other: Format, tf32: bool, sparse: bool = False) -> bool:
+    depth = 32 if own.bits <= 8 else 8 if tf32 and own is F32 else 16
+    return (own.bits <= 8 and other in (F16, BF16)) or block % (depth << sparse) == 0
+
+
+def _times(factors: Sequence[Expr], divisors: Sequence[Expr] = ()) -> Expr:
+    graph = Graph()
+    if len(factors) == 1 and not divisors:
+        return factors[0]
+    value: Expr = graph.number(1.0, divisors[0].span) if not factors else graph.convert(factors[0], "f32")
+    for function, others in (("*", factors[1:]), ("/", divisors)):
+        value = reduce(
+            lambda x, y: graph.apply(function, x, graph.convert(y, "f32"), span=x.span), others, value
+        )
+    return value
+
+
+@dataclass
+class _Factors:
+    factors: list[Expr] = field(default_factory=list)
+    divisors: list[Expr] = field(default_factory=list)
+    conditions: list[Expr] = field(default_factory=list)
+
+    @property
+    def indices(self) -> frozenset[Index]:
+        return frozenset().union(*map(positions_in, (*self.factors, *self.divisors)))
+
+    @property
+    def is_one_read(self) -> bool:
+        return not self.divisors and len(self.factors) == 1 and isinstance(self.factors[0], Read)
+
+    def stated(self) -> Format | None:
+        """The type that it is stored in or cast to."""
+        if operand := self.stored():
+            return operand.read.tensor.format
+        (only, *others) = [*self.factors, *self.divisors]
+        return only.format if isinstance(only, Cast) and not others and not self.divisors else None
+
+    def stored(self, along: Index | None = None) -> Operand | None:
+        """With `along`, a narrow tensor may have a scale."""
+        reads = [factor for factor in self.factors if isinstance(factor, Read)]
+        if self.divisors or len(reads) != len(self.factors):
+            return None
+        if len(reads) == 1:
+            return Operand(reads[0])
+        if along is None or len(reads) != 2:
+            return None
+        read, scale = sorted(reads, key=lambda read: block_of(read, along) not in (None, 1))
+        block = block_of(scale, along)
+        fits = read.tensor.format.bits <= 8 and scale.tensor.format.is_float and (block or 0) > 1
+        return (
+            Operand(read, scale, block or 0) if fits and positions_in(scale) <= positions_in(read) else None
+        )
+
+
+class _Term:
+    """A sum's term, taken apart into factors and shared out between two sides."""
+
+    def __init__(self, total: Reduce, summed: dict[Index, Size]) -> None:
+        self.total, self.summed = total, summed
+        self.inside, self.outside = _Factors(), _Factors()
+        self._add(total.body)
+
+    def _varies(self, expr: Expr) -> bool:
+        return not free_indices(expr).isdisjoint(self.summed)
+
+    def _add(self, expr: Expr) -> None:
+        if isinstance(expr, Cast) and expr.format is F32 and expr.operand.kind != "f32":
+            expr = expr.operand if isinstance(expr.operand, Read | Cast) else expr
+        whole = len(self.inside.factors) + len(self.outside.factors) >= limits.FACTORS.most
+        match expr:
+            case _ if not self._varies(expr):
+                self.outside.factors.append(expr)
+            case Apply(function="*", operands=(left, right)) if not whole:
+                self._add(left)
+                self._add(right)
+            case Apply(function="/", operands=(left, right)):
+                self._add(left)
+                (self.inside if self._varies(right) else self.outside).divisors.append(right)
+            case Apply(function="neg", operands=(operand,)):
+                self._add(operand)
+                self.outside.factors.append(Number(kind="i32", value=-1, span=expr.span))
+            case _ if len(self.inside.factors) == 0 and self._is_all(expr) and (found := selected(expr, 0)):
+                self.inside.conditions += conjuncts(found[0])
+                self._add(found[1])
+            case _:
+                self.inside.factors.append(expr)
+
+    def _is_all(self, expr: Expr) -> bool:
+        """Whether no other factor varies, so that a `where` here is round the whole term."""
+        node = self.total.body
+        while node is not expr:
+            if found := selected(node, 0):
+                node = found[1]
+            elif len(varying := [child for child in node.children if self._varies(child)]) == 1:
+                (node,) = varying
+            else:
+                return False
+        return True
+
+    def product(self, tf32: bool) -> MatrixProduct | None:
+        rows = sorted(self.inside.indices - self.summed.keys())
+        splits = [split for pair in itertools.combinations(rows, 2) if (split := self._split(*pair))]
+        if not splits:
+            return None
+        x, y, shared = max(splits, key=lambda split: len(split[0].indices ^ split[1].indices))
+        sides = self._sides(x, y, tf32)
+        if self.total.kind == "i32" and any(side.format.is_float for side in sides):
+            return None  # an integer sum is exact
+        outside = tuple(self.outside.factors), tuple(self.outside.divisors)
+        return MatrixProduct(self.summed, sides, *outside, all_of(shared))
+
+    def _split(self, m: Index, n: Index) -> tuple[_Factors, _Factors, list[Expr]] | None:
+        """With `m` on one side alone and `n` on the other."""
+        x, y = _Factors(), _Factors()
+        every = [(each, False) for each in self.inside.factors] + [(e, True) for e in self.inside.divisors]
+        for expr, divides in sorted(every, key=lambda each: positions_in(each[0]).isdisjoint((m, n))):
+            has = positions_in(expr)
+            if {m, n} <= has:
+                return None
+            side = max(
+                (x, y),
+                key=lambda s: ((m if s is x else n) in has, -len(has - s.indices), not s.is_one_read),
+            )
+            (side.divisors if divides else side.factors).append(expr)
+        own_x, own_y, shared = x.indices - y.indices, y.indices - x.indices, list[Expr]()
+        for condition in self.inside.conditions:
+            in_x, in_y = (not free_indices(condition).isdisjoint(own) for own in (own_x, own_y))
+            if in_x and in_y:
+                return None
+            (x.conditions if in_x else y.conditions if in_y else shared).append(condition)
+        return x, y, shared
+
+    def _sides(self, x: _Factors, y: _Factors, tf32: bool) -> tuple[Side, Side]:
+        operands = [each.stored(self.total.index) for each in (x, y)]
+        stated = [
+            operand.read.tensor.format if operand else each.stated()
+            for each, operand in zip((x, y), operands, strict=True)
+        ]
+        stated = [None if format in (E8M0, I32) else format for format in stated]
+        formats = [
+            own or (other if other and other.is_float and other.bits >= 16 else BF16)
+            for own, other in (stated, stated[::-1])
+        ]
+        sides = []
+        for each, operand, own, other in zip((x, y), operands, formats, formats[::-1], strict=True):
+            if (
+                operand
+                and operand.scale
+                and (each.conditions or not _scale_fits(operand.block, own, other, tf32))
+            ):
+                own = other if other.is_float and other.bits >= 16 else BF16
+            value, mask, graph = _times(each.factors, each.divisors), all_of(each.conditions), Graph()
+            if mask:
+                zero = graph.number(0.0 if value.kind == "f32" else 0, value.span)
+                value = graph.apply("where", mask, value, zero, span=value.span)
+            is_stored = operand and not mask and operand.read.tensor.format is own
+            sides.append(Side(value, operand if is_stored else None, own, mask))
+        return sides[0], sides[1]

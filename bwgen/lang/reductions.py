@@ -1,0 +1,68 @@
+"""Reductions as the checker writes them out, so that what follows knows fewer kinds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from bwgen.errors import Span
+from bwgen.lang.conditions import all_of
+from bwgen.lang.nodes import Apply, Expr, Kind
+from bwgen.lang.products import product_of
+from bwgen.lang.terms import Graph, Index, Position, Reduce
+from bwgen.signature import Size
+
+
+def reduction(graph: Graph, function: str, index: Index, size: Size, body: Expr, span: Span) -> Expr:
+    if function == "mean":
+        total = reduction(graph, "sum", index, size, graph.convert(body, "f32"), span)
+        return graph.apply("/", total, graph.convert(graph.extent(size, span), "f32"), span=span)
+    body = graph.convert(body, "f32") if function == "logsumexp" else body
+    kind: Kind = "i32" if function == "argmax" else body.kind
+    total = Reduce(kind=kind, function=function, index=index, size=size, body=body, span=span)
+    return _distributed(graph, total, {}) or graph.add(total)
+
+
+def _distributed(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
+    """A sum of several terms as one sum for each, if that makes any of them a matrix product."""
+    body = total.body
+    if not (total.function == "sum" and isinstance(body, Apply) and body.function in ("+", "-")):
+        return None
+    if body not in known:
+        parts = [replace(total, body=term) for term in body.operands]
+        found = [_distributed(graph, part, known) or (part if product_of(part) else None) for part in parts]
+        sums = (graph.add(new or part) for new, part in zip(found, parts, strict=True))
+        known[body] = graph.apply(body.function, *sums, span=total.span) if any(found) else None
+    return known[body]
+
+
+def softmax(graph: Graph, index: Index, size: Size, scores: Expr, span: Span) -> Expr:
+    other = Index(index.name, span.start)
+    body = graph.substitute(scores, ((index, graph.position(other, span)),))
+    total = reduction(graph, "logsumexp", other, size, body, span)
+    lowest = graph.apply("neg", graph.number(math.inf, span), span=span)
+    is_empty = graph.apply("==", total, lowest, kind="bool", span=span)
+    shift = graph.apply("where", is_empty, graph.number(0.0, span), total, span=span)
+    return graph.apply("exp", graph.apply("-", scores, shift, span=span), span=span)
+
+
+def arriving(
+    graph: Graph, places: Sequence[Expr], subscripts: Sequence[Expr], sizes: Mapping[Index, Size], term: Expr
+) -> Expr:
+    """The sum of the terms of `+=` whose subscripts are these places."""
+    span, plain, pairs = term.span, dict[Index, Expr](), []
+    for subscript, place in zip(subscripts, places, strict=True):
+        if isinstance(subscript, Position) and subscript.index not in plain:
+            plain[subscript.index] = place
+        else:
+            pairs.append((subscript, place))
+    if arrives := all_of(graph.apply("==", *pair, kind="bool", span=span) for pair in pairs):
+        zero = graph.number(0.0 if term.kind == "f32" else 0, span)
+        term = graph.apply("where", arrives, term, zero, span=span)
+    total = graph.substitute(term, tuple(plain.items()))
+    for index in reversed([index for index in sizes if index not in plain]):
+        total = graph.add(
+            Reduce(kind=total.kind, function="sum", index=index, size=sizes[index], body=total, span=span)
+        )
+    return total
