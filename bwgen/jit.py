@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from bwgen.reference.reference import reference
 from bwgen.runtime import devices
 from bwgen.runtime.arrays.arguments import Arguments, complete, inspect, named
 from bwgen.runtime.arrays.leading import unfolded_shape
+from bwgen.runtime.arrays.libraries import torch_is_deterministic
 from bwgen.runtime.arrays.sizes import check_room
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
@@ -29,12 +30,12 @@ from bwgen.runtime.repeats import Probes, Repeat, bound, probes_for
 from bwgen.signature import LARGEST_I32, Call
 
 if TYPE_CHECKING:
-    from bwgen.runtime.simulated import Simulation
+    from bwgen.runtime.simulated import SimulatedPasses, Simulation
     from bwgen.sim import Report
 
 _MOST_REPEATS = 8192  # distinct shapes; past that a kernel forgets them all
 # What a kernel has learnt of this process and its GPUs, and can learn again.
-_LOCAL = frozenset({"place", "compiled", "_compilers", "_probes", "_repeats"})
+_LOCAL = frozenset({"place", "compiled", "_compilers", "_follows_torch", "_probes", "_repeats"})
 
 
 def build(
@@ -85,6 +86,7 @@ class Kernel:
 
     def _forget(self) -> None:
         self._compilers: dict[Target, Compiler | HandCompiler] = {}
+        self._follows_torch = False  # whether its deterministic mode changes the passes of any call so far
         self._probes = Probes()
         self._repeats: dict[tuple[object, ...], Repeat] = {}
 
@@ -123,7 +125,7 @@ class Kernel:
     @cached_property
     def compiled(self) -> Compiled:
         """The kernel for dense arguments of the example sizes."""
-        return self._compile(self.place, Call(self.dims, self._sms_of(self.place)))
+        return self._compile(self.place, Call(self.dims, self._sms_of(self.place)), False)
 
     @property
     def arch(self) -> str:
@@ -134,6 +136,8 @@ class Kernel:
         objects, probes = [*args, *kwargs.values()], self._probes
         key: list[object] = [*kwargs]
         values: list[Any] = []
+        if self._follows_torch:
+            key.append(torch_is_deterministic())
         try:
             for value in objects:
                 probes[type(value)](value, key, values)
@@ -148,15 +152,20 @@ class Kernel:
         """A function that repeats this call, on the stream that is current then, into the same outputs."""
         given = self._named(args, kwargs)
         arguments, place, call = self._check(given)
-        compiled, libraries = (
-            self._compile(place, call),
-            {stored.library for stored in arguments.arrays.values()},
-        )
+        self._compile(place, call, torch_is_deterministic())
+        libraries = {stored.library for stored in arguments.arrays.values()}
         if any(library.immutable for library in libraries):
             return partial(self, **given)
         given |= {name: arguments.arrays[Address(name)].value for name in arguments.allocators}
-        if place.gpu and arguments.gpu is not None and len(libraries) == 1:
-            launch = _Bound(bound(place.gpu, compiled, arguments, self._results(arguments)))
+        if (gpu := place.gpu) and arguments.gpu is not None and len(libraries) == 1:
+
+            @cache
+            def in_mode(deterministic: bool) -> Callable[[], Any]:
+                compiled = self._compile(place, call, deterministic)
+                return bound(gpu, compiled, arguments, self._results(arguments))
+
+            now = in_mode(torch_is_deterministic())
+            launch = _Bound((lambda: in_mode(torch_is_deterministic())()) if self._follows_torch else now)
             launch.kernel, launch.given = self, given
             return launch
         return partial(self, **given)
@@ -197,16 +206,18 @@ class Kernel:
 
     def compiled_for(self, /, *args: Any, **kwargs: Any) -> Compiled:
         """The kernel that a call with these arguments launches."""
-        return self._compile(*self._check(self._named(args, kwargs))[1:])
+        return self._compile(*self._check(self._named(args, kwargs))[1:], torch_is_deterministic())
 
-    def simulation(self, /, *args: Any, **kwargs: Any) -> Simulation | None:
+    def simulation(self, /, *args: Any, **kwargs: Any) -> Simulation | SimulatedPasses | None:
         """A call with host arrays, ready for the simulator but not run. None if it would launch nothing."""
         from bwgen.runtime.simulated import simulation
 
         arguments, place, call = self._check(self._named(args, kwargs))
         if arguments.gpu is not None:
             raise ArgumentError("a simulation takes arrays in host memory", code="argument-device")
-        return simulation(self._compile(place, call), call, arguments, arguments.views)
+        return simulation(
+            self._compile(place, call, torch_is_deterministic()), call, arguments, arguments.views
+        )
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return named(self.spec, args, kwargs) if args or kwargs else self.example_inputs()
@@ -221,7 +232,7 @@ class Kernel:
     def _check_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = self._named(args, kwargs)
         arguments, place, call = self._check(given)
-        compiled = self._compile(place, call)
+        compiled = self._compile(place, call, deterministic := torch_is_deterministic())
         if place.gpu and arguments.gpu is not None and (probes := probes_for(arguments, given)):
             repeat = Repeat(place.gpu, compiled, arguments, list(given))
             del arguments  # with its outputs, since a repeat makes its own
@@ -229,6 +240,8 @@ class Kernel:
             objects = list(given.values())
             key: list[object] = [name for name in kwargs if name in given]
             values: list[Any] = []
+            if self._follows_torch:
+                key.append(deterministic)
             for value in objects:
                 self._probes[type(value)](value, key, values)
             if len(self._repeats) >= _MOST_REPEATS:
@@ -261,13 +274,16 @@ class Kernel:
     def _sms_of(self, place: Place) -> int:
         return place.gpu.sms if place.gpu else self._sms or place.target.sms
 
-    def _compile(self, place: Place, call: Call) -> Compiled:
+    def _compile(self, place: Place, call: Call, deterministic: bool) -> Compiled:
         if place.target not in self._compilers:
-            self._compilers[place.target] = compiler_for(self.spec, place.target, self._schedule)
+            self._compilers[place.target] = compiler_for(self.spec, place.target, self._schedule, self.dims)
         compiler = self._compilers[place.target]
-        if place.gpu and isinstance(compiler, Compiler):
-            return compiler.compile(call, tuned.usable(compiler.planner, place.gpu.name, call))
-        return compiler.compile(call)
+        if not isinstance(compiler, Compiler):
+            return compiler.compile(call)
+        self._follows_torch |= compiler.adds_in_any_order(call)
+        return compiler.compile(
+            call, partial(tuned.usable, place.gpu.name) if place.gpu else None, deterministic
+        )
 
 
 class _Bound(partial[Any]):

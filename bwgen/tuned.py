@@ -1,4 +1,4 @@
-"""The schedules that `bwgen tune` has found.
+"""The schedules that `bwgen tune` has found, each for one pass.
 
 Each is a JSON file of its own, with the format's version in its name, so that concurrent stores, a damaged
 file and another version of bwgen cannot lose a different entry.
@@ -45,7 +45,7 @@ def lookup(spec: Spec, target: Target, card: str, call: Call) -> dict[str, Any] 
     return _find(spec, target, card, call)[1]
 
 
-def usable(planner: Planner, card: str, call: Call) -> dict[str, Any] | None:
+def usable(card: str, planner: Planner, call: Call) -> dict[str, Any] | None:
     """The stored schedule, if the user set no key and it works: another version may have stored it."""
     if any(setting.value != "auto" for setting in planner.settings.values()):
         return None

@@ -26,7 +26,7 @@ def explain(
     program = compiled.built.program
     keys = loads = stages = None
     if isinstance(compiler, Compiler):
-        plan, wanted = compiled.plan, compiler.planner.wanted
+        plan, wanted = compiled.plan, compiler.planner_of(call)[0].wanted
         keys, loads, stages = gemm.schedule(plan, wanted), gemm.loads(plan), gemm.stages(plan, call, wanted)
     sections = (
         keys,

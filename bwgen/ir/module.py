@@ -39,12 +39,13 @@ class Module:
             for reg, p in self.parameters.items()
         ]
 
-    def ptx(self, summary: Sequence[str]) -> str:
-        return self._shell("module.ptx.jinja", summary)
+    def ptx(self, summary: Sequence[str], opens: bool = True) -> str:
+        """Unless it `opens` its file, it leaves out what a file of several kernels declares once."""
+        return self._shell("module.ptx.jinja", summary, opens)
 
-    def source(self, summary: Sequence[str]) -> str:
+    def source(self, summary: Sequence[str], opens: bool = True) -> str:
         """As NVRTC takes it."""
-        return self._shell("kernel.cu.jinja", summary)
+        return self._shell("kernel.cu.jinja", summary, opens)
 
     def listing(self) -> str:
         return "\n".join(listing(self.body)) + "\n"
@@ -53,12 +54,13 @@ class Module:
     def _lines(self) -> list[str]:
         return list(ptx_lines(self.body))
 
-    def _shell(self, template: str, summary: Sequence[str]) -> str:
+    def _shell(self, template: str, summary: Sequence[str], opens: bool) -> str:
         return (
             environment()
             .get_template(template)
             .render(
                 summary=[f"{self.launch.entry}, written by bwgen for {self.target}", *map(one_line, summary)],
+                opens=opens,
                 target=self.target,
                 entry=self.launch.entry,
                 threads=self.launch.threads,

@@ -17,7 +17,7 @@ from bwgen.lang.syntax import Node
 class Setting:
     """One key of a schedule as it was written: a number, numbers joined by `x`, or a word in lower case."""
 
-    key: str
+    key: str  # `stages`, or for a pass that is named, `hidden.stages`
     value: int | tuple[int, ...] | str
     key_span: Span | None = field(default=None, compare=False)  # None when it came from Python
     span: Span | None = field(default=None, compare=False)
@@ -29,10 +29,10 @@ Schedules = dict[str | None, tuple[Setting, ...]]  # by target; None is for ever
 def read_schedules(blocks: list[Node]) -> Schedules:
     schedules: dict[str | None, dict[str, Setting]] = {}
     for block in blocks:
-        target = next((_target(part) for part in block.parts if part.rule == "NAME"), None)
+        name, target = _heading([part for part in block.parts if part.rule == "NAME"])
         settings = schedules.setdefault(target, {})
         for key, value in (part.parts for part in block.parts if part.rule == "setting"):
-            setting = Setting(key.text.lower(), _value(value.span), key.span, value.span)
+            setting = Setting(key_of(name, key.text), _value(value.span), key.span, value.span)
             if (earlier := settings.get(setting.key)) and earlier.key_span:
                 first = Label(earlier.key_span, "first set here")
                 raise refusal("duplicate", f"`{setting.key}` is set twice", key.span, first, fix="delete one")
@@ -43,12 +43,34 @@ def read_schedules(blocks: list[Node]) -> Schedules:
 def parse_setting(text: str) -> Setting:
     """`tile=128x256x64`, from the command line or from Python."""
     source = Source("<setting>", text)
-    match = re.fullmatch(r"\s*(\w+)\s*=\s*(\S.*)", text.rstrip(), re.ASCII)
+    match = re.fullmatch(r"\s*(?:(\w+)\.)?(\w+)\s*=\s*(\S.*)", text.rstrip(), re.ASCII)
     if match is None:
         place = Label(Span(source, 0, len(text)))
         fix = "write it as in `tile=128x256x64` or `stages=4`"
         raise ScheduleError("a setting is a key, `=` and a value", code="syntax", labels=[place], fix=fix)
-    return Setting(match[1].lower(), _value(Span(source, *match.span(2))))
+    return Setting(key_of(match[1] or "", match[2]), _value(Span(source, *match.span(3))))
+
+
+def key_of(name: str, key: str) -> str:
+    """For the pass of that name, or with none, for the pass with the most work."""
+    return f"{name}.{key.lower()}" if name else key.lower()
+
+
+def _heading(names: list[Node]) -> tuple[str, str | None]:
+    """The pass and the target of `schedule NAME TARGET`. Either may be left out."""
+    if len(names) > 2:
+        message = "a schedule is for one pass and one target"
+        raise refusal("syntax", message, names[2].span, fix="write it as in `schedule y sm_90a { }`")
+    if len(names) == 2 and _is_target(names[0]):
+        message = "a schedule names its pass first, and then one target"
+        raise refusal("syntax", message, names[0].span, fix="write it as in `schedule y sm_90a { }`")
+    target = _target(names.pop()) if len(names) == 2 or (names and _is_target(names[0])) else None
+    return names[0].text if names else "", target
+
+
+def _is_target(name: Node) -> bool:
+    """Or is meant for one."""
+    return bool(re.fullmatch(r"sm_?\d\d+[a-z]?", name.text.lower()))
 
 
 def _target(name: Node) -> str:

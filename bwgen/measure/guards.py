@@ -62,7 +62,9 @@ def guarded_call(kernel: Kernel, inputs: Mapping[str, Any]) -> tuple[dict[str, A
             given[name] = replace(value, values=parts["values"].view, metadata=parts["metadata"].view)
             placed |= {f"{name}.{part}": guarded for part, guarded in parts.items()}
         elif isinstance(value, np.ndarray) and not tensor.by_value:
-            padding = -value.shape[-1] % 16 if tensor.role != "in" and value.ndim else 0
+            padding = (
+                -value.shape[-1] % 16 if tensor.role != "in" and value.ndim and not tensor.blocked else 0
+            )
             placed[name] = Guarded(value, padding=padding)
             given[name] = placed[name].view
     launch_with_guards(kernel, given)

@@ -87,8 +87,8 @@ class Tuner:
     def __init__(self, subject: Subject, schedule: Keys) -> None:
         """The keys of `schedule`, and those in the spec, are kept."""
         self.subject = subject
-        self.planner = Compiler(subject.spec, subject.card.target, schedule).planner
-        self.call = subject.build(schedule).call_for(**subject.inputs)
+        compiler = Compiler(subject.spec, subject.card.target, schedule, subject.dims)
+        self.planner, self.call = compiler.planner_of(subject.build(schedule).call_for(**subject.inputs))
         plan = self.planner.plan(self.call)
         self._default = Trial(plan, subject.build(plan.schedule.keys()), 1.0)
         self._trials, self._seen = [self._default], {plan.schedule}

@@ -1,4 +1,4 @@
-"""A launch on a GPU with all worked out but its addresses, numbers and stream."""
+"""A call's launches on a GPU, with all worked out but their addresses, numbers and stream."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from bwgen.ir.launch import Address, Integer, Parameter, Pointer, Scalar, TensorMap, Workspace
 from bwgen.runtime.arrays.storage import number_of
-from bwgen.runtime.arrays.views import aligned_bytes
+from bwgen.runtime.arrays.views import Array, aligned_bytes
 from bwgen.runtime.cuda.driver import Gpu, check, native
-from bwgen.runtime.cuda.modules import config_of, load
+from bwgen.runtime.cuda.modules import Config, config_of, load
 from bwgen.runtime.cuda.workspace import Lender
 from bwgen.runtime.formulas import ELEMENT_BITS, SMALL_TENSOR_BYTES, SPARE_BYTES, Evaluator, Extents
 from bwgen.runtime.launchable import Launchable
+from bwgen.runtime.launches import Launches, Step
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -41,39 +42,38 @@ class Prepared:
         pool: Pool,
     ) -> None:
         """`slots` names the values that each launch is given, and `pool` lends its scratch."""
-        launch, loaded = compiled.launch, load(compiled, gpu)
-        evaluate = Evaluator(dims, views, loaded.resident)
-        grid = evaluate.grid(launch)
-        self.is_empty = grid is None
-        workspace_bytes = evaluate(launch.counter_bytes), evaluate(launch.scratch_bytes)
-        self._lender = Lender(gpu, pool, *workspace_bytes) if any(workspace_bytes) else None
+        launches = Launches(
+            compiled, dims, views, lambda kernel: load(kernel, gpu).resident, lambda: (str(gpu), gpu.memory)
+        )
+        self.is_empty = not launches.steps
+        workspace_bytes = launches.counter_bytes, launches.scratch_bytes
+        self._lender = None
+        if any(workspace_bytes):
+            self._lender = Lender(gpu, pool, *workspace_bytes, launches.shortage(str(gpu)))
         self.is_fixed = self._lender is None
         """Whether `again` is all that a launch like the last one takes."""
-        self._counters, self._scratch = c_uint64(), c_uint64()  # until `_write` finds their parameters
         self._gpu, self._context = gpu, gpu.context
         self._tensors = {tensor.name: tensor for tensor in compiled.spec.tensors}
         self._slots = list(slots)
         self._pointers: list[tuple[int, c_uint64]] = []
         self._maps: list[tuple[int, int, Any]] = []
         self._numbers: list[tuple[int, c_float | c_int32, Callable[[Any], Any]]] = []
-        self._memory = aligned_bytes(_PITCH * len(launch.parameters))
-        self._memory.fill(0)
-        places = range(self._memory.ctypes.data, self._memory.ctypes.data + self._memory.size, _PITCH)
-        if grid:
-            with gpu.current():
-                for parameter, place in zip(launch.parameters, places, strict=True):
-                    self._write(parameter, place, evaluate)
+        # What points into the workspace, and how far into the scratch.
+        self._counters: list[c_uint64] = []
+        self._scratch_pointers: list[tuple[int, c_uint64]] = []
+        self._scratch_maps: list[tuple[int, Any]] = []
+        self._workspace: tuple[int, int] | None = None
+        self._memory: list[Array] = []
+        self._configs: list[Config] = []
+        with gpu.current():
+            starts = [self._add(step, launches) for step in launches.steps]
         self._last: list[Any] = [views[slot].address if isinstance(slot, Address) else None for slot in slots]
-        self._config = config_of(launch, grid or (0, 0))
         self._stream, self._lock = 0, threading.Lock()
         self._current = c_void_p()
         self._read_current = partial(native("cuCtxGetCurrent"), byref(self._current))
         self._replace_address = native("cuTensorMapReplaceAddress")
-        function, parameters = c_void_p.from_param(loaded.function), (c_void_p * len(places))(*places)
-        # Repeats the last launch, in the same workspace, and returns the driver's status.
-        self.again = partial(
-            native("cuLaunchKernelEx"), byref(self._config), function, byref(parameters), None
-        )
+        self.again = starts[0] if len(starts) == 1 else partial(_in_turn, starts)
+        """Repeats the last launch, in the same workspace, and returns the driver's status."""
 
     def launch(self, values: list[Any], stream: int) -> None:
         """It keeps `values`. Each address must equal the first call's modulo `ALIGNMENT`."""
@@ -114,39 +114,74 @@ class Prepared:
             ):
                 check(status, "cuTensorMapReplaceAddress")
         self._last = values
-        self._config.stream = self._stream = stream
+        self._stream = stream
+        for config in self._configs:
+            config.stream = stream
         if status := self._lender.lend(stream, self._start) if self._lender else self.again():
             check(status, "cuLaunchKernelEx")
 
     def _start(self, counters: int, scratch: int) -> int:
-        self._counters.value, self._scratch.value = counters, scratch
-        status: int = self.again()
-        return status
+        if (counters, scratch) != self._workspace:
+            self._workspace = None  # in case this is interrupted
+            for pointer in self._counters:
+                pointer.value = counters
+            for offset, pointer in self._scratch_pointers:
+                pointer.value = scratch + offset
+            for offset, tensor_map in self._scratch_maps:
+                if status := self._replace_address(tensor_map, c_void_p(scratch + offset)):
+                    return int(status)
+            self._workspace = counters, scratch
+        return self.again()
 
-    def _write(self, parameter: Parameter, place: int, evaluate: Evaluator) -> None:
+    def _add(self, step: Step, launches: Launches) -> Callable[[], int]:
+        """Writes one kernel's parameters, and gives what launches it."""
+        launch = step.kernel.launch
+        memory, config = aligned_bytes(_PITCH * len(launch.parameters)), config_of(launch, step.grid)
+        self._memory.append(memory)
+        self._configs.append(config)
+        memory.fill(0)
+        places = range(memory.ctypes.data, memory.ctypes.data + memory.size, _PITCH)
+        for parameter, place in zip(launch.parameters, places, strict=True):
+            self._write(parameter, place, step.evaluate, launches)
+        function = c_void_p.from_param(load(step.kernel, self._gpu).function)
+        parameters = (c_void_p * len(places))(*places)
+        return partial(native("cuLaunchKernelEx"), byref(config), function, byref(parameters), None)
+
+    def _write(self, parameter: Parameter, place: int, evaluate: Evaluator, launches: Launches) -> None:
+        word = c_uint64.from_address(place)
         match value := parameter.value:
             case Integer():
-                c_uint64.from_address(place).value = evaluate.integer(parameter.name, value)
+                word.value = evaluate.integer(parameter.name, value)
             case Scalar():
                 cell = (c_float if value.type == "f32" else c_int32).from_address(place)
                 convert = partial(number_of, self._tensors[value.tensor])
                 self._numbers.append((self._slots.index(value.tensor), cell, convert))
+            case Pointer(Address() as address) if address in launches.temporaries:
+                self._scratch_pointers.append((evaluate(address), word))
             case Pointer(Address() as address):
-                self._pointers.append((self._slots.index(address), c_uint64.from_address(place)))
+                self._pointers.append((self._slots.index(address), word))
             case Pointer(Workspace("counters")):
-                self._counters = c_uint64.from_address(place)
+                self._counters.append(word)
             case Pointer(Workspace("scratch")):
-                self._scratch = c_uint64.from_address(place)
+                self._scratch_pointers.append((launches.temporary_bytes, word))
             case TensorMap():
-                extents = evaluate.extents(value)
+                extents, handle = evaluate.extents(value), c_void_p.from_param(place)
                 if extents.offset is None:
                     base = _spare(self._gpu, value.written)
+                elif value.base in launches.temporaries:
+                    base = _spare(self._gpu, True)  # until there is a workspace
+                    self._scratch_maps.append((evaluate(value.base) + extents.offset, handle))
                 else:
                     base = evaluate(value.base) + extents.offset
-                    self._maps.append(
-                        (self._slots.index(value.base), extents.offset, c_void_p.from_param(place))
-                    )
+                    self._maps.append((self._slots.index(value.base), extents.offset, handle))
                 _encode(self._gpu, place, value, base, extents)
+
+
+def _in_turn(starts: Sequence[Callable[[], int]]) -> int:
+    for start in starts:
+        if status := start():
+            return status
+    return 0
 
 
 @cache

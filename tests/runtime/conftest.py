@@ -34,7 +34,8 @@ def machine(libcuda, monkeypatch):
     compile = Compiler.compile
 
     def noting(*args):
-        libcuda.driver.compiled.append(compiled := compile(*args))
+        compiled = compile(*args)
+        libcuda.driver.compiled += compiled.passes
         return compiled
 
     def install(**description):

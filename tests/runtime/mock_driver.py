@@ -22,6 +22,7 @@ INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, CAPTURE_UNSUPPORTED =
 RELAXED = 2
 CLUSTER, SERIALIZATION, PREFERRED_CLUSTER = 4, 6, 11
 FIRST_CONTEXT = 0x1000
+TOTAL_BYTES = 1 << 30
 NAMES = ctypes.create_string_buffer(b"an error of the mock")
 
 
@@ -131,6 +132,9 @@ class MockDriver:
     def cuDeviceGetAttribute(self, out, attribute, device):
         major, minor = self.capabilities[c_int(device).value]
         put(out, {16: self.sms, 75: major, 76: minor}[c_int(attribute).value], c_int)
+
+    def cuDeviceTotalMem(self, out, device):
+        put(out, TOTAL_BYTES)
 
     def cuDevicePrimaryCtxRetain(self, out, device):
         put(out, FIRST_CONTEXT + c_int(device).value)

@@ -88,6 +88,7 @@ KEYS = {
     "l2_promotion": Key(128, (0, 64, 128, 256)),
     "l2_hint": Key("none", ("none", "streaming")),
 }
+DETERMINISTIC = "deterministic"  # a key of the whole spec, which decides its passes and so reaches no plan
 
 
 def one_of(values: Iterable[object]) -> str:
@@ -118,12 +119,12 @@ def read_schedule(settings: Mapping[str, Setting]) -> Schedule:
 
 def _check(setting: Setting) -> None:
     if setting.key not in KEYS:
-        guess = closest(setting.key, KEYS)
+        guess = closest(setting.key, [*KEYS, DETERMINISTIC])
         error = InvalidSetting(
             f"a schedule has no key `{setting.key}`",
             code="unknown-key",
             labels=labels(setting.key_span),
-            cause=f"the keys are {', '.join(KEYS)}",
+            cause=f"the keys are {', '.join(KEYS)}, {DETERMINISTIC}",
             fix=f"write `{guess}`" if guess else "remove it",
         )
     elif setting.value != "auto" and not KEYS[setting.key].accepts(setting.value):

@@ -6,12 +6,12 @@ from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import written
 
 
-def schedule_lines(plan: Plan) -> list[str]:
-    """A block to paste into a spec."""
+def schedule_lines(plan: Plan, name: str = "") -> list[str]:
+    """A block to paste into a spec. `name` is that of the pass, if there are several."""
     keys = plan.schedule.keys()
     width = max(map(len, keys))
     return [
-        f"schedule {plan.target} {{",
+        " ".join(filter(None, ("schedule", name, plan.target.name, "{"))),
         *(f"  {key:{width}} = {written(v)}" for key, v in keys.items()),
         "}",
     ]

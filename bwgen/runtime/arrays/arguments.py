@@ -10,10 +10,10 @@ from bwgen.diagnostics import closest
 from bwgen.errors import ArgumentError
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.leading import Folds, folds_of, unfolded_shape
-from bwgen.runtime.arrays.libraries import FOREIGN, Allocator
+from bwgen.runtime.arrays.libraries import FOREIGN, NUMPY, Allocator
 from bwgen.runtime.arrays.sizes import Shaped, refusal, shape_of, solve
-from bwgen.runtime.arrays.storage import Stored, number_of, settle, take
-from bwgen.runtime.arrays.views import View
+from bwgen.runtime.arrays.storage import Stored, blocks_of, number_of, settle, take
+from bwgen.runtime.arrays.views import View, aligned_bytes
 from bwgen.signature import Call, Signature, Tensor
 
 
@@ -102,13 +102,22 @@ def inspect(spec: Signature, examples: Mapping[str, int], given: Mapping[str, An
             parts, shape = take(tensor, given[tensor.name])
             arrays |= parts
             shapes += [shape] if shape else []
-    first = min(arrays.values(), key=lambda stored: (not stored.view.size, stored.library is FOREIGN))
+    first = min(
+        arrays.values() or [_on_host(spec.tensors[-1])],
+        key=lambda stored: (not stored.view.size, stored.library is FOREIGN),
+    )
     for stored in arrays.values():
         if stored.view.size and stored.view.gpu != first.view.gpu:
             message = f"{_place(stored)}, and {_place(first)}"
             raise refusal(stored.tensor, "device", message, fix="move them to one device")
     dims = solve(shapes, examples)
     return Arguments(dims, arrays, numbers, first, folds_of((each.tensor, each.leading) for each in shapes))
+
+
+def _on_host(tensor: Tensor) -> Stored:
+    """A call with no array at all gives NumPy's."""
+    empty = aligned_bytes(0)
+    return Stored(tensor, empty, NUMPY, View.of(empty))
 
 
 def complete(spec: Signature, arguments: Arguments) -> None:
@@ -123,6 +132,11 @@ def complete(spec: Signature, arguments: Arguments) -> None:
             raise refusal(
                 stored.tensor, "read-only", f"`{address.tensor}` is read-only, and the kernel writes it"
             )
+        if stored.packed not in (None, len(stored.view.shape) - 1):
+            message = (
+                f"`{address.tensor}` is packed along axis {stored.packed}, and is written along its last"
+            )
+            raise refusal(stored.tensor, "layout", message, fix="pass an array whose last axis is contiguous")
         if stored.view.overlaps_itself():
             message = f"some elements of `{address.tensor}` share memory, and the kernel writes each of them"
             raise refusal(stored.tensor, "overlap", message)
@@ -163,6 +177,8 @@ def _destination(tensor: Tensor, arguments: Arguments) -> Any:
 def stored_form(tensor: Tensor, dims: Mapping[str, int]) -> tuple[tuple[int, ...], str]:
     """The shape and type of a new output."""
     shape = shape_of(tensor, dims)
+    if tensor.blocked:
+        return blocks_of(shape), tensor.dtype_name
     if tensor.format.bits >= 8 or not shape:
         return shape, tensor.dtype_name
     return (*shape[:-1], tensor.format.bytes_of(shape[-1])), "uint8"

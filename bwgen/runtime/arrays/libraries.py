@@ -114,6 +114,11 @@ class Torch(Library):
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
+def torch_is_deterministic() -> bool:
+    enabled = getattr(sys.modules.get("torch"), "are_deterministic_algorithms_enabled", None)
+    return bool(enabled and enabled())
+
+
 def _probe_cupy(value: Any, key: list[object], addresses: list[Any]) -> None:
     addresses.append(address := value.data.ptr)
     key.append((value.shape, value.strides, value.dtype, value.data.device_id, address & _LOW_BITS))

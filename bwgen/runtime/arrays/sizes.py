@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -47,12 +48,15 @@ def shape_of(tensor: Tensor, dims: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(extent(size, dims) for size in tensor.shape)
 
 
+def host_memory() -> int:
+    """In bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+
+
 def check_room(tensors: Sequence[Tensor], dims: Mapping[str, int]) -> None:
     """Refuse examples that the system would end the process for. Each is drawn as f32."""
     needed = sum(F32.bytes_of(prod(shape_of(tensor, dims))) for tensor in tensors)
-    if hasattr(os, "sysconf") and needed > (
-        memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    ):
+    if needed > (memory := host_memory()):
         message = (
             f"examples of these sizes need {needed / 2**30:,.0f} GiB of memory, and there are {memory >> 30}"
         )

@@ -87,13 +87,19 @@ def take(tensor: Tensor, value: Any) -> tuple[dict[Address, Stored], Shaped | No
     )
 
 
+def blocks_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of blocked scales, as `formats.block_scales` gives it."""
+    *leading, rows, scales = shape
+    return *leading, -(-rows // _BLOCK_ROWS), -(-scales // _BLOCK_SCALES), _BLOCK_BYTES
+
+
 def settle(address: Address, stored: Stored, dims: Mapping[str, int]) -> Stored:
     """The array as a kernel addresses it, once the dims say how large its padded forms must be."""
     tensor = stored.tensor
     shape = shape_of(tensor, dims)
     if tensor.blocked:
-        *leading, rows, scales = shape
-        blocks = [*leading, -(-rows // _BLOCK_ROWS), -(-scales // _BLOCK_SCALES) * _BLOCK_BYTES]
+        *outer, across, block = blocks_of(shape)
+        blocks = [*outer, across * block]
         stored = _opaque(stored, blocks, "blocked scales", "block_scales")
     elif address.metadata:
         *leading, rows, length = shape

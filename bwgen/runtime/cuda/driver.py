@@ -131,6 +131,11 @@ class Gpu:
         """The primary context, which torch, CuPy and JAX use too."""
         return int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", self.ordinal)))
 
+    @cached_property
+    def memory(self) -> int:
+        """In bytes."""
+        return int(call("cuDeviceTotalMem", call("cuDeviceGet", self.ordinal)))
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU current, and allow calls such as cuMemAlloc even if a graph is being captured."""

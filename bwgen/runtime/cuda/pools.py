@@ -9,6 +9,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import Any, ClassVar
 
+from bwgen.errors import DeviceError
 from bwgen.runtime.cuda.driver import LEGACY_STREAM, Gpu, api, call, check, native
 
 Start = Callable[[int, int], int]  # queues a launch on these counters and this scratch, and gives its status
@@ -34,6 +35,10 @@ class Pool:
         """Whether what it lends to a stream that is being captured stays with the graph."""
         return False
 
+    def ran_out(self, error: Exception) -> bool:
+        """Whether the error is this pool's, or the driver's, for memory that it does not have."""
+        return isinstance(error, MemoryError) or (isinstance(error, DeviceError) and error.code == "memory")
+
 
 class TorchPool(Pool):
     """torch's allocator, by the functions under `caching_allocator_alloc`, which is slow."""
@@ -58,6 +63,9 @@ class TorchPool(Pool):
     def hold(self, size: int, stream: int) -> tuple[int, object]:
         storage = self._torch.UntypedStorage(size, device=f"cuda:{self._ordinal}")
         return storage.data_ptr(), storage
+
+    def ran_out(self, error: Exception) -> bool:
+        return isinstance(error, self._torch.cuda.OutOfMemoryError) or super().ran_out(error)
 
     def serves_capture(self, size: int, stream: int) -> bool:
         """Only a capture that torch began has a private pool, and only torch's own allocator adds no node."""

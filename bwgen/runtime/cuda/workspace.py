@@ -1,4 +1,4 @@
-"""Memory for partial results that no other launch can be using.
+"""Memory for partial results and temporaries, that no other launch can be using.
 
 Scratch is borrowed for one launch from a stream-ordered pool. Counters must start at zero, and a launch
 leaves them so; launches that follow each other therefore share counters, which are zeroed only once. A kernel
@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from ctypes import byref, c_int, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -159,10 +160,18 @@ def _holdings(gpu: Gpu) -> _Holdings:
 
 
 class Lender:
-    """Finds the workspace for each launch of one kernel at one size. One thread may use it at a time."""
+    """Finds the workspace for each call of one spec at one size. One thread may use it at a time."""
 
-    def __init__(self, gpu: Gpu, pool: Pool, counter_bytes: int, scratch_bytes: int) -> None:
-        self._gpu, self._pool, self._holdings = gpu, pool, _holdings(gpu)
+    def __init__(
+        self,
+        gpu: Gpu,
+        pool: Pool,
+        counter_bytes: int,
+        scratch_bytes: int,
+        shortage: Callable[[], Exception] | None = None,
+    ) -> None:
+        """`shortage` makes the error that is raised in place of the pool's, if that runs out."""
+        self._gpu, self._pool, self._holdings, self._shortage = gpu, pool, _holdings(gpu), shortage
         self._counter_bytes, self._scratch_bytes = counter_bytes, scratch_bytes
         self._handle, self._capturing, self._id = c_void_p(), c_int(), c_uint64()
         self._read_capture = partial(
@@ -178,34 +187,46 @@ class Lender:
 
     def lend(self, stream: int, start: Start) -> int:
         """Calls `start`, which queues the launch on this stream, and returns its status."""
-        holdings, stream_id = self._holdings, self._identify(stream) if stream else _LEGACY
-        if stream_id is None:
-            counters, scratch = holdings.for_capture(
-                self._id.value, stream, self._pool, self._counter_bytes, self._scratch_bytes
-            )
-            if scratch is not None:
-                return start(counters, scratch)
-        else:
-            if holdings.with_scratch:
-                holdings.poll()
-            counters, size = holdings.stream_counters.get(stream_id, _NOTHING)
-            if size < self._counter_bytes:
-                counters, size = holdings.for_stream(stream_id, self._counter_bytes)
+        try:
+            holdings, stream_id = self._holdings, self._identify(stream) if stream else _LEGACY
+            if stream_id is None:
+                counters, scratch = holdings.for_capture(
+                    self._id.value, stream, self._pool, self._counter_bytes, self._scratch_bytes
+                )
+                if scratch is not None:
+                    return start(counters, scratch)
+            else:
+                if holdings.with_scratch:
+                    holdings.poll()
+                counters, size = holdings.stream_counters.get(stream_id, _NOTHING)
                 if size < self._counter_bytes:
-                    return self._lend_both(stream, start)
-            if stream_id == self._held_on or not self._scratch_bytes:
-                return start(counters, self._held.address)
-        return self._pool.lend(self._scratch_bytes, stream, start, counters)
+                    counters, size = holdings.for_stream(stream_id, self._counter_bytes)
+                    if size < self._counter_bytes:
+                        return self._lend_both(stream, start)
+                if stream_id == self._held_on or not self._scratch_bytes:
+                    return start(counters, self._held.address)
+            return self._pool.lend(self._scratch_bytes, stream, start, counters)
+        except Exception as error:
+            self._blame(error)
+            raise
 
     def hold(self, stream: int) -> bool:
         """Holds scratch for launches on the current stream. True if they will always have one workspace."""
         stream_id = self._identify(stream) if stream else _LEGACY
         if stream_id is not None and self._scratch_bytes:
-            held = self._holdings.hold(stream_id, stream, self._pool, self._scratch_bytes)
+            try:
+                held = self._holdings.hold(stream_id, stream, self._pool, self._scratch_bytes)
+            except Exception as error:
+                self._blame(error)
+                raise
             if held is None:
                 return False
             self._held, self._held_on = held, stream_id
         return stream_id == _LEGACY  # which is neither captured nor destroyed
+
+    def _blame(self, error: Exception) -> None:
+        if self._shortage and self._pool.ran_out(error):
+            raise self._shortage() from error
 
     def _identify(self, stream: int) -> int | None:
         """The stream's id, since a handle is reused. None if it is captured: then `_id` is the capture's."""

@@ -1,15 +1,17 @@
-"""One .cu file with a kernel and a C function that launches it."""
+"""One .cu file with a spec's kernels and a C function that launches them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
+from functools import partial
 
+from bwgen.ir.emitter import identifier
 from bwgen.ir.launch import (
     Address,
     Binary,
     Dim,
     Integer,
+    Launch,
     Pointer,
     Resident,
     Scalar,
@@ -78,7 +80,7 @@ def _field(tensor: Tensor) -> _Field:
 
 
 def cuda_file(compiled: Launchable) -> str:
-    launch = compiled.launch
+    temporaries = {each.tensor.name: each for each in compiled.temporaries.placed}
     fields = {tensor.name: _field(tensor) for tensor in compiled.spec.tensors}
 
     def c(term: Term) -> str:
@@ -89,30 +91,36 @@ def cuda_file(compiled: Launchable) -> str:
                 return f"({c(left)} {symbol} {c(right)})"
             case Dim(name):
                 return f"args.dim_{name}"
+            case Address(tensor) if tensor in temporaries:
+                return f"temporary_{tensor}"
             case Address(tensor, metadata):
                 return f"(int64_t)args.{f'metadata_{tensor}' if metadata else fields[tensor].name}"
             case Stride(tensor, axis):
                 return f"strides_{tensor}[{axis}]"
             case Resident():
                 return "resident"
-            case Workspace(part):
-                return f"(int64_t){part}.address"
+            case Workspace("counters"):
+                return "(int64_t)counters.address"
+            case Workspace("scratch"):
+                return "(int64_t)scratch.address + temporary_bytes"
         return str(term)
 
     template = environment().get_template("export.cu.jinja")
     return template.render(
-        launch=launch,
-        entry=launch.entry,
+        launches=[each.launch for each in compiled.passes],
+        entry=f"bwk_{identifier(compiled.spec.name)}",
         target=compiled.target,
         kernel_source=compiled.kernel_source.rstrip(),
         dims=list(compiled.spec.dims),
         fields=fields,
-        integers=_of_kind(compiled, Integer),
-        pointers=_of_kind(compiled, Pointer),
-        scalars=_of_kind(compiled, Scalar),
-        maps=_of_kind(compiled, TensorMap),
-        cluster_ctas=prod(launch.cluster),
-        portable=prod(launch.cluster) <= CLUSTER_CTAS,
+        temporaries=temporaries,
+        temporary_bytes=compiled.temporaries.size,
+        integers=partial(_of_kind, Integer),
+        pointers=partial(_of_kind, Pointer),
+        scalars=partial(_of_kind, Scalar),
+        maps=partial(_of_kind, TensorMap),
+        has_maps=any(_of_kind(TensorMap, each.launch) for each in compiled.passes),
+        portable_ctas=CLUSTER_CTAS,
         element_bits=ELEMENT_BITS,
         largest_dim=str(LARGEST_I32),
         small_tensor_bytes=str(SMALL_TENSOR_BYTES),
@@ -124,8 +132,8 @@ def cuda_file(compiled: Launchable) -> str:
     )
 
 
-def _of_kind(compiled: Launchable, kind: type) -> dict[str, object]:
-    return {each.name: each.value for each in compiled.launch.parameters if isinstance(each.value, kind)}
+def _of_kind(kind: type, launch: Launch) -> dict[str, object]:
+    return {each.name: each.value for each in launch.parameters if isinstance(each.value, kind)}
 
 
 def _literal(text: str) -> str:

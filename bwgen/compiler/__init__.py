@@ -1,0 +1,186 @@
+"""From a spec, or a kernel that is written on the tile layer, to its texts and its cubin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bwgen import tile
+from bwgen.compiler.compiled import Compiled, CompiledByHand, CompiledPasses, CompiledRows, Request
+from bwgen.compiler.schedules import Schedules
+from bwgen.errors import Error, ScheduleError, Source
+from bwgen.fuse import passes_of
+from bwgen.fuse.passes import Pass, Passes
+from bwgen.handwritten import Handwritten, KernelSource, load_kernel
+from bwgen.isa.targets import TARGETS, Target
+from bwgen.kernels.gemm.choose import Planner
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.schedule import DETERMINISTIC, one_of
+from bwgen.lang import Spec
+from bwgen.lang.settings import key_of
+from bwgen.runtime.temporaries import Temporaries, lay_out
+from bwgen.signature import Call
+
+__all__ = ["Compiled", "Compiler", "HandCompiler", "compile", "compiler_for", "find_target"]
+
+Tuned = Callable[[Planner, Call], Mapping[str, Any] | None]  # finds the schedule that is stored for a pass
+
+
+class Compiler:
+    """Compiles one spec for one target: each pass once for each plan that its calls lead to."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        target: Target,
+        schedule: Mapping[str, object] | None = None,
+        examples: Mapping[str, int] | None = None,
+    ) -> None:
+        """`examples` are the sizes that the schedule was written for, if they are not the spec's."""
+        self.spec, self.target, self._schedules = spec, target, Schedules(spec, target.name, schedule)
+        spec.require_equations()
+        self._examples = [Call(dims, target.sms) for dims in (examples, spec.dims) if dims is not None]
+        self._planners: dict[tuple[Pass, bool], Planner] = {}
+        self._temporaries: dict[Passes, Temporaries] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+
+    def compile(self, call: Call, tuned: Tuned | None = None, deterministic: bool = False) -> Compiled:
+        """Either `deterministic` or the schedule's key is enough."""
+        cut = self._cut(call, deterministic)
+        self._schedules.check(cut, self._example_cuts)
+        request = Request(
+            self.spec, call, self._schedules.given | ({DETERMINISTIC: 1} if deterministic else {})
+        )
+        main, inner, passes = self._main(cut, call), self._with_temporaries(cut, call), []
+        is_whole = len(cut.passes) == 1 and cut.passes[0].spec is self.spec
+        for each in cut.passes:
+            name = "" if is_whole else each.name
+            if each.rows:
+                from bwgen.kernels.rows.plan import plan_rows
+
+                rows = plan_rows(each.rows, self.target, inner)
+                compiled: Compiled = CompiledRows(each.spec, rows, request, name, self.target)
+            else:
+                plan = self._plan(each, each is cut.passes[main], inner, tuned)
+                compiled = Compiled(each.spec, plan, request, name)
+            passes.append(self._compiled.setdefault((each, compiled.plan), compiled))
+        if is_whole:
+            return passes[0]
+        whole = CompiledPasses(request, cut, passes, main, self._temporaries[cut])
+        return self._compiled.setdefault((cut, main, *passes), whole)
+
+    def planner_of(self, call: Call, name: str = "") -> tuple[Planner, Call]:
+        """That of the main pass, or of the one of that name, and the call as the pass sees it."""
+        cut = self._cut(call, False)
+        main = cut.passes[self._main(cut, call)]
+        part = next((each for each in cut.passes if each.name == name), main)
+        if part.rows:
+            message = f"`{part.spec.name}` has no matrix product, so it has no schedule"
+            raise Error(message, code="no-schedule", cause="its layout follows from its sizes")
+        return self._planner(part, part is main), self._with_temporaries(cut, call)
+
+    def adds_in_any_order(self, call: Call) -> bool:
+        """Whether it takes `deterministic` to get the same bits from each such call."""
+        passes = () if self._schedules.deterministic else self._cut(call, False).passes
+        return any(equation.adds for each in passes for equation in each.spec.mathematics.equations)
+
+    def _cut(self, call: Call, deterministic: bool) -> Passes:
+        return passes_of(self.spec, call, deterministic or self._schedules.deterministic)
+
+    def _example_cuts(self) -> Iterator[Passes]:
+        return (self._cut(call, mode) for mode in (False, True) for call in self._examples)
+
+    def _main(self, cut: Passes, call: Call) -> int:
+        """A product comes before any other pass. The examples break a tie, as when a size is 0."""
+        if len(cut.passes) == 1:
+            return 0
+        work, usual = cut.work(call), cut.work(self._examples[0])
+        return max(range(len(work)), key=lambda at: (cut.passes[at].rows is None, work[at], usual[at]))
+
+    def _with_temporaries(self, cut: Passes, call: Call) -> Call:
+        if cut not in self._temporaries:
+            self._temporaries[cut] = lay_out(cut.temporaries, [each.spec for each in cut.passes])
+        layouts = {each.tensor.name: each.layout(call.dims) for each in self._temporaries[cut].placed}
+        return replace(call, layouts={**call.layouts, **layouts})
+
+    def _planner(self, part: Pass, is_main: bool) -> Planner:
+        if (part, is_main) not in self._planners:
+            planner = Planner(part.spec, self.target, self._schedules.of(part.name, is_main))
+            self._planners.setdefault((part, is_main), planner)
+        return self._planners[part, is_main]
+
+    def _plan(self, part: Pass, is_main: bool, call: Call, tuned: Tuned | None) -> Plan:
+        planner = self._planner(part, is_main)
+        try:
+            return planner.plan(call, tuned(planner, call) if tuned else None)
+        except ScheduleError as error:
+            if self._schedules.names(part.name):
+                error.suggestions = tuple(
+                    {key_of(part.name, key): value for key, value in keys.items()}
+                    for keys in error.suggestions
+                )
+            if part.spec is not self.spec:
+                error.message = f"in the pass `{part.name}`, {error.message}"
+            raise
+
+
+class HandCompiler:
+    def __init__(self, spec: Handwritten, target: Target) -> None:
+        self.spec, self.target = spec, target
+        self._compiled: dict[tile.Built, Compiled] = {}
+
+    def compile(self, call: Call) -> Compiled:
+        built = self.spec.built_for(self.target, call)
+        return self._compiled.setdefault(built, CompiledByHand(self.spec, built, call))
+
+
+def compiler_for(
+    spec: Spec,
+    target: Target,
+    schedule: Mapping[str, object] | None,
+    examples: Mapping[str, int] | None = None,
+) -> Compiler | HandCompiler:
+    if not isinstance(spec, Handwritten):
+        return Compiler(spec, target, schedule, examples)
+    spec.refuse(schedule, target)
+    return HandCompiler(spec, target)
+
+
+def _rebuild(spec: Handwritten, arch: str, call: Call) -> Compiled:
+    return HandCompiler(spec, find_target(arch)).compile(call)
+
+
+def _recompile(
+    source: Source, arch: str, schedule: Mapping[str, object], call: Call, name: str = ""
+) -> Compiled:
+    compiled = Compiler(Spec(source), find_target(arch), schedule).compile(call)
+    return next(each for each in compiled.passes if each.name == name) if name else compiled
+
+
+def find_target(arch: str) -> Target:
+    name = str(arch).strip().lower()
+    if name in TARGETS:
+        return TARGETS[name]
+    meant = [
+        t.name
+        for t in TARGETS.values()
+        if name.upper() in t.gpu.split() or name.replace("_", "") in t.spellings
+    ]
+    raise Error(
+        f"there is no target `{arch}`",
+        code="unknown-target",
+        cause=f"bwgen compiles for {one_of(f'{target} ({target.gpu})' for target in TARGETS.values())}",
+        fix=f"write `{meant[0]}`" if meant else "",
+    )
+
+
+def compile(
+    spec: KernelSource,
+    arch: str | None = "sm_100a",
+    schedule: Mapping[str, object] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Compiled:
+    """The kernel for dense tensors of the spec's example sizes, or of `dims`. It runs on other sizes too."""
+    checked, target = load_kernel(spec), find_target(arch or "sm_100a")
+    return compiler_for(checked, target, schedule).compile(Call(checked.with_dims(dims or {}), target.sms))

@@ -1,0 +1,262 @@
+"""What the compiler gives: one kernel of any family, or the passes of a spec, with their texts and cubins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from bwgen import tile
+from bwgen.compat import plans as released
+from bwgen.errors import Error, ScheduleError
+from bwgen.fuse.passes import Passes
+from bwgen.handwritten import Handwritten
+from bwgen.ir.launch import Launch
+from bwgen.isa.targets import Target
+from bwgen.kernels.gemm import program as gemm
+from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.schedule import KEYS, Schedule
+from bwgen.kernels.gemm.summary import load_lines, schedule_lines
+from bwgen.lang import Spec
+from bwgen.lang.settings import key_of
+from bwgen.runtime.temporaries import Temporaries
+from bwgen.signature import Call
+
+if TYPE_CHECKING:
+    from bwgen.kernels.rows.plan import RowsPlan
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the compiler was asked. A pickle asks again, since a plan's formats are told apart by identity."""
+
+    spec: Spec
+    call: Call
+    schedule: Mapping[str, object] = field(default_factory=dict)
+
+
+class Compiled:
+    """One product's kernel, and what all others have in common. Each form is made when first asked for."""
+
+    family = "gemm"
+    name = ""  # of the pass, if it is one of a `CompiledPasses`
+    temporaries = Temporaries()
+
+    def __init__(self, spec: Spec, plan: Plan, request: Request | None = None, name: str = "") -> None:
+        """By default, the request is for dense tensors of the example sizes."""
+        self.spec, self.plan, self.target, self.name = spec, plan, plan.target, name
+        self._request = request or Request(spec, Call(spec.dims, plan.target.sms))
+
+    def __repr__(self) -> str:
+        return f"<Compiled {self.spec.name} for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from bwgen.compiler import _recompile
+
+        request = self._request
+        open_keys = {key_of(each.name, key): None for each in self.passes if each.schedule for key in KEYS}
+        keys = {**request.schedule, **open_keys, **self.schedule}
+        return _recompile, (request.spec.source, self.target.name, keys, request.call, self.name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the first release's pickles come here. They hold a plan, which is made again."""
+        from bwgen.compiler import Compiler, find_target
+
+        spec, plan = state["spec"], state["plan"]
+        target, call = find_target(plan.target.name), released.call_of(plan, spec)
+        try:
+            compiled = Compiler(spec, target, released.schedule_of(plan)).compile(call)
+        except ScheduleError:  # a kernel's pickle must load even if a schedule that it once chose is gone
+            compiled = Compiler(spec, target).compile(call)
+        self.__class__ = type(compiled)
+        vars(self).update(vars(compiled))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        return self  # it never changes
+
+    @property
+    def passes(self) -> Sequence[Compiled]:
+        """Its kernels, in the order of launch."""
+        return (self,)
+
+    @property
+    def main(self) -> Compiled:
+        """The pass with the most work, which `plan`, `built`, `launch` and a schedule's plain keys mean."""
+        return self
+
+    @property
+    def schedule(self) -> dict[str, Any]:
+        """The keys of every pass that has any, as `build` takes it."""
+        return {
+            key_of(each.name, key): value
+            for each in self.passes
+            if each.family == "gemm"
+            for key, value in each.plan.schedule.keys().items()
+        }
+
+    @cached_property
+    def built(self) -> tile.Built:
+        """Its roles, pipelines and memory, and its operations."""
+        return tile.build(gemm.declare(self.plan))
+
+    @property
+    def launch(self) -> Launch:
+        return self.built.module.launch
+
+    @property
+    def sum_bits(self) -> int:
+        """The precision in which the tensor cores add."""
+        return self.plan.sum_bits
+
+    @cached_property
+    def ptx(self) -> str:
+        return self._ptx(opens=True)
+
+    @cached_property
+    def kernel_source(self) -> str:
+        """What NVRTC compiles. It omits the schedule, so plans that differ only at launch share a cubin."""
+        return self._source(opens=True)
+
+    @cached_property
+    def ir(self) -> str:
+        return self.built.module.listing()
+
+    @cached_property
+    def cuda(self) -> str:
+        from bwgen.runtime.export import cuda_file
+
+        return cuda_file(self)
+
+    @cached_property
+    def cubin(self) -> bytes:
+        from bwgen.runtime.cuda.nvrtc import cubin_of
+
+        return cubin_of(self.kernel_source, self.target)
+
+    def _ptx(self, opens: bool) -> str:
+        return self.built.module.ptx([*self._schedule_lines(), "", *self._summary()], opens)
+
+    def _source(self, opens: bool) -> str:
+        return self.built.module.source(["", *self._summary()], opens)
+
+    def _schedule_lines(self) -> list[str]:
+        return ["", *schedule_lines(self.plan, self.name)]
+
+    def _summary(self) -> list[str]:
+        return self.built.summary(*load_lines(self.plan))
+
+
+@dataclass(frozen=True)
+class Unscheduled:
+    """The plan of a pass that takes no keys."""
+
+    rows: RowsPlan
+    schedule: Schedule = field(default_factory=Schedule)
+
+
+class CompiledRows(Compiled):
+    """A pass with no product."""
+
+    family = "rows"
+    plan: Unscheduled  # type: ignore[assignment]
+
+    def __init__(self, spec: Spec, plan: RowsPlan, request: Request, name: str, target: Target) -> None:
+        self.spec, self.target, self.name, self._request = spec, target, name, request
+        self.plan = Unscheduled(plan)
+
+    @cached_property
+    def built(self) -> tile.Built:
+        from bwgen.kernels.rows.program import declare
+
+        return tile.build(declare(self.plan.rows))
+
+    @property
+    def sum_bits(self) -> int:
+        return self.built.sum_bits
+
+    def _schedule_lines(self) -> list[str]:
+        return ["", *self.plan.rows.describe()]
+
+    def _summary(self) -> list[str]:
+        return self.built.summary()
+
+
+class CompiledPasses(Compiled):
+    """A spec that is cut into passes. Its texts and its cubin hold them all; a call loads each one's own."""
+
+    def __init__(
+        self, request: Request, cut: Passes, passes: Sequence[Compiled], main: int, temporaries: Temporaries
+    ) -> None:
+        self.spec, self.cut, self.temporaries, self._request = request.spec, cut, temporaries, request
+        self._passes, self._main = tuple(passes), passes[main]
+        self.plan, self.target, self.family = self._main.plan, self._main.target, self._main.family
+
+    @property
+    def passes(self) -> Sequence[Compiled]:
+        return self._passes
+
+    @property
+    def main(self) -> Compiled:
+        return self._main
+
+    @cached_property
+    def built(self) -> tile.Built:
+        return self._main.built
+
+    @property
+    def sum_bits(self) -> int:
+        return min(each.sum_bits for each in self._passes)
+
+    @cached_property
+    def ir(self) -> str:
+        if len(self._passes) == 1:
+            return self._main.ir
+        return "\n".join(f"# {each.launch.entry}\n{each.ir}" for each in self._passes)
+
+    def _ptx(self, opens: bool) -> str:
+        return "\n".join(each._ptx(each is self._passes[0]) for each in self._passes)
+
+    def _source(self, opens: bool) -> str:
+        return "\n".join(each._source(each is self._passes[0]) for each in self._passes)
+
+
+class CompiledByHand(Compiled):
+    """Of a kernel that is written on the tile layer."""
+
+    family = "tile"
+
+    def __init__(self, spec: Handwritten, built: tile.Built, call: Call) -> None:
+        self.spec, self.built, self.target, self._call = spec, built, built.program.target, call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from bwgen.compiler import _rebuild
+
+        return _rebuild, (self.spec, self.target.name, self._call)
+
+    @property
+    def plan(self) -> Plan:  # type: ignore[override]
+        message = f"`{self.spec.name}` is written on the tile layer, so it has no plan and no schedule"
+        raise Error(message, code="no-schedule", fix="`built` has its roles, pipelines and memory")
+
+    @property
+    def sum_bits(self) -> int:
+        return self.built.sum_bits
+
+    @cached_property
+    def cubin(self) -> bytes:
+        from bwgen.runtime.cuda.nvrtc import Assembled, cubin_of
+        from bwgen.runtime.notices import notice
+
+        def warn(assembled: Assembled) -> None:
+            spills = [f"it spills {assembled.spill_bytes:,} bytes of registers"] * (assembled.spill_bytes > 0)
+            for cause in (*spills, *assembled.notes):
+                notice(f"`{self.spec.name}` will be slower than it could be: {cause}")
+
+        return cubin_of(self.kernel_source, self.target, warn)
+
+    def _schedule_lines(self) -> list[str]:
+        return []
+
+    def _summary(self) -> list[str]:
+        return self.built.summary()

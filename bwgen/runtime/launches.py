@@ -1,0 +1,63 @@
+"""The kernels that one call launches, and the workspace that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from bwgen.ir.launch import Address
+from bwgen.runtime.arrays.views import View
+from bwgen.runtime.formulas import Evaluator
+from bwgen.runtime.launchable import Launchable
+from bwgen.runtime.temporaries import amount
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # among the passes
+    kernel: Launchable
+    grid: tuple[int, int]
+    evaluate: Evaluator
+
+
+class Launches:
+    """Each kernel waits for the one before, so they use the same counters and the same scratch in turn."""
+
+    def __init__(
+        self,
+        compiled: Launchable,
+        dims: Mapping[str, int],
+        views: Mapping[Address, View],
+        resident: Callable[[Launchable], int],
+        memory: Callable[[], tuple[str, int]],
+    ) -> None:
+        """`memory` tells whose memory the workspace comes from, and its size."""
+        self._dims, self._temporaries, sizes = dims, compiled.temporaries, Evaluator(dims, {}, 0)
+        self.temporary_bytes = sizes(compiled.temporaries.size)
+        if self.temporary_bytes:
+            owner, size = memory()
+            if self.temporary_bytes > size:
+                reason = f"{owner} has {amount(size)} of memory"
+                raise compiled.temporaries.refusal(dims, self.temporary_bytes, reason)
+        self.temporaries: dict[Address, View] = {}
+        """With addresses that count from the start of the scratch."""
+        for each in compiled.temporaries.placed:
+            width = each.tensor.format.bytes_of(1)
+            shape, strides = tuple(map(sizes, each.shape)), tuple(map(sizes, each.strides))
+            view = View(sizes(each.offset), shape, strides, f"uint{8 * width}", width)
+            self.temporaries[Address(each.tensor.name)] = view
+        self.steps: list[Step] = []
+        for number, kernel in enumerate(compiled.passes):
+            evaluate = Evaluator(dims, {**views, **self.temporaries}, resident(kernel))
+            if grid := evaluate.grid(kernel.launch):
+                self.steps.append(Step(number, kernel, grid, evaluate))
+        self.counter_bytes = max((s.evaluate(s.kernel.launch.counter_bytes) for s in self.steps), default=0)
+        own = max((step.evaluate(step.kernel.launch.scratch_bytes) for step in self.steps), default=0)
+        self.scratch_bytes = self.temporary_bytes + own
+
+    def shortage(self, owner: str) -> Callable[[], Exception] | None:
+        """Makes the error for scratch that cannot be allocated, if temporaries are to blame."""
+        if not self.temporary_bytes:
+            return None
+        temporaries, dims, needed = self._temporaries, self._dims, self.scratch_bytes
+        return lambda: temporaries.refusal(dims, needed, f"{owner} does not have that much free")
