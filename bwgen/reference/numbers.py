@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from bwgen.isa.formats import Format
+from bwgen.isa.formats import E8M0, Format
 
 Values = NDArray[Any]
 
@@ -137,6 +137,9 @@ def rounded(values: Values, format: Format) -> Values:
     values = np.asarray(values, np.float64)
     if not format.is_float:
         return np.asarray(np.clip(np.rint(np.nan_to_num(values)), least, greatest), np.int64)
+    if format == E8M0:  # up, so that what a scale divides stays within its range
+        fraction, exponent = np.frexp(np.clip(values, least, greatest))
+        return np.where(np.isnan(values), np.nan, np.ldexp(1.0, exponent - (fraction == 0.5)))
     if format.bits == 32:
         with np.errstate(over="ignore"):
             return values.astype(np.float32).astype(np.float64)

@@ -1,46 +1,42 @@
-"""A spec evaluated by NumPy, in float64 and int64, over its own indices. It knows nothing of M, N and K."""
+"""A spec's outputs, evaluated by NumPy in float64 and int64. It knows nothing of M, N and K."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bwgen import formats
-from bwgen.errors import SpecError
-from bwgen.isa.formats import F32
+from bwgen.isa.formats import E8M0, Format
 from bwgen.lang import Spec
-from bwgen.lang.factors import Factors, Operand, factors_of, is_widened
-from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Number, Read
-from bwgen.lang.terms import Equation, Group, Index, Position, Reduce
-from bwgen.reference.numbers import Values, applied, rounded, saturated, wrapped
+from bwgen.lang.terms import Equation
+from bwgen.reference.arrays import gathered, reduced
+from bwgen.reference.numbers import Values, rounded, saturated, wrapped
+from bwgen.reference.places import Grid, places_of, reaching
+from bwgen.reference.scope import Context, Scope
 from bwgen.signature import Tensor, extent
+
+__all__ = ["Scope", "Selection", "elements", "gathered", "reduced", "reference", "scopes"]
 
 Selection = Mapping[str, Sequence[Any]]  # for an output, the positions along each of its axes
 
-_TYPES: dict[Kind, type] = {"f32": np.float64, "i32": np.int64, "bool": np.bool_}
-
 
 def reference(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, Values]:
-    """Each `out` and `inout`, in the order declared. Floating-point results are not rounded."""
+    """Each `out` and `inout`, in the order declared. Floating-point results are not rounded, but for e8m0."""
+    evaluation, results = Evaluation(spec, dims, inputs), {}
     with np.errstate(all="ignore"):
-        results = {eq.tensor.name: scope.result(eq) for eq, scope in scopes(spec, dims, inputs)}
+        for tensor in evaluation.equations:
+            results[tensor.name] = evaluation.result(tensor)
     return {tensor.name: results[tensor.name] for tensor in spec.tensors if tensor.role != "in"}
 
 
-def scopes(
-    spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any], at: Selection | None = None
-) -> Iterator[tuple[Equation, Scope]]:
-    spec.require_equations()
-    arrays = {t.name: elements(t, dims, inputs[t.name]) for t in spec.tensors if t.role != "out"}
-    shared: dict[object, Scope] = {}
-    for equation in spec.mathematics.equations:
-        every = [np.arange(extent(size, dims)) for size in equation.indices.values()]
-        grid = np.ix_(*(np.asarray(axis, np.int64) for axis in (at or {}).get(equation.tensor.name, every)))
-        scope = Scope(arrays, dims, dict(zip(equation.indices, grid, strict=True)))
-        yield equation, shared.setdefault((*equation.indices, *(axis.tobytes() for axis in grid)), scope)
+def scopes(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Equation, Scope]]:
+    """Each equation, over all of its indices."""
+    evaluation = Evaluation(spec, dims, inputs)
+    for tensor, equations in evaluation.equations.items():
+        yield from ((each, evaluation.scope(each, evaluation.grid(tensor))) for each in equations)
+        evaluation.result(tensor)
 
 
 def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
@@ -48,7 +44,7 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     shape, format = tuple(extent(size, dims) for size in tensor.shape), tensor.format
     if tensor.by_value:
         return np.asarray(argument).astype(format.dtype_name)
-    array = np.asarray(formats.decompress(argument) if tensor.sparse else argument)
+    array = np.asarray(formats.decompress(argument) if isinstance(argument, formats.Compressed) else argument)
     if tensor.blocked:
         array = formats.unblock_scales(array, shape)
     if format.bits < 8 and array.dtype == np.uint8 and shape:
@@ -59,132 +55,67 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     return array.reshape(shape)
 
 
-class Scope:
-    """The values of expressions for every combination of some indices, each along an axis of its own."""
-
-    def __init__(self, arrays: dict[str, Values], dims: Mapping[str, int], grid: dict[Index, Values]) -> None:
-        self.arrays, self.dims, self.grid = arrays, dims, grid
-        self.shape = np.broadcast_shapes(*(positions.shape for positions in grid.values()))
-        self._values: dict[Expr, Values] = {}
-
-    def result(self, equation: Equation) -> Values:
-        value, format = self.value(equation.value), equation.tensor.format
-        stored = saturated(value.astype(np.float64), format) if format.is_float else rounded(value, format)
-        return np.array(np.broadcast_to(stored, self.shape))
-
-    def value(self, expr: Expr) -> Values:
-        if expr not in self._values:
-            self._values[expr] = np.asarray(self._evaluated(expr), _TYPES[expr.kind])
-        return self._values[expr]
-
-    def inside(self, total: Reduce) -> Scope:
-        """The scope of a reduction's body. Its index lies along a new first axis."""
-        positions = np.arange(extent(total.size, self.dims)).reshape(-1, *[1] * len(self.shape))
-        return Scope(self.arrays, self.dims, {**self.grid, total.index: positions})
-
-    def whole(self, values: Values) -> Values:
-        """The values with every axis of this scope, and the first at its full length."""
-        values = values.reshape((1,) * (len(self.shape) - values.ndim) + values.shape)
-        return np.broadcast_to(values, (self.shape[0], *values.shape[1:]))
-
-    def product(
-        self, total: Reduce, factors: Factors, each: Callable[[Values], Values] = np.asarray
-    ) -> Values:
-        """The sum of the operands' products, one run of rows at a time. `each` is applied to the operands."""
-        group = factors.group
-        if group is None or self.value(group).size <= 1:
-            inside, (x, y) = self.inside(total), factors.operands
-            inside._values |= {node: v for node, v in self._values.items() if isinstance(node, Group)}
-            return _contracted(each(inside._operand(x, y)), each(inside._operand(y, x)))
-        runs, rows = self.value(group), self.grid[group.index]
-        axis, sums = int(np.argmax(rows.shape)) - rows.ndim, np.zeros(self.shape)
-        for run in np.unique(runs):
-            chosen = np.flatnonzero(runs == run)
-            part = Scope(self.arrays, self.dims, {**self.grid, group.index: rows.take(chosen, axis)})
-            part._values[group] = np.asarray(run)
-            np.swapaxes(sums, 0, axis)[chosen] = np.swapaxes(part.product(total, factors, each), 0, axis)
-        return sums
-
-    def _evaluated(self, expr: Expr) -> Any:
-        match expr:
-            case Number():
-                return expr.value
-            case Extent():
-                return extent(expr.size, self.dims)
-            case Position():
-                return self.grid[expr.index]
-            case Group():
-                ends = np.maximum.accumulate(self.arrays[expr.ends.name])
-                return np.searchsorted(ends, self.grid[expr.index], side="right")
-            case Read():
-                return gathered(self.arrays[expr.tensor.name], [self.value(index) for index in expr.indices])
-            case Apply():
-                return applied(expr.function, *map(self.value, expr.operands))
-            case Cast():
-                return rounded(self.value(expr.operand), expr.format)
-        assert isinstance(expr, Reduce)
-        if factors := product_factors(expr):
-            return self._scaled_product(expr, factors)
-        inside = self.inside(expr)
-        return reduced(expr.function, inside.whole(inside.value(expr.body)))
-
-    def _scaled_product(self, total: Reduce, factors: Factors) -> Values:
-        value = self.product(total, factors)
-        if total.kind == "i32":
-            value = wrapped(value.astype(np.int64))
-        for function, others in (("*", factors.multipliers), ("/", factors.divisors)):
-            for other in others:
-                value = applied(function, value, self.value(other))
-        if group := factors.group:
-            return np.where(self.value(group) < len(self.arrays[group.ends.name]), value, 0)
-        return value
-
-    def _operand(self, operand: Operand, other: Operand) -> Values:
-        values = self.value(operand.read).astype(np.float64, copy=False)
-        if operand.scale:
-            values = values * self.value(operand.scale)
-            if is_widened(operand.read, other.read):
-                values = rounded(rounded(values, F32), other.read.tensor.format)
-        return self.whole(values)
+def unrounded(values: Values, format: Format) -> Values:
+    """A result as the reference gives it."""
+    is_rounded = format == E8M0 or not format.is_float
+    return rounded(values, format) if is_rounded else saturated(values.astype(np.float64), format)
 
 
-def product_factors(total: Reduce) -> Factors | None:
-    try:
-        return factors_of(total)
-    except SpecError:
-        return None
+class Evaluation:
+    """A spec on some inputs. `equations` has those of each output, which reads only the outputs before it."""
 
+    def __init__(self, spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) -> None:
+        spec.require_equations()
+        arrays = {t.name: elements(t, dims, inputs[t.name]) for t in spec.tensors if t.role != "out"}
+        tf32 = spec.mathematics.options.get("precision", ("",))[0] == "tf32"
+        self.context, self.equations = Context(arrays, dims, tf32), dict[Tensor, list[Equation]]()
+        for equation in spec.mathematics.equations:
+            self.equations[equation.tensor] = [*self.equations.pop(equation.tensor, []), equation]
+        self._scopes: dict[object, Scope] = {}
 
-def gathered(array: Values, indices: list[Values]) -> Values:
-    """The elements at these indices as float64, and zero where one is out of range."""
-    if not array.size:
-        return np.zeros(np.broadcast_shapes(*(index.shape for index in indices)))
-    clipped = [np.clip(index, 0, length - 1) for index, length in zip(indices, array.shape, strict=True)]
-    values = np.asarray(array[tuple(clipped)]).astype(np.float64)
-    for index, inside in zip(indices, clipped, strict=True):
-        if not np.array_equal(index, inside):
-            values = np.where(index == inside, values, 0.0)
-    return values
+    def grid(self, tensor: Tensor, at: Selection | None = None) -> Grid:
+        every = [np.arange(extent(size, self.context.dims)) for size in tensor.shape]
+        return [np.unique(np.asarray(axis, np.int64)) for axis in (at or {}).get(tensor.name, every)]
 
+    def scope(self, equation: Equation, grid: Grid) -> Scope:
+        """Over those values of its indices that can write to the grid."""
+        positions = reaching(self.context, equation, grid)
+        key = (*positions, *(axis.tobytes() for axis in positions.values()))
+        return self._scopes.setdefault(key, Scope.over(self.context, positions))
 
-def reduced(function: str, values: Values, axis: int = 0) -> Values:
-    integers = values.dtype == np.int64
-    if function == "max":
-        return np.asarray(values.max(axis, initial=-(2**31) if integers else -np.inf))
-    sums = np.asarray(values.sum(axis))
-    return wrapped(sums) if integers else sums
+    def before(self, tensor: Tensor, grid: Grid) -> Values:
+        """What an output holds where nothing writes it."""
+        if tensor.role == "out":
+            return np.zeros([len(axis) for axis in grid])
+        return np.array(self.context.arrays[tensor.name][np.ix_(*grid)], np.float64, order="C")
 
+    def result(self, tensor: Tensor) -> Values:
+        """All of an output, which later equations then read as it is stored."""
+        result = self.values(tensor, self.grid(tensor))
+        if tensor.role == "out":
+            self.context.arrays[tensor.name] = rounded(result, tensor.format)
+        return result
 
-def _contracted(x: Values, y: Values) -> Values:
-    """`(x * y).sum(0)` by `matmul`."""
-    axes = range(1, x.ndim)
-    rows = [axis for axis in axes if x.shape[axis] != 1 and y.shape[axis] == 1]
-    columns = [axis for axis in axes if x.shape[axis] == 1 and y.shape[axis] != 1]
-    batch = [axis for axis in axes if axis not in rows + columns]
-    shape = np.broadcast_shapes(x.shape, y.shape)
-    count, height, width = (math.prod(shape[axis] for axis in side) for side in (batch, rows, columns))
-    left = x.transpose(*batch, *rows, *columns, 0).reshape(count, height, shape[0])
-    right = y.transpose(*batch, 0, *rows, *columns).reshape(count, shape[0], width)
-    order = batch + rows + columns
-    sums: Values = (left @ right).reshape([shape[axis] for axis in order])
-    return sums.transpose([order.index(axis) for axis in axes])
+    def values(self, tensor: Tensor, grid: Grid) -> Values:
+        """Of two writes to one place, the later stays."""
+        equations = self.equations[tensor]
+        if equations[0].is_plain:
+            scope = self.scope(equations[0], grid)
+            values = unrounded(scope.value(equations[0].value), tensor.format)
+            return np.array(np.broadcast_to(values, scope.shape))
+        values = self.before(tensor, grid)
+        if self.adds_integers(tensor):
+            values = values.astype(np.int64)
+        for equation in equations:
+            scope = self.scope(equation, grid)
+            places = places_of([scope.value(each) for each in equation.subscripts], grid, scope.shape)
+            terms = np.broadcast_to(scope.value(equation.value), scope.shape)[places >= 0]
+            if equation.adds:
+                np.add.at(values.reshape(-1), places[places >= 0], terms)
+            else:
+                values.reshape(-1)[places[places >= 0]] = terms
+        return unrounded(wrapped(values) if values.dtype == np.int64 else values, tensor.format)
+
+    def adds_integers(self, tensor: Tensor) -> bool:
+        equations = self.equations[tensor]
+        return not tensor.format.is_float and all(each.adds and each.value.kind == "i32" for each in equations)

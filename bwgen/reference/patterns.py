@@ -1,0 +1,77 @@
+"""The forms of expression to which the language gives a meaning beyond that of their parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bwgen.errors import SpecError
+from bwgen.lang.factors import factors_of
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
+from bwgen.lang.terms import Group, Reduce, free_indices
+
+
+def factors_in(expr: Expr) -> list[Expr]:
+    """What a zero in would make the expression zero."""
+    found, pending = dict[Expr, None](), [expr]
+    while pending:
+        if (node := pending.pop()) in found:
+            continue
+        found[node] = None
+        match node:
+            case Apply(function="*" | "neg") | Cast():
+                pending += node.children
+            case Apply(function="/"):
+                pending.append(node.operands[0])
+            case Apply(function="where", operands=(_, term, other)) if _is_zero(other):
+                pending.append(term)
+    return list(found)
+
+
+def _is_zero(expr: Expr) -> bool:
+    return _is_zero(expr.operand) if isinstance(expr, Cast) else isinstance(expr, Number) and expr.value == 0
+
+
+def runs_of(total: Reduce) -> list[Group]:
+    """Those that index a factor of a sum, which is 0 for a row in no run."""
+    term: Expr = total
+    summed = set()
+    while isinstance(term, Reduce) and term.function == "sum":
+        summed.add(term.index)
+        term = term.body
+    reads = [x for x in factors_in(term) if isinstance(x, Read) and not summed.isdisjoint(free_indices(x))]
+    groups = (node for read in reads for node in _outside_reductions(read) if isinstance(node, Group))
+    return [group for group in dict.fromkeys(groups) if group.index not in summed]
+
+
+def is_softmax(side: Expr) -> bool:
+    """Whether a factor is `exp(x - where(L == -inf, 0, L))`, with L a logsumexp."""
+    for factor in factors_in(side):
+        match factor:
+            case Apply(function="exp", operands=(Apply(function="-", operands=(_, shift)),)):
+                match shift:
+                    case Apply(function="where", operands=(_, _, Reduce(function="logsumexp"))):
+                        return True
+    return False
+
+
+def is_stored_dot(total: Reduce) -> bool:
+    """Whether it sums the products of two different stored elements."""
+    try:
+        x, y = factors_of(total).operands
+    except SpecError:
+        return False
+    return x.read is not y.read
+
+
+def reads_outside_reductions(expr: Expr) -> Iterator[Read]:
+    return (node for node in _outside_reductions(expr) if isinstance(node, Read))
+
+
+def _outside_reductions(expr: Expr) -> Iterator[Expr]:
+    seen, pending = {expr}, [expr]
+    while pending:
+        if not isinstance(node := pending.pop(), Reduce):
+            yield node
+            fresh = [child for child in dict.fromkeys(node.children) if child not in seen]
+            seen.update(fresh)
+            pending += fresh
