@@ -115,7 +115,9 @@ class Bounds:
         interval = Interval(reduced(total.function, low), reduced(total.function, high))
         if total.kind == "i32":
             return chosen((low == high).all(0), self._exact(total), unless_wrapped(interval))
-        if total.function == "logsumexp":  # the sum's relative error, and that of scaling each term by log2(e)
+        if (
+            total.function == "logsumexp"
+        ):  # the sum's relative error, and that of scaling each term by log2(e)
             error = f32_sum_error(len(low), np.ones(()), np.ones(())) + 4 * ULP * (16 + interval.magnitude)
             return widened(interval, error, error)
         if total.function != "sum":

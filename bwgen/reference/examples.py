@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bwgen import formats
-from bwgen.isa.formats import E8M0, F32, I32, Format
+from bwgen.isa.formats import E8M0, F32, I32
 from bwgen.lang import Spec
 from bwgen.reference.numbers import Values, range_of
 from bwgen.reference.uses import Uses
@@ -40,11 +40,11 @@ class _Draw:
         shape = tuple(extent(size, self.dims) for size in tensor.shape)
         values = np.asarray((self._floats if tensor.format.is_float else self._whole)(tensor, shape))
         if tensor.sparse:
-            values = np.where(self._pattern(shape, tensor.format), values, 0)
+            values = np.where(self._pattern(shape, 2 if tensor.format == F32 else 4), values, 0)
         array = values.astype(tensor.dtype_name)
         if tensor.by_value:
             return array.item()
-        if tensor.sparse and tensor.format.bits >= 8:
+        if tensor.sparse:
             return formats.compress(array)
         return formats.block_scales(array) if tensor.blocked else array
 
@@ -99,10 +99,7 @@ class _Draw:
             shares[self.rng.integers(runs)] = 0
         return np.asarray(np.rint(np.cumsum(shares) / shares.sum() * rows))
 
-    def _pattern(self, shape: tuple[int, ...], format: Format) -> Values:
-        if format.bits < 8:  # pairs are kept or dropped together
-            return self._pattern((*shape[:-1], -(-shape[-1] // 2)), I32).repeat(2, -1)[..., : shape[-1]]
-        group = 2 if format == F32 else 4
+    def _pattern(self, shape: tuple[int, ...], group: int) -> Values:
         patterns, groups = np.array(_PATTERNS[group], bool), -(-shape[-1] // group)
         chosen = patterns[self.rng.integers(len(patterns), size=(*shape[:-1], groups))]
         return chosen.reshape(*shape[:-1], groups * group)[..., : shape[-1]]

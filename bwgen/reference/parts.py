@@ -45,13 +45,17 @@ def cut_of(scope: Scope, total: Reduce) -> tuple[Index, list[Values]] | None:
     condition = context.condition(total)
     narrowing = [index for index in outer if condition and index in free_indices(condition)]
     index = max(narrowing or [i for i in outer if i in shared] or outer, key=lambda index: lengths[index])
-    return index, np.array_split(np.arange(lengths[index]), min(lengths[index], -(-elements // MOST_ELEMENTS)))
+    return index, np.array_split(
+        np.arange(lengths[index]), min(lengths[index], -(-elements // MOST_ELEMENTS))
+    )
 
 
 def _runs(scope: Scope, side: Expr, index: Index) -> list[Values]:
     """Sets of positions along which the side is constant, as an expert's weight is along its rows."""
     subscripts = (each for read in reads_outside_reductions(side) for each in read.indices)
-    keys = [x for x in dict.fromkeys(subscripts) if free_indices(x) == {index} and not isinstance(x, Position)]
+    keys = [
+        x for x in dict.fromkeys(subscripts) if free_indices(x) == {index} and not isinstance(x, Position)
+    ]
     if not keys or _varies_despite(side, index, keys):
         return []
     rows = np.stack([np.broadcast_to(scope.value(key).ravel(), scope.grid[index].size) for key in keys], 1)

@@ -48,7 +48,7 @@ def reaching(context: Context, equation: Equation, grid: Grid) -> dict[Index, Va
 
 def places_of(subscripts: Sequence[Values], grid: Grid, shape: tuple[int, ...]) -> Values:
     """In the flattened grid, or -1 outside it."""
-    places, is_inside = np.zeros((), np.int64), np.True_
+    places, is_inside = np.zeros((), np.int64), np.ones((), bool)
     for subscript, positions in zip(subscripts, grid, strict=True):
         places = places * len(positions) + np.searchsorted(positions, subscript)
         is_inside = is_inside & np.isin(subscript, positions)
@@ -70,5 +70,7 @@ def writes_of(equation: Equation, bounds: Bounds, grid: Grid) -> Writes:
         choices = (x[(low[at] <= x) & (x <= high[at])] for x, (low, high) in zip(grid, spans, strict=True))
         box = np.array(list(itertools.product(*choices)), np.int64).reshape(-1, len(grid))
         value, low, high = (np.full(len(box), term[at]) for term in terms)
-        writes.append(Writes(places_of(list(box.T), grid, (len(box),)), value, low, high, np.zeros(len(box), bool)))
+        writes.append(
+            Writes(places_of(list(box.T), grid, (len(box),)), value, low, high, np.zeros(len(box), bool))
+        )
     return Writes.joined(writes)

@@ -31,7 +31,9 @@ def reference(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) ->
     return {tensor.name: results[tensor.name] for tensor in spec.tensors if tensor.role != "in"}
 
 
-def scopes(spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Equation, Scope]]:
+def scopes(
+    spec: Spec, dims: Mapping[str, int], inputs: Mapping[str, Any]
+) -> Iterator[tuple[Equation, Scope]]:
     """Each equation, over all of its indices."""
     evaluation = Evaluation(spec, dims, inputs)
     for tensor, equations in evaluation.equations.items():
@@ -44,8 +46,8 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     shape, format = tuple(extent(size, dims) for size in tensor.shape), tensor.format
     if tensor.by_value:
         return np.asarray(argument).astype(format.dtype_name)
-    array = np.asarray(formats.decompress(argument) if isinstance(argument, formats.Compressed) else argument)
-    if tensor.blocked:
+    array = np.asarray(formats.decompress(argument) if tensor.sparse else argument)
+    if tensor.blocked and array.itemsize == 1:
         array = formats.unblock_scales(array, shape)
     if format.bits < 8 and array.dtype == np.uint8 and shape:
         axis = next((axis for axis, length in enumerate(shape) if array.shape[axis] != length), -1)
@@ -118,4 +120,6 @@ class Evaluation:
 
     def adds_integers(self, tensor: Tensor) -> bool:
         equations = self.equations[tensor]
-        return not tensor.format.is_float and all(each.adds and each.value.kind == "i32" for each in equations)
+        return not tensor.format.is_float and all(
+            each.adds and each.value.kind == "i32" for each in equations
+        )

@@ -58,7 +58,8 @@ class Context:
 class Scope:
     """The values of expressions for every combination of some indices, each along an axis of its own.
 
-    An expression that has none of the indices that this scope adds, or narrows, is its parent's.
+    An index's axis is the first of its positions. An expression that has none of the indices that this scope
+    adds, or narrows, is its parent's.
     """
 
     def __init__(self, context: Context, own: Mapping[Index, Values], parent: Scope | None = None) -> None:
@@ -69,7 +70,10 @@ class Scope:
 
     @classmethod
     def over(cls, context: Context, positions: Mapping[Index, Values]) -> Scope:
-        return cls(context, dict(zip(positions, np.ix_(*positions.values()), strict=True)))
+        last = len(positions) - 1
+        return cls(
+            context, {i: x.reshape(-1, *[1] * (last - at)) for at, (i, x) in enumerate(positions.items())}
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,7 +132,7 @@ class Scope:
         if cut is None:
             return None
         index, parts = cut
-        positions, axis = self.grid[index], -self.grid[index].ndim
+        positions = self.grid[index]
         shape = np.broadcast_shapes(*(self.grid[free].shape for free in free_indices(total)))
         joined: list[Values] = []
         for part in parts:
@@ -136,7 +140,8 @@ class Scope:
             joined = joined or [np.empty(shape, result.dtype) for result in results]
             for whole, result in zip(joined, results, strict=True):
                 result = result.reshape(result.shape[max(0, result.ndim - len(shape)) :])
-                whole[(..., part, *[slice(None)] * (-axis - 1))] = result
+                place: Any = (..., part, *[slice(None)] * (positions.ndim - 1))
+                whole[place] = result
         return joined
 
     def _evaluated(self, expr: Expr) -> Any:

@@ -1,7 +1,7 @@
 """How far a sum may be off: by its accumulation, and by the errors in its operands.
 
-None of these is a worst case, which would let a missing step of K pass. Errors add as a random walk, and drift
-where the signs of the terms agree.
+None of these is a worst case, which would let a missing step of K pass. Errors add as a random walk, and
+drift where the signs of the terms agree.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ _LONGEST_DRIFT = 8192  # sums that round to nearest drift only along one thread'
 _DEVIATIONS = 4  # of errors that all take their whole radius; a rounding's deviation is under 0.6 of that
 
 
-def summation_error(terms: Any, magnitudes: Values, total: Values, sum_bits: int, drifting: Any = None) -> Values:
+def summation_error(
+    terms: Any, magnitudes: Values, total: Values, sum_bits: int, drifting: Any = None
+) -> Values:
     """`u * ((4 + √n / 2) * Σ|t| + n / 2 * |Σt|)` for n terms t, where `u = 2^(1 - sum_bits)`.
 
     Tensor cores cut each term toward zero at the last place of the running sum. Where signs are mixed the

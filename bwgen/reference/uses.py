@@ -49,7 +49,9 @@ class Uses:
                 self.masks.add(read.tensor)
             case Apply(function=">=" | "<", operands=(Read() as read, Number(value=0))):
                 self.optional.add(read.tensor)
-            case Apply(function="-", operands=(Read(kind="i32") as code, Read() as read)) if code.tensor.format.bits < 8:
+            case Apply(function="-", operands=(Read(kind="i32") as code, Read() as read)) if (
+                code.tensor.format.bits < 8
+            ):
                 self.zero_points[read.tensor] = code.tensor.format
             case Apply(
                 function="==" | "!=",
@@ -92,7 +94,9 @@ def _addends(expr: Expr, times: int = 1, depth: int = 8) -> Iterator[tuple[Expr,
         case Apply(function="+" | "-" | "neg") if depth:
             for operand in expr.operands:
                 yield from _addends(operand, times, depth - 1)
-        case Apply(function="*", operands=(Number(value=by), term) | (term, Number(value=by))) if depth and by:
+        case Apply(function="*", operands=(Number(value=by), term) | (term, Number(value=by))) if (
+            depth and by
+        ):
             yield from _addends(term, times * abs(int(by)), depth - 1)
         case _:
             yield expr, times

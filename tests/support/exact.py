@@ -6,10 +6,13 @@ from importlib.resources import files
 import numpy as np
 
 import bwgen
+from bwgen import formats
 from bwgen.measure.guards import Guarded, launch_with_guards
 from bwgen.reference.examples import example_inputs
+from bwgen.reference.judge import judge
 from bwgen.reference.numbers import rounded
-from bwgen.reference.reference import reference
+from bwgen.reference.reference import elements, reference
+from bwgen.runtime.arrays.arguments import stored_form
 from bwgen.tile.rings import Ring
 
 
@@ -24,29 +27,57 @@ def assert_exact(
     kernel = bwgen.build(spec, arch, device, schedule, dims, seed=seed, sms=sms)
     given = example_inputs(kernel.spec, kernel.dims, seed, integers=True) | (inputs or {})
     expected = reference(kernel.spec, kernel.dims, given)
-    placed = {}
-    for tensor in kernel.spec.tensors:
-        if tensor.role == "out":
-            shape, dtype = expected[tensor.name].shape, np.dtype(tensor.dtype_name)
-            placed[tensor.name] = place(tensor.name, np.full(shape, -1, f"i{dtype.itemsize}").view(dtype))
-        elif not (tensor.by_value or tensor.sparse or tensor.blocked or tensor.format.bits < 8):
-            placed[tensor.name] = place(tensor.name, given[tensor.name])
-    arguments = given | {name: guarded.view for name, guarded in placed.items()}
-    compiled = kernel.compiled_for(**arguments)
-    heading = compiled.ptx.partition(".version")[0]
-    launch_with_guards(kernel, arguments)
-
+    compiled, outputs = guarded_run(kernel, given, place)
     for tensor in kernel.spec.tensors:
         if tensor.role != "in":
-            result = placed[tensor.name].view.astype(np.float64)
+            result = elements(tensor, kernel.dims, outputs[tensor.name]).astype(np.float64)
             wanted = rounded(expected[tensor.name], tensor.format)
-            np.testing.assert_array_equal(result, wanted, err_msg=f"{tensor.name} under\n{heading}")
-        if tensor.name in placed:
-            stray = placed[tensor.name].stray(written=tensor.role != "in")
-            assert not stray.size, f"bytes {stray} of {tensor.name} changed under\n{heading}"
-    if device == "sim" and kernel.last_report:
-        assert not kernel.last_report.notes, kernel.last_report.notes
+            np.testing.assert_array_equal(result, wanted, err_msg=f"{tensor.name} under\n{heading(compiled)}")
     return compiled
+
+
+def assert_judged(
+    spec, arch, schedule=None, dims=None, *, device="sim", place=dense, inputs=None, seed=0, sms=8
+):
+    """As `assert_exact`, for a spec that rounds on the way: the example inputs, and the judge."""
+    kernel = bwgen.build(spec, arch, device, schedule, dims, seed=seed, sms=sms)
+    given = example_inputs(kernel.spec, kernel.dims, seed) | (inputs or {})
+    compiled, outputs = guarded_run(kernel, given, place)
+    verdict = judge(kernel.spec, kernel.dims, given, outputs, sum_bits=compiled.sum_bits)
+    assert verdict.passed, f"{verdict} under\n{heading(compiled)}"
+    return compiled
+
+
+def guarded_run(kernel, given, place=dense):
+    """What was compiled, and its outputs as stored. Each `out` starts as all ones, which is NaN."""
+    placed = {}
+    for tensor in kernel.spec.tensors:
+        lay_out = dense if tensor.blocked or tensor.format.bits < 8 else place
+        if tensor.role == "out":
+            shape, dtype = stored_form(tensor, kernel.dims)
+            ones = np.full(shape, -1, f"i{np.dtype(dtype).itemsize}").view(dtype)
+            placed[tensor.name] = lay_out(tensor.name, ones)
+        elif tensor.role == "inout" and tensor.format.bits < 8:
+            placed[tensor.name] = lay_out(tensor.name, formats.pack(given[tensor.name]))
+        elif tensor.role == "inout" or not (
+            tensor.by_value or tensor.sparse or tensor.blocked or tensor.format.bits < 8
+        ):
+            placed[tensor.name] = lay_out(tensor.name, given[tensor.name])
+    arguments = given | {name: guarded.view for name, guarded in placed.items()}
+    compiled = kernel.compiled_for(**arguments)
+    launch_with_guards(kernel, arguments)
+
+    written = [tensor.name for tensor in kernel.spec.tensors if tensor.role != "in"]
+    for name, guarded in placed.items():
+        stray = guarded.stray(written=name in written)
+        assert not stray.size, f"bytes {stray} of {name} changed under\n{heading(compiled)}"
+    if not kernel.place.gpu and kernel.last_report:
+        assert not kernel.last_report.notes, kernel.last_report.notes
+    return compiled, {name: placed[name].view for name in written}
+
+
+def heading(compiled):
+    return compiled.ptx.partition(".version")[0]
 
 
 @dataclass(frozen=True)
@@ -69,6 +100,9 @@ class Machine:
 
     def exact(self, spec, schedule=None, dims=None, **options):
         return assert_exact(spec, self.arch, schedule, dims, device=self.device, **options)
+
+    def judged(self, spec, schedule=None, dims=None, **options):
+        return assert_judged(spec, self.arch, schedule, dims, device=self.device, **options)
 
 
 def rings_of(compiled):
