@@ -3,51 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from random import Random
 
 import torch
 import torch.nn.functional as F
 
-from bwgen.lang import load
-from bwgen.signature import extent
-
-
-@dataclass(frozen=True)
-class Case:
-    suite: str
-    label: str
-    spec: str
-    dims: Mapping[str, int]
-    peers: Mapping[str, Callable]  # each takes the inputs by name; the first is the one to beat
-    exact: Callable  # takes them in float64
-    tolerance: float = 2**-7  # of `largest_error`; bf16's rounding alone takes half
-    products: int = 1
-    special: Mapping[str, Callable] = field(default_factory=dict)  # inputs that are not random normal
-
-    @property
-    def name(self):
-        return f"{self.suite} {self.label}"
-
-    @property
-    def operations(self):
-        return 2 * self.products * self.dims["M"] * self.dims["N"] * self.dims["K"]
-
-    def inputs(self, device):
-        """A fresh set."""
-        values = {}
-        for tensor in _loaded(self.spec).tensors:
-            if tensor.name in self.special:
-                values[tensor.name] = self.special[tensor.name](self.dims).to(device)
-            elif tensor.role == "in":
-                normal = torch.randn([extent(size, self.dims) for size in tensor.shape], device=device)
-                values[tensor.name] = normal.to(getattr(torch, tensor.format.dtype_name))
-        return values
-
-
-_loaded = cache(load)
+from benchmarks.case import Case
+from benchmarks.layers import LAYERS
 
 
 def _spec(name, *lines, dims="M = 1, N = 1, K = 1"):
@@ -126,7 +89,7 @@ _SWIGLU = Case(
         "bare product": lambda x, gate, up: (x @ gate.T, x @ up.T),
     },
     _swiglu,
-    products=2,
+    multiplications=lambda M, N, K: 2 * M * N * K,
 )
 
 
@@ -196,6 +159,7 @@ CASES = {
         *map(_f32, ("bf16x9", "bf16x6")),
         _EXPERTS,
         _SWIGLU,
+        *LAYERS,
     )
 }
 

@@ -26,8 +26,8 @@ def _seconds(work):
 
 
 def _to_cubin(path):
-    compiled = bwgen.compile(path)
-    assemble(compiled.kernel_source, compiled.target)  # which has no cache
+    for compiled in bwgen.compile(path).passes:
+        assemble(compiled.kernel_source, compiled.target)  # which has no cache
 
 
 def _process_seconds(path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -29,6 +29,7 @@ class Job:
     case: str  # as `cases.find` takes it, or HOST
     schedules: tuple[dict, ...] = ({},)
     effort: Effort = FULL
+    peers: tuple[str, ...] | None = None  # if not all of the case's
 
 
 def jobs_of(suites):
@@ -41,7 +42,7 @@ def jobs_of(suites):
     ]
 
 
-def run(jobs, seconds=60):
+def run(jobs, seconds=120):
     """Rows as they come. A child process does the work, and is replaced after a fault or a hang."""
     arch = find_gpu().target.name
     compilations = {
@@ -64,14 +65,17 @@ def _work(job):
             for name, (spent, ratio) in host.measure().items()
             if name != "F.linear"
         ]
-    return measure(_card(), cases.find(job.case), job.schedules, job.effort)
+    case = cases.find(job.case)
+    if job.peers is not None:
+        case = replace(case, peers={name: peer for name, peer in case.peers.items() if name in job.peers})
+    return measure(_card(), case, job.schedules, job.effort)
 
 
 def measure(card, case, schedules=({},), effort=FULL):
     """One row for each schedule. It has `failure` in place of its figures if it is refused or wrong."""
     torch.manual_seed(0)
     sets = rotation(card, partial(case.inputs, card.device), bytes_of)
-    exact = case.exact(**{name: value.double() for name, value in sets[0].items()})
+    exact = case.exact(**{name: x.double() if torch.is_tensor(x) else x for name, x in sets[0].items()})
     rows, kernels = [], {}
     for asked in schedules:
         try:
@@ -107,14 +111,15 @@ def _built(card, spec, keys):
 def _checked(card, case, asked, inputs, exact):
     kernel = _built(card, case.spec, tuple(asked.items()))
     results = results_of(kernel, inputs)
-    (result,) = results.values()
-    schedule = kernel.compiled_for(**inputs).plan.schedule.keys()
+    result, compiled = case.compared(*results.values()), kernel.compiled_for(**inputs)
+    schedule = compiled.plan.schedule.keys()
     if not (error := largest_error(result, exact)) <= case.tolerance:
         wrong = bwgen.Error(f"wrong result: the largest error is {error:.2g} of the largest element")
         wrong.add_note(str(schedule))
         raise wrong
     figures = {
         "schedule": schedule,
+        "passes": [each.family for each in compiled.passes],
         "error": relative_error(result, exact),
         "bytes": bytes_of(inputs | results),
     }
@@ -128,12 +133,16 @@ def _working_peers(card, case, inputs, exact):
         try:
             result = peer(**inputs)
             if name != "bare product":
-                errors[name] = relative_error(result, exact)
+                errors[name] = relative_error(case.compared(*_listed(result)), exact)
             peers[name] = peer
         except Exception as error:
             card.synchronize()
             failures[name] = Failure.of(error).text
     return peers, {"peer_errors": errors, "peer_failures": failures}
+
+
+def _listed(results):
+    return results if isinstance(results, tuple) else [results]
 
 
 def _failed(name, asked, failure):

@@ -2,8 +2,9 @@
 
     python -m benchmarks.instructions [CUBIN ...]
 
-Without arguments it compiles each sample for sm_100a with M, N and K at 8192. It counts the shortest way
-round the innermost loop that passes each of its MMAs, copies and commits: every wait succeeds at once.
+Without arguments it compiles each sample for sm_100a with M, N and K at 8192, and takes its main pass.
+It counts the shortest way round the innermost loop that passes each of its MMAs, copies and commits: every
+wait succeeds at once.
 """
 
 import re
@@ -96,7 +97,9 @@ def _way(following, start, end):
 def rows():
     for name, path in samples().items():
         spec = load(path)
-        compiled = bwgen.compile(spec, dims={dim: LARGE[dim] for dim in spec.dims if dim in LARGE})
+        compiled = bwgen.compile(spec, dims={dim: LARGE[dim] for dim in spec.dims if dim in LARGE}).main
+        if compiled.family != "gemm":
+            continue
         assembled = assemble(compiled.kernel_source, compiled.target)
         loop = issuing_loop(disassemble(assembled.cubin))
         yield {

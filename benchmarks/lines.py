@@ -24,7 +24,7 @@ def schedule_text(keys):
 
 
 def rate_text(row):
-    if row["suite"] == "decode":
+    if row["suite"] == "decode" or row.get("tflops") == 0 or " 16x" in row["case"]:
         return f"{row['terabytes_per_second']:.2f} TB/s"
     return f"{row['tflops']:,.0f} TFLOP/s" if "tflops" in row else ""
 
@@ -56,6 +56,7 @@ def line(row):
         ),
         *(f"{peer} FAILED {text}" for peer, text in row.get("peer_failures", {}).items()),
         f"error {row['error']:.2e}, {peer_errors_text(row)}" if targets.compares_errors(row) else "",
+        "+".join(row["passes"]) if row["suite"] == "layers" else "",
         schedule_text(row.get("schedule", {})),
     ]
     return head + "  ".join(filter(None, parts))

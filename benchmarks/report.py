@@ -2,8 +2,9 @@
 
     python -m benchmarks.report [DIR ...]
 
-A suite in a later folder replaces the same suite in an earlier one. The GPU's tables, or the others, are
-left as they are if no folder has figures for them. Figures for only some of their suites are refused.
+A suite in a later folder replaces the same suite in an earlier one. The tables of the products, of the
+layers, or of the rest are left as they are if no folder has figures for them. Figures for only some of a
+table's suites are refused.
 """
 
 import json
@@ -65,6 +66,22 @@ def gpu_block(rows):
         *_table(("Suite", "Case", "µs", "Rate", "Ratio", "Target"), cells),
         *["", *_table(("Suite", "Case", "bwgen's error", "Peers' errors"), errors)] * bool(errors),
     ]
+
+
+def _layer_cells(row):
+    sample, work = row["case"].split()
+    if "failure" in row:
+        return f"`{sample}`", work, "", "", "", "", f"failed: {row['failure']}", ""
+    peers = (row["peer_seconds"].get(peer) for peer in ("torch.compile", "bare product"))
+    times = ("" if seconds is None else f"{seconds * 1e6:,.1f}" for seconds in (row["seconds"], *peers))
+    ratio = row["ratios"].get("torch.compile")
+    wanted = _target(targets.ratios(row)["torch.compile"], targets.is_met(row))
+    return f"`{sample}`", work, ", ".join(row["passes"]), *times, f"**{ratio:.2f}**" if ratio else "", wanted
+
+
+def layers_block(rows):
+    heads = ("Sample", "Work", "Passes", "µs", "torch.compile", "The bare product", "Ratio", "Target")
+    return [f"Measured on: {_machines(rows)}.\n", *_table(heads, map(_layer_cells, rows))]
 
 
 def _figure(row):
@@ -141,14 +158,17 @@ def _all_or_none(files, suites):
 
 def render(folders, docs=DOCS):
     files = {file.stem: file for folder in folders for file in Path(folder).glob("*.json")}
-    on_gpu, others = _all_or_none(files, targets.GPU_SUITES), _all_or_none(files, targets.OTHER_SUITES)
-    if not on_gpu + others:
+    on_gpu, others = _all_or_none(files, targets.PRODUCT_SUITES), _all_or_none(files, targets.OTHER_SUITES)
+    layers = _all_or_none(files, ["layers"])
+    if not on_gpu + layers + others:
         sys.exit(f"there are no figures in {', '.join(map(str, folders))}")
     path = docs / "performance.md"
     page = path.read_text()
     if on_gpu:
         page = _filled(page, "gpu figures", gpu_block(on_gpu))
         plot(on_gpu, docs / "performance.svg")
+    if layers:
+        page = _filled(page, "layer figures", layers_block(layers))
     path.write_text(_filled(page, "other figures", cpu_block(others)) if others else page)
 
 

@@ -2,7 +2,8 @@
 
 from statistics import geometric_mean
 
-GPU_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
+PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
+GPU_SUITES = (*PRODUCT_SUITES, "layers")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
 MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
@@ -18,6 +19,22 @@ _RATIOS = {  # by suite or by case, then by peer
     "experts": {"_grouped_mm": 1.2},
     "host": {"F.linear": 1.0},
     "bound launch": {"F.linear": 3.0},
+}
+_RATIOS |= {
+    case: {"torch.compile": least}
+    for case, least in {
+        "norm_linear 8192x6144x4096": 1.03,
+        "norm_linear 16x6144x4096": 1.1,
+        "rope_cache 8192x6144x4096": 1.12,
+        "rope_cache 16x6144x4096": 1.1,
+        "lora 8192x6144x4096": 1.2,
+        "lora 16x6144x4096": 1.25,
+        "swiglu_mxfp8 8192x14336x4096": 1.03,
+        "layer_norm 32768x4096": 0.98,
+        "cross_entropy 8192x128256x2048": 1.1,
+        "moe_mlp 65536x768x2048": 1.3,
+        "expert_grad 1536x2048x65536": 1.0,
+    }.items()
 }
 # The most that bwgen's error may be, as a multiple of the first peer's.
 _ERRORS = {"fp8": 1.02, "f32": 1.0}

@@ -15,14 +15,18 @@ from benchmarks import cases, gpu, lines, report, targets  # noqa: E402
 def small(name):
     case = cases.CASES[name]
     peers = {peer: call for peer, call in case.peers.items() if peer != "torch.compile"}
-    sizes = {"M": 80, "N": 48, "K": 64, "E": 3}
+    sizes = {"M": 80, "N": 64, "K": 64, "E": 3, "T": 40, "I": 32, "V": 50, "R": 16, "H": 2}
+    sizes |= {"Positions": 9, "Slots": 90}
     return replace(case, dims={dim: sizes[dim] for dim in case.dims}, peers=peers)
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (not name.startswith(("gelu", "experts"))))
+        pytest.param(
+            name,
+            marks=[pytest.mark.exhaustive] * (not name.startswith(("gelu", "experts", "layers layer_norm"))),
+        )
         for name in {case.spec: name for name, case in cases.CASES.items()}.values()
     ],
 )
@@ -68,6 +72,20 @@ def test_the_report_fills_only_its_marked_blocks_and_names_the_card_and_what_mis
     ]
     assert "**1.000** cuBLAS" in page
     assert card.name in page and card.name in (tmp_path / "performance.svg").read_text()
+
+
+def test_the_layers_have_a_table_of_their_own(tmp_path):
+    row = {"suite": "layers", "machine": "Paper", "passes": ["rows", "gemm"], "seconds": 2e-5}
+    row |= {"peer_seconds": {"torch.compile": 2.4e-5}, "ratios": {"torch.compile": 1.2}}
+    rows = [row | {"case": f"{sample} 16x6144x4096"} for sample in ("norm_linear", "lora")]
+    (tmp_path / "layers.json").write_text(json.dumps(rows))
+    (tmp_path / "performance.md").write_text("<!-- layer figures -->\n<!-- /layer figures -->\n")
+    report.render([tmp_path], tmp_path)
+    assert (tmp_path / "performance.md").read_text().splitlines()[-3:-1] == [
+        "| `norm_linear` | 16x6144x4096 | rows, gemm | 20.0 | 24.0 |  | **1.20** | 1.1 |",
+        "| `lora` | 16x6144x4096 | rows, gemm | 20.0 | 24.0 |  | **1.20** | 1.25, **missed** |",
+    ]
+    assert all(targets.ratios({"suite": "layers", "case": case.label}) for case in cases.LAYERS)
 
 
 def test_the_report_refuses_a_run_that_would_erase_other_suites(tmp_path):
