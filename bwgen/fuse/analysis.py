@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +13,12 @@ from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span, SpecError
 from bwgen.fuse import lowerable
 from bwgen.fuse.axes import Frame, Placement, find_anchor, frames
+from bwgen.fuse.contraction import Contraction, added_sums, contraction_of, is_monotonic
 from bwgen.fuse.problem import (
+    OUTER_AXES,
+    Addend,
     Axis,
+    Bound,
     Coordinate,
     Expr,
     InRun,
@@ -29,10 +34,10 @@ from bwgen.fuse.problem import (
 from bwgen.isa.formats import F32, FORMATS, I32, Format
 from bwgen.lang import limits
 from bwgen.lang.check import Mathematics
-from bwgen.lang.factors import factors_of
+from bwgen.lang.conditions import conjuncts, stretch_of
 from bwgen.lang.folding import folded
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of
+from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of, positions_in
 from bwgen.signature import Size, spelled
 
 _UNSHARED = "unshared-operand"
@@ -40,27 +45,32 @@ _OF_THE_FRAME = ("bad-output", "bad-group")  # these may say only that another f
 
 
 def analyse(mathematics: Mathematics) -> Problem:
-    errors = []
-    for frame in frames(find_anchor(mathematics)):
+    """Products that share an operand run side by side. Failing that, those that are added take turns."""
+    for equation in mathematics.equations:
+        lowerable.check_equation(equation)
+    errors, anchor = [], find_anchor(mathematics)
+    adds = any(anchor.total in added_sums(node) for node in anchor.equation.value.walk())
+    for in_turn, frame in itertools.product((False, True)[: 1 + adds], frames(anchor)):
         try:
-            problem = _Analysis(mathematics, frame).problem()
+            problem = _Analysis(mathematics, frame, in_turn).problem()
             lowerable.check(problem)
         except SpecError as error:
-            errors.append(error)
+            errors += [] if in_turn else [error]
         else:
             return problem
     raise min(errors, key=lambda error: (error.code == _UNSHARED, error.code in _OF_THE_FRAME))
 
 
 class _Analysis:
-    def __init__(self, mathematics: Mathematics, frame: Frame) -> None:
-        self.mathematics, self.frame = mathematics, frame
+    def __init__(self, mathematics: Mathematics, frame: Frame, in_turn: bool) -> None:
+        self.mathematics, self.frame, self.in_turn = mathematics, frame, in_turn
         self.graph = Graph()
-        self.factors_of = cache(factors_of)
+        self.contraction_of = cache(contraction_of)
         self.b: list[Operand] = []
+        self.loops: list[tuple[tuple[Addend, ...], tuple[Bound, ...]]] = []  # of each B
         self.stores: list[Store] = []
         self.reductions: list[Reduction] = []
-        self.a = _Rewriter(self, self.along(frame.axes)).operand(frame.a)
+        self.a = _Rewriter(self, self.along(frame.axes | frame.anchor.contraction.axes)).operand(frame.a)
 
     def problem(self) -> Problem:
         equations = self.mathematics.equations
@@ -80,6 +90,8 @@ class _Analysis:
             run=None,
             precision=cast(Literal["bf16x9"], self.mathematics.options.get("precision", ("bf16x9",))[0]),
             accumulate=self._accumulator(),
+            addends=self.loops[0][0],
+            bounds=self.loops[0][1],
         )
         return replace(problem, run=lowerable.only_run(problem))
 
@@ -95,7 +107,7 @@ class _Analysis:
         if not isinstance(value, Reduce):
             return None
         try:
-            self.factors_of(value)
+            self.contraction_of(value)
         except SpecError:
             return value
         return None if len(equation.indices) >= len(self.frame.anchor.indices) else value
@@ -107,7 +119,7 @@ class _Analysis:
     def _add(self, equation: Equation) -> None:
         total = self._reduction_in(equation)
         if total and len(equation.indices) >= len(self.frame.anchor.indices):
-            self.factors_of(total)  # it has the result's shape, so say why it is no product
+            self.contraction_of(total)  # it has the result's shape, so say why it is no product
         indices = {**equation.indices, **({total.index: total.size} if total else {})}
         errors = []
         for axes in self.frame.placements(indices, total.index if total else None):
@@ -118,7 +130,12 @@ class _Analysis:
                 return self._add_placed(equation, total, axes, indices)
             except SpecError as error:
                 errors.append(error)
-                del self.b[before[0] :], self.stores[before[1] :], self.reductions[before[2] :]
+                del (
+                    self.b[before[0] :],
+                    self.loops[before[0] :],
+                    self.stores[before[1] :],
+                    self.reductions[before[2] :],
+                )
                 if len(errors) == 4 or error.code == "limit":
                     break
         raise errors[0] if errors else self._misshapen(equation, total)
@@ -212,39 +229,109 @@ class _Rewriter:
             return _coordinate(outer.axis, times, plus, form.over, expr.span)
         if isinstance(expr, Group):
             return lowerable.run_along(self.placement[expr.index], expr)
+        if self.analysis.in_turn and (totals := added_sums(expr)):
+            return self._added(totals, expr.span)
         if isinstance(expr, Reduce):
             return self._product(expr)
         return folded(expr.with_children(self.rewrite))
 
-    def _product(self, total: Reduce) -> Expr:
-        analysis, factors = self.analysis, self.analysis.factors_of(total)
-        inside = _Rewriter(analysis, {**self.placement, **analysis.along({total.index: Axis.K})})
-        x, y = (inside.operand(operand) for operand in factors.operands)
-        if analysis.a not in (x, y) or total.size != analysis.frame.sizes[Axis.K]:
-            first = analysis.frame.anchor.total
-            raise refusal(
-                _UNSHARED,
-                f"this product shares no operand with {quoted(first.span)}",
-                total.span,
-                Label(first.span, "the other product"),
-                cause="the products of a kernel run together, from one load of an operand that they share",
-                fix="compute one of them in another kernel, and pass its result in",
-            )
-        b = y if x == analysis.a else x
+    def _inside(self, contraction: Contraction) -> _Rewriter:
+        return _Rewriter(self.analysis, {**self.placement, **self.analysis.along(contraction.axes)})
+
+    def _operands(self, contraction: Contraction) -> tuple[Operand, Operand]:
+        """A, and then B."""
+        x, y = map(self._inside(contraction).operand, contraction.factors.operands)
+        is_a = x == self.analysis.a or (Axis.N not in x.read.axes and Axis.M not in y.read.axes)
+        return (x, y) if is_a and (x == self.analysis.a or y != self.analysis.a) else (y, x)
+
+    def _is_first(self, contraction: Contraction) -> bool:
+        """Whether it has the anchor's A, and goes over the same K."""
+        analysis = self.analysis
+        shares = self._operands(contraction)[0] == analysis.a
+        return shares and contraction.sizes == analysis.frame.anchor.contraction.sizes
+
+    def _unshared(self, span: Span) -> SpecError:
+        first = self.analysis.frame.anchor.total
+        return refusal(
+            _UNSHARED,
+            f"this product shares no operand with {quoted(first.span)}",
+            span,
+            Label(first.span, "the other product"),
+            cause="the products of a kernel run together, from one load of an operand that they share",
+            fix="compute one of them in another kernel, and pass its result in",
+        )
+
+    def _accumulator(
+        self, b: Operand, addends: tuple[Addend, ...], bounds: tuple[Bound, ...], span: Span
+    ) -> Product:
+        """All of a kernel's products go round one loop."""
+        analysis, a = self.analysis, self.analysis.a
+        if any(loop != (addends, bounds) for loop in analysis.loops):
+            raise self._unshared(span)
         if b not in analysis.b:
             analysis.b.append(b)
-            limits.PRODUCTS.check(len(analysis.b), total.span)
-        kind: Kind = "i32" if x.read.kind == y.read.kind == "i32" and not (x.scale or y.scale) else "f32"
-        product = self.graph.add(Product(kind=kind, number=analysis.b.index(b), span=total.span))
-        value = self.graph.convert(product, total.kind)
+            analysis.loops.append((addends, bounds))
+            limits.PRODUCTS.check(len(analysis.b), span)
+        kind: Kind = "i32" if a.read.kind == b.read.kind == "i32" and not (a.scale or b.scale) else "f32"
+        return self.graph.add(Product(kind=kind, number=analysis.b.index(b), span=span))
+
+    def _added(self, totals: list[Reduce], span: Span) -> Expr:
+        contractions = [*map(self.analysis.contraction_of, totals)]
+        first = next(filter(self._is_first, contractions), None)
+        grouped = {each.factors.group is not None for each in contractions}
+        if first is None or len(grouped) > 1 or not all(each.is_bare for each in contractions):
+            raise self._unshared(span)
+        contractions.remove(first)
+        addends = tuple(Addend(*self._operands(each), each.size) for each in contractions)
+        product = self._accumulator(self._operands(first)[1], addends, (), span)
+        return self._in_run(self.graph.convert(product, totals[0].kind), first)
+
+    def _product(self, total: Reduce) -> Expr:
+        contraction = self.analysis.contraction_of(total)
+        if not self._is_first(contraction):
+            raise self._unshared(total.span)
+        factors, (a, b) = contraction.factors, self._operands(contraction)
+        bounds = tuple(self._inside(contraction).bounds(contraction, a, b))
+        value = bare = self.graph.convert(self._accumulator(b, (), bounds, total.span), total.kind)
         for function, others in (("*", factors.multipliers), ("/", factors.divisors)):
             for other in others:
                 factor = self.graph.add(folded(self.graph.convert(self.rewrite(other), total.kind)))
                 value = self.graph.apply(function, value, factor, span=total.span)
-        if factors.group is None:
+        if bounds and value is not bare:  # an empty sum is 0, even if it is divided by its length
+            value = self.graph.apply("where", self._has_terms(bounds), value, bare, span=total.span)
+        return self._in_run(value, contraction)
+
+    def _in_run(self, value: Expr, contraction: Contraction) -> Expr:
+        if contraction.factors.group is None:
             return value
-        run = cast(Run, self.rewrite(factors.group))
-        return InRun(kind=total.kind, operand=value, run=run, span=total.span)
+        run = cast(Run, self.rewrite(contraction.factors.group))
+        return InRun(kind=value.kind, operand=value, run=run, span=value.span)
+
+    def bounds(self, contraction: Contraction, a: Operand, b: Operand) -> Iterator[Bound]:
+        """The loop masks by what is the same for all of a tile. The rest must be in the operands already."""
+        masked = self.analysis.mathematics.masked
+        for part in conjuncts(contraction.condition):
+            axes = {self.placement[index].axis for index in positions_in(part)}
+            *ends, rest = stretch_of(part, contraction.index)
+            is_zeroed = any(
+                own.tensor.name in masked and axes & (own.axes - other.axes) and axes <= own.axes
+                for own, other in ((a.read, b.read), (b.read, a.read))
+            )
+            if not is_zeroed and (rest or axes & {Axis.M, Axis.N, *OUTER_AXES}):
+                fix = "apply it to an operand beforehand"
+                raise refusal("bad-condition", "this condition cannot narrow the loop", part.span, fix=fix)
+            for end, is_end in zip(ends, (False, True), strict=True):
+                if end and axes.isdisjoint(OUTER_AXES):
+                    bound = Bound(self.rewrite(end), is_end)
+                    yield from [bound] if not bound.side or is_monotonic(bound.value, bound.side) else []
+
+    def _has_terms(self, bounds: tuple[Bound, ...]) -> Expr:
+        graph, span = self.graph, bounds[0].value.span
+        ends = [graph.number(0, span), graph.extent(self.analysis.frame.sizes[Axis.K], span)]
+        for bound in bounds:
+            function = "minimum" if bound.is_end else "maximum"
+            ends[bound.is_end] = graph.apply(function, ends[bound.is_end], bound.value, span=span)
+        return graph.apply("<", *ends, kind="bool", span=span)
 
 
 def _coordinate(axis: Axis, times: int, plus: int, over: int, span: Span) -> Coordinate:
@@ -283,4 +370,6 @@ def transposed(problem: Problem) -> Problem | None:
             for r in problem.reductions
         ),
         run=problem.run and cast(Run, swap(problem.run)),
+        addends=tuple(Addend(operand(each.b), operand(each.a), each.depth) for each in problem.addends),
+        bounds=tuple(Bound(swap(bound.value), bound.is_end) for bound in problem.bounds),
     )

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from bwgen.errors import SpecError
+from bwgen.fuse.contraction import Contraction, contraction_of, is_contraction
 from bwgen.fuse.problem import BATCH_AXES, Axis, Coordinate, Expr, Operand, Read
 from bwgen.lang import limits
 from bwgen.lang.check import Mathematics
-from bwgen.lang.factors import Factors, factors_of, not_an_output
+from bwgen.lang.factors import not_an_output
 from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Equation, Index, Reduce, indices_in, scaled
 from bwgen.signature import Size
@@ -27,7 +28,7 @@ class Anchor:
 
     equation: Equation
     total: Reduce
-    factors: Factors
+    contraction: Contraction
 
     @property
     def indices(self) -> dict[Index, Size]:
@@ -39,7 +40,7 @@ class Anchor:
     @property
     def merit(self) -> tuple[int, int, float]:
         """A matrix before a vector, and `w[2 * n, k]` before the `w[j, k]` that it is part of."""
-        a, b = (indices_in(operand.read) for operand in self.factors.operands)
+        a, b = (indices_in(operand.read) for operand in self.contraction.factors.operands)
         return (
             bool(a - b) + bool(b - a),
             len(a | b),
@@ -85,11 +86,13 @@ def reductions_in(expr: Expr) -> list[Reduce]:
 def find_anchor(mathematics: Mathematics) -> Anchor:
     anchors, errors = [], []
     for equation in mathematics.equations:
-        for total in reductions_in(equation.value):
-            if total is not equation.value and reductions_in(total.body):
+        totals = reductions_in(equation.value)
+        nested = {total.body for total in totals if isinstance(total.body, Reduce) and is_contraction(total)}
+        for total in (total for total in totals if total not in nested):
+            if total is not equation.value and reductions_in(total.body) and total.body not in nested:
                 raise not_an_output(total)
             try:
-                anchors.append(Anchor(equation, total, factors_of(total)))
+                anchors.append(Anchor(equation, total, contraction_of(total)))
             except SpecError as error:
                 errors.append(error)
     if anchors:
@@ -106,7 +109,7 @@ def frames(anchor: Anchor) -> list[Frame]:
 
     The innermost index makes the best rows, but runs or a reduction may need another.
     """
-    x, y = anchor.factors.operands
+    x, y = anchor.contraction.factors.operands
     last = list(anchor.equation.indices)[-1:]
     choices = []
     for of_x, of_y in itertools.product(_row_indices(x.read, y.read), _row_indices(y.read, x.read)):
@@ -117,13 +120,16 @@ def frames(anchor: Anchor) -> list[Frame]:
 
 def _frame(anchor: Anchor, a: Operand, m: Index | None, n: Index | None) -> Frame:
     indices = anchor.indices
-    axes, sizes = {anchor.total.index: Axis.K}, {Axis.M: ONE, Axis.N: ONE, Axis.K: anchor.total.size}
+    axes, sizes = (
+        {anchor.contraction.index: Axis.K},
+        {Axis.M: ONE, Axis.N: ONE, Axis.K: anchor.contraction.size},
+    )
     batch = [index for index in indices if index not in (m, n)]
     limits.BATCH_INDICES.check(len(batch), anchor.total.span)
     for index, axis in zip((m, n, *batch), (Axis.M, Axis.N, *BATCH_AXES), strict=False):
         if index:
             axes[index], sizes[axis] = axis, indices[index]
-    return Frame(anchor, a, axes, sizes)
+    return Frame(anchor, a, axes, sizes | anchor.contraction.sizes)
 
 
 def _row_indices(own: Read, other: Read) -> list[Index | None]:

@@ -7,16 +7,31 @@ from collections.abc import Iterator
 from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span
 from bwgen.fuse.problem import Axis, Coordinate, Expr, Extent, Number, Operand, Problem, Read, Run
+from bwgen.isa.formats import E8M0
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Group
+from bwgen.lang.terms import Equation, Group, Reduce
+
+_APART = "compute its parts in several kernels"
+
+
+def check_equation(equation: Equation) -> None:
+    tensor = equation.tensor
+    is_stored = tensor.format.bits >= 8 and tensor.format is not E8M0 and not tensor.blocked
+    if not (equation.is_plain and is_stored) or any(
+        (isinstance(node, Read) and node.tensor.role == "out")
+        or (isinstance(node, Reduce) and node.function not in ("sum", "max"))
+        for node in equation.walk()
+    ):
+        raise refusal("bad-output", f"an epilogue cannot compute `{tensor.name}`", equation.span, fix=_APART)
 
 
 def check(problem: Problem) -> None:
-    _check_operand(problem.a, Axis.M)
-    for b in problem.b:
-        _check_operand(b, Axis.N)
-        _check_alike(problem.b[0], b)
+    for side in (Axis.M, Axis.N):
+        for operand in (operands := problem.operands_along(side)):
+            _check_operand(operand, side)
+            _check_alike(operands[0], operand)
     _check_sparsity(problem)
+    _check_loop(problem)
     targets = [store.target for store in problem.stores]
     epilogue = [s.value for s in problem.stores] + [r.value for r in problem.reductions if r.over != Axis.K]
     for expr in epilogue:
@@ -60,8 +75,9 @@ def check_operand_reduction(target: Read, value: Expr, operands: tuple[Operand, 
 
 
 def _roots(problem: Problem) -> Iterator[Expr]:
-    for operand in (problem.a, *problem.b):
+    for operand in (*problem.operands_along(Axis.M), *problem.operands_along(Axis.N)):
         yield from filter(None, (operand.read, operand.scale))
+    yield from (bound.value for bound in problem.bounds)
     yield from (store.value for store in problem.stores)
     yield from (reduction.value for reduction in problem.reductions)
 
@@ -118,6 +134,22 @@ def _check_alike(first: Operand, other: Operand) -> None:
         raise refusal("bad-operand", message, other.read.span, Label(first.read.span), cause=cause, fix=fix)
 
 
+def _check_loop(problem: Problem) -> None:
+    """Scales, metadata and reductions along K take a step's number for its place in one whole K."""
+    operands = (*problem.operands_along(Axis.M), *problem.operands_along(Axis.N))
+    is_plain = not (problem.addends or problem.outer_axes or problem.exact_bounds)
+    has_blocks = any(operand.scale or operand.read.tensor.sparse for operand in operands)
+    reduces = any(reduction.over is Axis.K for reduction in problem.reductions)
+    if (
+        (has_blocks and not is_plain)
+        or (reduces and (problem.bounds or not is_plain))
+        or (problem.addends and len(problem.b) > 1)
+    ):
+        raise refusal("bad-loop", "these products cannot go round one loop", problem.span, fix=_APART)
+    for bound in problem.bounds:
+        _check_plain_reads(bound.value, [])
+
+
 def _check_sparsity(problem: Problem) -> None:
     for b in (b for b in problem.b if b.read.tensor.sparse):
         message = "only one operand can be sparse, and every product must share it"
@@ -127,6 +159,7 @@ def _check_sparsity(problem: Problem) -> None:
         return
     *leading, rows, columns = read.indices
     whole = _is_whole(rows, Axis.M) and _is_whole(columns, Axis.K)
+    whole &= read.tensor.shape[-2:] == (problem.sizes[Axis.M], problem.sizes[Axis.K])
     if not whole or not all(
         isinstance(i, Run | Number) or _is_whole(i, *problem.batch_axes) for i in leading
     ):

@@ -175,6 +175,19 @@ class Problem:
         """The K of the first product, and of each addend."""
         return self.sizes[Axis.K], *(addend.depth for addend in self.addends)
 
+    @cached_property
+    def operand_sizes(self) -> tuple[Size, ...]:
+        """Those that decide how the operands' tiles are aligned, and where they stop."""
+        reads = [operand.read for side in (Axis.M, Axis.N) for operand in self.operands_along(side)]
+        offsets = (node.size for read in reads for node in read.walk() if isinstance(node, Extent))
+        shapes = (size for read in reads for size in read.tensor.shape)
+        return tuple(dict.fromkeys((self.sizes[Axis.M], self.sizes[Axis.N], *self.depths, *offsets, *shapes)))
+
+    @property
+    def exact_bounds(self) -> tuple[Bound, ...]:
+        """Those beyond which the operands may hold anything."""
+        return tuple(bound for bound in self.bounds if bound.side is None)
+
     def operands_along(self, side: Axis) -> tuple[Operand, ...]:
         """Every A, or every B."""
         if side is Axis.M:

@@ -8,15 +8,16 @@ from bwgen.ir import ops
 from bwgen.ir.values import Condition, Int, Reg, Type, at, split
 from bwgen.tile import codec
 from bwgen.tile.blocks import BlockLayout, BlockTile
+from bwgen.tile.cluster import Side
 from bwgen.tile.layouts import Layout
 from bwgen.tile.origin import check_kind, misuse
 from bwgen.tile.places import Access, Place
 from bwgen.tile.regions import power_dividing
 from bwgen.tile.registers import RegisterTile, coordinates, register_type
-from bwgen.tile.scalars import least
+from bwgen.tile.scalars import is_not, least, loop
 from bwgen.tile.shared import SharedTile
 from bwgen.tile.shared_layouts import SharedLayout
-from bwgen.tile.tensors import Matrix, Window, check_window
+from bwgen.tile.tensors import Matrix, Window, check_window, extent
 from bwgen.tile.tma import block_coordinates, load_boxes
 from bwgen.tile.trace import trace
 from bwgen.tile.transports import (
@@ -73,6 +74,9 @@ def load(
         _scales(place.address, layout, source)
     elif isinstance(via, CpAsync):
         _copies(place.address, layout, source, via.size)
+        if source.first_column is not None and not layout.transposed:
+            place.touch(Access.THREADS)
+            _first_pieces(place.address, layout, source, via.size)
     else:
         _elements(place.address, layout, source, via)
 
@@ -85,12 +89,14 @@ def prepare_load(name: str, layout: SharedLayout | BlockLayout, source: Window, 
     elif isinstance(via, CpAsync) and not layout.transposed and _unrolls(layout, via.size):
         for line, _ in _pieces(layout, via.size):
             source.matrix.tensor.address(source.element(line, 0)[0])
+    for side in Side:
+        source.shift(side)
 
 
 def _fastest(place: Place, layout: SharedLayout | BlockLayout, source: Window) -> Transport:
     allowed, matrix = place.lease.allowed if place.lease else Access.THREADS, source.matrix
     options: list[Transport] = []
-    if Access.TMA in allowed and source.end is None and source.is_aligned:
+    if Access.TMA in allowed and source.end is None and source.first_column is None and source.is_aligned:
         sharers = 1 if place.multicast is None else trace().program.cluster.sharers(place.multicast)
         if isinstance(layout, BlockLayout):
             options.append(plan_block_load(matrix.tensor, layout))
@@ -133,28 +139,56 @@ def _pieces(layout: SharedLayout, size: int, unroll: bool = True) -> Iterator[tu
 
 
 def _copies(address: Reg, layout: SharedLayout, source: Window, size: int) -> None:
-    b, side = trace().b, layout.along
+    b, side, tensor = trace().b, layout.along, source.matrix.tensor
     for line, byte in _pieces(layout, size):
         along = byte * 8 // layout.bits
         indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
         left = least(source.limit(side) - (source.corner[side] + along), size * 8 // layout.bits)
+        if not source.matrix.spans_axis(side):
+            assert tensor.adjacent is not None
+            left = least(left, extent(tensor.declared.shape[tensor.adjacent]) - indices[tensor.adjacent])
         valid = b.select(inside, left * layout.bits // 8, 0)  # with 0, nothing is read
-        origin, _ = source.matrix.tensor.address(indices)
-        b.emit(ops.CopyAsync(at(address + layout.byte_offset(line, byte)), at(origin), size, valid))  # type: ignore[arg-type]
+        origin, _ = tensor.address(indices)
+        is_whole = layout.transposed or is_not(_starts_within(source, along, size * 8 // layout.bits))
+        with b.when(is_whole, "piece"):
+            b.emit(ops.CopyAsync(at(address + layout.byte_offset(line, byte)), at(origin), size, valid))  # type: ignore[arg-type]
+
+
+def _starts_within(source: Window, along: Int, count: int) -> Condition:
+    """Whether its first column lies among `count` of them, and is not the first of those."""
+    if source.first_column is None:
+        return False
+    return trace().b.within(source.first_column - (source.corner[1] + along) - 1, count - 1)
+
+
+def _first_pieces(address: Reg, layout: SharedLayout, source: Window, size: int) -> None:
+    """cp.async can leave zeros only at a piece's end, so plain loads bring one that must start with them."""
+    t, count = trace(), size * 8 // layout.bits
+    assert source.first_column is not None
+    first = source.first_column - source.corner[1]
+    with t.b.when(t.b.all(t.b.within(first, layout.columns), first % count > 0), "first_pieces"):
+        for line in loop(t.member, layout.lines, _threads(), name="line"):
+            _piece(address, layout, source, line, first // count * size, size, False)
 
 
 def _elements(address: Reg, layout: SharedLayout, source: Window, via: Elements) -> None:
-    b, size = trace().b, power_dividing(layout.width, 16)
-    count = size * 8 // layout.bits
+    size = power_dividing(layout.width, 16)
     for line, byte in _pieces(layout, size, unroll=False):
-        alongs = (byte // size * count + number for number in range(count))
-        cells = ((along, line) if layout.transposed else (line, along) for along in alongs)
-        codes = [source.matrix.tensor.code(*source.element(*cell)) for cell in cells]
-        if via.rounds:
-            codes = [b.compute("cvt.rn.tf32.f32", Type.F32, code) for code in codes]
-        words = codec.pack(b, codes, layout.bits if layout.spread else layout.format.bits)
-        padding = [0] * (size // 4 - len(words))
-        b.store("shared", address + layout.byte_offset(line, byte), *words, *padding, size=size)
+        _piece(address, layout, source, line, byte, size, via.rounds)
+
+
+def _piece(
+    address: Reg, layout: SharedLayout, source: Window, line: Int, byte: Int, size: int, rounds: bool
+) -> None:
+    b, count = trace().b, size * 8 // layout.bits
+    alongs = (byte // size * count + number for number in range(count))
+    cells = ((along, line) if layout.transposed else (line, along) for along in alongs)
+    codes = [source.matrix.tensor.code(*source.element(*cell)) for cell in cells]
+    if rounds:
+        codes = [b.compute("cvt.rn.tf32.f32", Type.F32, code) for code in codes]
+    words = codec.pack(b, codes, layout.bits if layout.spread else layout.format.bits)
+    padding = [0] * (size // 4 - len(words))
+    b.store("shared", address + layout.byte_offset(line, byte), *words, *padding, size=size)
 
 
 def _scales(address: Reg, blocks: BlockLayout, source: Window) -> None:

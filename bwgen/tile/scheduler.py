@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from bwgen.ir.launch import Formula, Resident, Term, plain, product
-from bwgen.ir.values import Int
+from bwgen.ir.values import Condition, Int, Reg
 from bwgen.isa.targets import Target
 from bwgen.tile.cluster import Side
 from bwgen.tile.dispatch import WorkQueue
@@ -57,6 +57,7 @@ class Work:
     count: tuple[Int, Int]  # of those
     batch_number: Int
     cta: Int  # among those of its unit
+    edges: Callable[[Side], tuple[Int, Int]]  # the first and the last row or column of its whole unit
 
     @property
     def steps(self) -> Iterator[Int]:
@@ -75,6 +76,7 @@ class Scheduler(Part):
     down the result are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
     tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
+    `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Scheduler(Part):
         max_sms: int | None = None,
         runs: tuple[GlobalTensor, Side] | None = None,
         never_empty: bool = False,
+        narrow: Callable[[Work], tuple[Int, Int]] | None = None,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -112,6 +115,7 @@ class Scheduler(Part):
             )
             raise misuse("scheduler", message, cause=cause)
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
+        self.narrow = narrow
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.strip_height = (
             split_k,
@@ -172,11 +176,22 @@ class Scheduler(Part):
             place = (column % cluster.x, b.held(y)) if t.program.fallback else (t.cta.x, t.cta.y)
             with b.when(exists, "tile"), b.inline("the loop over tiles"):
                 t.tile_scope = b.scope
-                yield decoder.work(whole, split, *place)
+                work, has_steps = self._narrowed(decoder.work(whole, split, *place))
+                with b.when(has_steps, "part"):
+                    yield work
             if queue:
                 b.leave(done, b.negation(queue.next_unit(x, y)))
             else:
                 x.set(column + b.special("nctaid.x"))
+
+    def _narrowed(self, work: Work) -> tuple[Work, Condition]:
+        if self.narrow is None:
+            return work, True
+        # The shuffles tell ptxas that the lanes agree, even on what they have loaded.
+        b = trace().b
+        first, count = (b.shuffle("idx", x, 0) if isinstance(x, Reg) else x for x in self.narrow(work))
+        split, exists = work.split.among(first, count)
+        return replace(work, split=split), exists
 
     def each_step(self) -> Iterator[Int]:
         """Every step of every tile, in one thread."""
@@ -234,6 +249,11 @@ class _Decoder:
             run, first, end[side] = self.runs.find(units[side])
             corner[side] = first + places[side] * scheduler.tile[side]
         batch = self._batch(numbers)
+
+        def edges(side: Side) -> tuple[Int, Int]:
+            first = corner[side] - times(places[side], scheduler.tile[side])
+            return first, least(first + scheduler.tile[side] * tiles[side], end[side]) - 1
+
         return Work(
             named("tile_m", corner[0] + times(trace().cta.half, scheduler.tile[0] // group)),
             named("tile_n", corner[1]),
@@ -245,6 +265,7 @@ class _Decoder:
             (self.units_along[0] * tiles[0], self.units_along[1] * tiles[1]),
             number,
             x + y * self.cluster.x,
+            edges,
         )
 
     def _batch(self, numbers: dict[Side | None, Int]) -> list[Int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from bwgen.ir.values import Condition, Int
@@ -23,6 +23,14 @@ class Split:
     parts: Int = 1
     meeting: Int = 0
     first_slot: Int = 0
+
+    def among(self, first: Int, count: Int) -> tuple[Split, Condition]:
+        """The same part of a tile that has only these steps, and whether it gets any."""
+        if isinstance(self.parts, int) and self.parts == 1:
+            return replace(self, first=first, end=first + count), True
+        parts = least(self.parts, count)
+        start, end = (first + n * count // parts for n in (self.part, self.part + 1))
+        return replace(self, first=start, end=end, parts=parts), self.part < parts
 
 
 class SplitK:

@@ -264,6 +264,7 @@ class Walk:
     axis: int | None = None
     times: int = 1
     plus: int = 0
+    shifted: int = 0  # if a window's `lookup` adds an offset to the index: a power of two that divides it
 
 
 @dataclass(frozen=True)
@@ -277,7 +278,8 @@ class Matrix:
     @property
     def adjacent(self) -> Side | None:
         """The side along which its elements are neighbours in memory."""
-        plain = [s for s in Side if self.walks[s] == Walk(self.walks[s].size, self.tensor.adjacent)]
+        steps = [(walk.axis, walk.times, walk.plus) for walk in self.walks]
+        plain = [side for side in Side if steps[side] == (self.tensor.adjacent, 1, 0)]
         return plain[0] if plain and self.tensor.adjacent is not None else None
 
     @property
@@ -288,7 +290,21 @@ class Matrix:
         return accounted and all(launch.extent(walk.size) == 1 for walk in absent)
 
     def divisor(self, side: Side, most: int) -> int:
-        return self.tensor.arguments.divisor(self.walks[side].size, most)
+        """A power of two that divides its size along a side, and its tensor's lines if they end apart."""
+        walk, divisor = self.walks[side], self.tensor.arguments.divisor
+        if walk.axis is not None and side is self.adjacent and not self.spans_axis(side):
+            most = divisor(self.tensor.declared.shape[walk.axis], most)
+        return divisor(walk.size, most)
+
+    def spans_axis(self, side: Side) -> bool:
+        """Whether a side is all of an axis of the tensor, so that both stop at the same place."""
+        walk, shape = self.walks[side], self.tensor.declared.shape
+        return walk.axis is not None and walk == Walk(shape[walk.axis], walk.axis)
+
+    def alignment(self, most: int = 16) -> int:
+        """In bytes, of the start of each line."""
+        shifted = 0 if self.adjacent is None else self.walks[self.adjacent].shifted
+        return self.tensor.alignment(min(most, shifted * self.tensor.format.bits // 8) if shifted else most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,6 +317,7 @@ class Window:
     lookup: Callable[[Int, Int], Sequence[Int]] | None = None  # a row and column's indices in the tensor
     end: tuple[Int, Int] | None = None  # if it stops short of the matrix's
     is_aligned: bool = True  # what only the GPU knows of its corner is a multiple of 16 bytes
+    first_column: Int | None = None  # of the matrix, if a load is to take those before it for zeros
 
     def moved(self, down: Index = 0, across: Index = 0) -> Window:
         return replace(self, corner=(self.corner[0] + integer(down), self.corner[1] + integer(across)))
@@ -308,6 +325,15 @@ class Window:
     def until(self, row: Index, column: Index) -> Window:
         """It stops before this row and column of the matrix."""
         return replace(self, end=(integer(row), integer(column)))
+
+    def since(self, column: Index) -> Window:
+        """It has nothing before this column of the matrix, which may be any."""
+        return replace(self, first_column=integer(column))
+
+    def shift(self, side: Side) -> Int:
+        """What is added to a row or a column to make its index, if its walk is `shifted`."""
+        walk = self.matrix.walks[side]
+        return self.indices(0, 0)[walk.axis] if walk.shifted and walk.axis is not None else 0
 
     def unaligned(self) -> Window:
         """Its corner may be any element, so threads move one at a time."""
@@ -335,7 +361,8 @@ class Window:
         b, row, column = trace().b, self.corner[0] + down, self.corner[1] + across
         indices = self.indices(row, column)
         first, last = b.within(row, self.limit(Side.ROWS)), b.within(column, self.limit(Side.COLUMNS))
-        return indices, b.all(first, *self.matrix.tensor.bounds(indices), last)
+        has_begun = self.first_column is None or column >= self.first_column
+        return indices, b.all(first, *self.matrix.tensor.bounds(indices), last, has_begun)
 
 
 def check_window(window: object) -> None:

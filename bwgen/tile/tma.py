@@ -113,4 +113,9 @@ def _panels(layout: SharedLayout, window: Window, tma: Tma, tiling: TensorMap, l
             inner[not layout.transposed] = b.select(
                 b.within(row, extent(window.matrix.walks[0].size)), row, 0
             )
+        inner = [inner[0] + window.shift(layout.along), inner[1] + window.shift(layout.along.other)]
+        if tma.starts_late:
+            assert window.first_column is not None
+            skipped = least(most(window.first_column - inner[1], 0), layout.lines // tma.slices)
+            inner[1:] = -skipped, inner[1] + skipped
         yield tiling, panel * layout.panel_bytes + line * layout.width, (*inner, *window.outer[::-1])

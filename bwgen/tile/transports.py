@@ -40,6 +40,7 @@ class Tma:
     edge: Edge = "zeros"
     rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
     ragged_at: Term = -1  # where a written map stops short of the end of each line, if it does
+    starts_late: bool = False  # a third axis steps through the lines too, to honour `Window.since`
 
     def __str__(self) -> str:
         return "TMA multicast" if self.multicast else "TMA"
@@ -85,8 +86,15 @@ def plan_load(
     edge: Edge = "zeros",
     rounds: bool = False,
     l2_promotion: int = 128,
+    since: bool = False,
+    until: bool = False,
 ) -> Transport:
-    """The fastest that is legal. `sharers` CTAs need the same tile, and `rounds` makes tf32 of f32."""
+    """The fastest that is legal. `sharers` CTAs need the same tile, and `rounds` makes tf32 of f32.
+
+    `since` and `until` say that windows will be cut by the methods of those names.
+    """
+    if until or (since and not _can_start_late(matrix, layout)):
+        return plan_thread_load(matrix, layout, rounds)
     # A slice starts where the swizzle does, and each CTA that shares the tile must have one to load.
     whole = layout.alignment // layout.width
     cuts = [1, *(n for n in range(2, layout.lines // whole + 1) if layout.lines % (whole * n) == 0)]
@@ -95,6 +103,8 @@ def plan_load(
     slices = min(counts, key=lambda n: (n % takers > 0, n), default=1)
     if tma := _tma(matrix, layout, lines := layout.lines // slices, rounds, _PROMOTIONS[l2_promotion]):
         tma = replace(tma, slices=slices, multicast=takers > 1, edge=edge)
+        if since:
+            return _starting_late(tma)
         if edge != "cut" or layout.transposed or lines <= _LEAST_SAVED:
             return tma
         past, (along, _, *outer) = lines_cut(extent(matrix.walks[Side.ROWS].size), lines), tma.map.box
@@ -103,9 +113,29 @@ def plan_load(
     return plan_thread_load(matrix, layout, rounds)
 
 
+def _can_start_late(matrix: Matrix, layout: SharedLayout) -> bool:
+    return layout.transposed and matrix.spans_axis(Side.COLUMNS) and len(matrix.outer) + 3 <= _MAX_RANK
+
+
+def _starting_late(tma: Tma) -> Tma:
+    """TMA fills zeros below coordinate 0 of any axis. So the box's lines get an axis of their own, which can
+    start below 0, and a second one with the same stride says which line its 0 is.
+
+    The box must then end within the tensor, as nothing else stops it.
+    """
+    (length, size, *sizes), (along, lines, *outer), strides = tma.map.sizes, tma.map.box, tma.map.strides
+    doubled = replace(
+        tma.map,
+        sizes=(length, lines, size, *sizes),
+        strides=(strides[0], *strides),
+        box=(along, lines, 1, *outer),
+    )
+    return replace(tma, map=doubled, starts_late=True)
+
+
 def plan_thread_load(matrix: Matrix, layout: SharedLayout, rounds: bool = False) -> CpAsync | Elements:
     if matrix.adjacent is layout.along and not rounds and _has_whole_bytes(matrix, layout):
-        size = matrix.tensor.alignment(min(16, layout.width))
+        size = matrix.alignment(min(16, layout.width))
         if size >= 4:
             return CpAsync(size)
     return Elements(rounds)
@@ -139,16 +169,17 @@ def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promoti
     if padded:
         if layout.width != 128 or matrix.divisor(layout.along, 128) < 128 or tensor.alignment(32) < 32:
             return None
-    elif not _has_whole_bytes(matrix, layout) or tensor.alignment(16) < 16:
+    elif not _has_whole_bytes(matrix, layout) or matrix.alignment(16) < 16:
         return None
     assert tensor.adjacent is not None
-    length, size = (
-        stored_extent(declared, tensor.adjacent) // (2 if layout.bits == 4 else 1),
-        extent(across.size),
-    )
+    along, length = matrix.walks[layout.along], stored_extent(declared, tensor.adjacent)
+    if not (along.shifted or matrix.spans_axis(layout.along)):
+        length = least(length, extent(along.size))
+    length, size = length // (2 if layout.bits == 4 else 1), extent(across.size)
     stride = 0 if across.axis is None else Stride(tensor.name, across.axis)
-    if across.axis is not None and (across.times, across.plus) != (1, 0):
-        size = least(size, ceiling(most(extent(declared.shape[across.axis]) - across.plus, 0), across.times))
+    if across.axis is not None and not matrix.spans_axis(layout.along.other):
+        whole = extent(declared.shape[across.axis])
+        size = whole if across.shifted else least(size, ceiling(most(whole - across.plus, 0), across.times))
     outer = matrix.outer[::-1]
     tensor_map = TensorMap(
         Address(tensor.name),

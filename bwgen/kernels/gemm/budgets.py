@@ -34,7 +34,7 @@ _BLAMED = {  # by the code of an error, the likeliest first
 
 def call_facts(problem: Problem, call: Call) -> Hashable:
     """All that a plan can learn of a call."""
-    sizes = (call.size(problem.sizes[axis]) for axis in (*AXES, Axis.K))
+    sizes = map(call.size, problem.operand_sizes)
     return *map(call.layout, problem.tensors), *(tile.power_dividing(size, _MOST_DIVISOR) for size in sizes)
 
 

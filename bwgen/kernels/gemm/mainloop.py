@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from bwgen import tile
 from bwgen.kernels.gemm.epilogue import Epilogue
+from bwgen.kernels.gemm.loop import steps_of
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.promotion import Totals
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
@@ -23,12 +24,17 @@ Destination = Callable[[Stage, Batch], AbstractContextManager[tuple[Accumulator,
 
 
 def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination) -> None:
-    """Without promotion, a stage is one batch of MMAs and a tile has one accumulator."""
-    for step in work.steps:
-        with sources.consume(plan, work, step) as stage:
-            for batch in batches_of(plan):
-                with destination(stage, batch) as (accumulator, accumulate):
-                    stage.multiply(batch, accumulator, accumulate)
+    """Without promotion, a stage is one batch of MMAs and a tile has one accumulator.
+
+    An addend's steps are like any others, unless its operands lie another way in the stage.
+    """
+    alike = all(load.buffer.layout == load.host.layout for load in plan.loads if load.host)
+    for segment in range(1 if alike else len(plan.problem.depths)):
+        for step in work.steps if alike else steps_of(plan, work, segment):
+            with sources.consume(plan, work, step, segment) as stage:
+                for batch in batches_of(plan):
+                    with destination(stage, batch) as (accumulator, accumulate):
+                        stage.multiply(batch, accumulator, accumulate)
 
 
 def issue(plan: Plan, scheduler: Scheduler, sources: Sources, accumulators: Pipeline) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from bwgen import tile
@@ -14,7 +15,7 @@ from bwgen.fuse.problem import Axis, Coordinate, Problem, Read
 from bwgen.isa.formats import TF32
 from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
-from bwgen.kernels.common.matrices import matrix_of
+from bwgen.kernels.common.matrices import matrix_of, with_shifts
 from bwgen.kernels.gemm.geometry import Geometry
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig, OperandType
 from bwgen.kernels.gemm.schedule import Refusal, Schedule
@@ -22,6 +23,7 @@ from bwgen.signature import Size
 from bwgen.tile import BlockLayout, Buffer, GlobalTensor, Matrix, SharedLayout, Side, TmemLayout
 
 AXES = (Axis.M, Axis.N)  # by side of the result
+_MOST_DIVISOR = 128  # of a size, that a plan can learn
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Load:
     first_row: int  # within the tile
     half_rows: int  # how much further on the second CTA of a pair starts
     block: int = 1  # elements of K to a column
+    partial_via: tile.Transport | None = None  # for a step of which only a part counts, if TMA cannot cut it
+    segment: int = 0  # 0 for the first product, and then each addend
+    host: Buffer[Any] | None = None  # of the stage, if `buffer` is only an addend's view of that
+
+    def tile_in(self, stage: tile.Slot) -> Any:
+        return stage[self.host].alias(self.buffer.layout) if self.host else stage[self.buffer]
 
     @property
     def cadence(self) -> int:
@@ -73,6 +81,7 @@ class Operand:
     scale: Read | None  # applied while widening
     block: int  # elements along K to that scale; 0 for all
     blocks: Load | None  # of scales or metadata for the tensor cores
+    addends: tuple[Load, ...] = ()  # into the same buffer
 
     @property
     def is_rewritten(self) -> bool:
@@ -82,6 +91,11 @@ class Operand:
     def blocks_in_tmem(self) -> Buffer[BlockLayout]:
         assert self.blocks
         return Buffer(self.blocks.buffer.name, self.blocks.buffer.layout.copied)
+
+
+def ends_with_a_step(problem: Problem, layouts: Iterable[SharedLayout]) -> bool:
+    """Where every line runs across K, steps can start anywhere. The last then ends where the bounds do."""
+    return bool(problem.exact_bounds) and all(layout.transposed for layout in layouts)
 
 
 class OperandPlanner:
@@ -109,10 +123,14 @@ class OperandPlanner:
             operands.append(
                 self._operand(name, operand, self.mma.b, Side.COLUMNS, first, width // geometry.cta_group)
             )
-        return tuple(operands)
+        only_starts = ends_with_a_step(self.problem, (operand.load.buffer.layout for operand in operands))
+        return tuple(self._routed(operand, only_starts) for operand in operands)
 
-    def _matrix(self, read: Read, side: Side, block: int = 1) -> Matrix:
-        depth = self.problem.sizes[Axis.K]
+    def _shifted(self, read: Read, side: Side, segment: int = 0) -> Matrix:
+        return with_shifts(self._matrix(read, side, segment=segment), read, (AXES[side], Axis.K))
+
+    def _matrix(self, read: Read, side: Side, block: int = 1, segment: int = 0) -> Matrix:
+        depth = self.problem.depths[segment]
         columns = (
             Size(depth.dim, depth.times, depth.over * block)
             if depth.dim
@@ -126,9 +144,18 @@ class OperandPlanner:
         return bool(self.problem.run and self.problem.run.axis is AXES[side])
 
     def _operand(
-        self, name: str, operand: mathematics.Operand, type: OperandType, side: Side, first: int, rows: int
+        self,
+        name: str,
+        operand: mathematics.Operand,
+        type: OperandType,
+        side: Side,
+        first: int,
+        rows: int,
+        segment: int = 0,
     ) -> Operand:
-        read, matrix, swizzle = operand.read, self._matrix(operand.read, side), self.schedule.swizzle or 128
+        """As threads could load it. `_routed` finds the fastest way."""
+        read, swizzle = operand.read, self.schedule.swizzle or 128
+        matrix = self._shifted(read, side, segment)
         stored, kept, slot_bits = (
             read.tensor.format,
             type.conversion is Conversion.KEEP,
@@ -153,9 +180,8 @@ class OperandPlanner:
         elif not kept:  # 6-bit elements, and too few 4-bit ones to fill 16 bytes, get a byte each
             spread = stored.bits < 8 and (stored.bits == 6 or depth * stored.bits % 128 > 0)
             loaded = replace(layout(stored, 8 if spread else stored.bits), spread=spread)
-        via = self._transport(read, matrix, loaded, side, type)
-        buffer = Buffer(name, loaded, side if isinstance(via, tile.Tma) and via.multicast else None)
-        load = Load(buffer, read, matrix, via, side, first, rows if side is Side.COLUMNS else 0)
+        buffer, half_rows = Buffer(name, loaded), rows if side is Side.COLUMNS else 0
+        load = Load(buffer, read, matrix, tile.Elements(), side, first, half_rows, segment=segment)
         own: Any = fed
         if home in (Home.TMEM_STORED, Home.TMEM_COPIED):
             own = TmemLayout.operand(
@@ -188,24 +214,60 @@ class OperandPlanner:
             )
         return Home.TMEM_STORED
 
-    def _transport(
-        self, read: Read, matrix: Matrix, layout: SharedLayout, side: Side, type: OperandType
-    ) -> tile.Transport:
-        via = tile.plan_load(
-            matrix,
-            layout,
-            sharers=self.cluster.sharers(side),
-            edge="cut" if self.schedule.edge == "cut" and not self._has_runs(side) else "skip",
+    def _routed(self, operand: Operand, only_starts: bool) -> Operand:
+        """With its addends' loads, and a transport for each load."""
+        addends = (self._addend(operand, number + 1) for number in range(len(self.problem.addends)))
+        first, *others = (self._carried(load, operand.type, only_starts) for load in (operand.load, *addends))
+        is_shared = any(isinstance(load.via, tile.Tma) and load.via.multicast for load in (first, *others))
+        buffer = replace(first.buffer, multicast=first.side if is_shared else None)
+        return replace(
+            operand,
+            load=replace(first, buffer=buffer),
+            pieces=(buffer,) if operand.home is Home.STAGE else operand.pieces,
+            addends=tuple(replace(load, host=buffer) for load in others),
+        )
+
+    def _addend(self, operand: Operand, segment: int) -> Load:
+        """It has its own layout if only the tensor cores read it, and else the first product's."""
+        first, layout = operand.load, operand.load.buffer.layout
+        name, read = (
+            f"{first.buffer.name}_addend{segment}",
+            self.problem.operands_along(AXES[first.side])[segment],
+        )
+        own = self._operand(name, read, operand.type, first.side, first.first_row, layout.rows, segment)
+        if operand.home is own.home is Home.STAGE and own.load.buffer.layout.alignment <= layout.alignment:
+            return own.load
+        return replace(own.load, buffer=Buffer(name, layout))
+
+    def _carried(self, load: Load, type: OperandType, only_starts: bool) -> Load:
+        read, exact = load.read, self.problem.exact_bounds
+        plan = partial(
+            tile.plan_load,
+            load.matrix,
+            load.buffer.layout,
+            sharers=self.cluster.sharers(load.side),
+            edge="cut" if self.schedule.edge == "cut" and not self._has_runs(load.side) else "skip",
             # Rounding on the way in would also round what a reduction along K reads.
             rounds=type.format is TF32 and not any(r.over is Axis.K for r in self.problem.reductions),
             l2_promotion=self.schedule.promotion_bytes,
         )
+        if only_starts and isinstance(via := plan(since=True), tile.Tma):
+            return replace(load, via=via)
+        via = plan()
         if read.tensor.sparse and not isinstance(via, tile.Tma):
             raise ArgumentError(
                 f"the values of `{read.tensor.name}` are not in contiguous rows aligned to 16 bytes",
                 fix="pass what `bwgen.formats.compress` returns",
             )
-        return via
+        needs_threads = isinstance(via, tile.Tma) and (exact or self._overruns(load.matrix))
+        return replace(load, via=via, partial_via=plan(until=True) if needs_threads else None)
+
+    def _overruns(self, matrix: Matrix) -> bool:
+        """Whether TMA would fill the last step with what follows K in the tensor."""
+        walk, k = matrix.walks[Side.COLUMNS], self.geometry.k
+        if not walk.shifted or (walk.size.dim is None and walk.size.times % k == 0):
+            return False
+        return matrix.tensor.arguments.divisor(walk.size, tile.power_dividing(k, _MOST_DIVISOR)) < k
 
     def _blocks(self, load: Load, operand: mathematics.Operand) -> Load | None:
         geometry, side = self.geometry, load.side

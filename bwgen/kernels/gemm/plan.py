@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Problem, Read
@@ -11,7 +12,7 @@ from bwgen.isa.targets import Target
 from bwgen.kernels.common.formulas import Point
 from bwgen.kernels.gemm.geometry import Geometry
 from bwgen.kernels.gemm.mma_config import MmaConfig
-from bwgen.kernels.gemm.operands import Load, Operand
+from bwgen.kernels.gemm.operands import Load, Operand, ends_with_a_step
 from bwgen.kernels.gemm.schedule import Schedule
 
 
@@ -62,7 +63,12 @@ class Plan:
 
     @property
     def loads(self) -> list[Load]:
-        return [*(o.load for o in self.operands), *(o.blocks for o in self.operands if o.blocks)]
+        blocks, addends = (o.blocks for o in self.operands if o.blocks), (o.addends for o in self.operands)
+        return [*(o.load for o in self.operands), *blocks, *chain(*addends)]
+
+    @property
+    def ends_with_a_step(self) -> bool:
+        return ends_with_a_step(self.problem, (operand.load.buffer.layout for operand in self.operands))
 
     @property
     def sum_bits(self) -> int:

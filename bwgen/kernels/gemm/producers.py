@@ -2,37 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
+from bwgen.kernels.gemm.loop import Place, Stretch, steps_of
 from bwgen.kernels.gemm.operands import AXES, Load
 from bwgen.kernels.gemm.plan import Plan
 
 
-def fill_stages(
-    plan: Plan, loads: Sequence[Load], scheduler: tile.Scheduler, operands: tile.Pipeline
-) -> None:
+@dataclass(frozen=True, eq=False)
+class Duty:
+    """A load, and the way in which one role makes it."""
+
+    load: Load
+    via: tile.Transport
+
+
+def _duties(plan: Plan, by_tma: bool) -> list[Duty]:
+    ways = (Duty(load, via) for load in plan.loads for via in (load.via, load.partial_via) if via)
+    return [duty for duty in ways if isinstance(duty.via, tile.Tma) == by_tma]
+
+
+def access_of(plan: Plan, by_tma: bool) -> tile.Access:
+    access = tile.Access(0)
+    for duty in _duties(plan, by_tma):
+        access |= tile.access_of(duty.via)
+        starts = any(not bound.is_end for bound in plan.problem.exact_bounds)
+        if starts and not by_tma and not duty.load.buffer.layout.transposed:
+            access |= tile.THREADS  # for the piece of each line in which the stretch starts
+    return access
+
+
+def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: tile.Pipeline) -> None:
     """One thread issues the loads if they are TMA's, and a warpgroup if they are not."""
-    by_tma = isinstance(loads[0].via, tile.Tma)
-    hints = [by_tma and _is_read_once(plan, load, scheduler) for load in loads]
+    hints = {duty: by_tma and _is_read_once(plan, duty.load, scheduler) for duty in _duties(plan, by_tma)}
     for work in scheduler:
         with tile.elected() if by_tma else nullcontext():
-            windows = [_window(plan, load, work) for load in loads]
-            for step in work.steps:
-                with operands.produce() as stage:
-                    for load, window, hint in zip(loads, windows, hints, strict=True):
-                        with tile.when(load.is_due(work, step), load.buffer.name):
-                            source = window.moved(across=step * (plan.geometry.k // load.block))
-                            tile.load(stage[load.buffer], source, load.via, evict_first=hint)
+            for segment in range(len(plan.problem.depths)):
+                stretch = Stretch(plan, work, segment)
+                own = {duty: hint for duty, hint in hints.items() if duty.load.segment == segment}
+                start = Place(dict.fromkeys(plan.problem.outer_axes, 0), 0)
+                for duty in (duty for duty in own if duty.via is duty.load.via):
+                    buffer = duty.load.buffer
+                    tile.prepare_load(
+                        buffer.name, buffer.layout, _window(stretch, duty.load, start), duty.via
+                    )
+                for step in steps_of(plan, work, segment):
+                    with operands.produce() as stage:
+                        for duty, hint in own.items():
+                            _load(stretch, duty, step, stage, hint)
 
 
-def _window(plan: Plan, load: Load, work: tile.Work) -> tile.Window:
-    axes = AXES[load.side], Axis.K
-    window = plan.origin(work).window(load.read, load.matrix, axes, (load.row(work), 0), load.block)
-    tile.prepare_load(load.buffer.name, load.buffer.layout, window, load.via)
-    return window
+def _load(stretch: Stretch, duty: Duty, step: tile.Int, stage: tile.Slot, hint: tile.Condition) -> None:
+    load, due = duty.load, duty.load.is_due(stretch.work, step)
+    if load.partial_via:
+        whole = stretch.is_whole(stretch.place(step).depth)
+        due = whole if duty.via is load.via else tile.is_not(whole)
+    with tile.when(due, load.buffer.name):
+        source = _window(stretch, load, stretch.place(step, load.block))
+        tile.load(load.tile_in(stage), source, duty.via, evict_first=hint)
+
+
+def _window(stretch: Stretch, load: Load, place: Place) -> tile.Window:
+    axes, origin = (AXES[load.side], Axis.K), stretch.plan.origin(stretch.work).at(place.outer)
+    corner = load.row(stretch.work), place.depth
+    return stretch.masking(origin.window(load.read, load.matrix, axes, corner, load.block))
 
 
 def _is_read_once(plan: Plan, load: Load, scheduler: tile.Scheduler) -> tile.Condition:

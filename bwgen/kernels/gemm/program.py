@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
-from bwgen.kernels.gemm import convert, epilogue, mainloop, producers, reduction
-from bwgen.kernels.gemm.operands import AXES, Home, Load
+from bwgen.kernels.gemm import convert, epilogue, loop, mainloop, producers, reduction
+from bwgen.kernels.gemm.operands import AXES, Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import MMA, THREADS, WARPGROUP, Access, Buffer, Pipeline, Role
 
@@ -43,11 +43,10 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     ) -> Role:
         return program.add_role(Role(name, function, warps, _PURPOSES[name], holds, ping_pong))
 
-    def producer(name: str, loads: list[Load], warps: int) -> dict[Role, Access]:
-        if not loads:
-            return {}
-        access = reduce(or_, (tile.access_of(load.via) for load in loads))
-        return {role(name, lambda: producers.fill_stages(plan, loads, scheduler, operands), warps): access}
+    def producer(name: str, by_tma: bool, warps: int) -> dict[Role, Access]:
+        access = producers.access_of(plan, by_tma)
+        fill = partial(producers.fill_stages, plan, by_tma)
+        return {role(name, lambda: fill(scheduler, operands), warps): access} if access else {}
 
     def results() -> epilogue.Epilogue:
         return epilogue.Epilogue(plan, scheduler, inputs, outputs)
@@ -55,7 +54,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     def sources() -> mainloop.Sources:
         return mainloop.Sources(operands if multiplier in readers else None, converted, copies)
 
-    fillers = producer("load", [load for load in plan.loads if isinstance(load.via, tile.Tma)], 1)
+    fillers = producer("load", True, 1)
     warps, holds = geometry.warps[0] * geometry.warps[1] * (1 + geometry.ping_pong), _held_registers(plan)
     if plan.target.has_tmem:
         multiplier = role("mma", lambda: mainloop.issue(plan, scheduler, sources(), accumulators), 1)
@@ -71,9 +70,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             geometry.ping_pong,
         )
         turns = tile.Turns(multiplier) if geometry.ping_pong else None
-    fillers |= producer(
-        "copy", [load for load in plan.loads if not isinstance(load.via, tile.Tma)], WARPGROUP
-    )
+    fillers |= producer("copy", False, WARPGROUP)
     scheduler = _scheduler(plan)
 
     reads = [
@@ -86,7 +83,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
         readers[converter] = THREADS
     if any(each.over is Axis.K for each in plan.problem.reductions):
         readers[role("reduce", lambda: reduction.along_k(plan, scheduler, operands), WARPGROUP)] = THREADS
-    buffers = [load.buffer for load in plan.loads]
+    buffers = [load.buffer for load in plan.loads if not load.host]
     operands = Pipeline(
         "operands", schedule.stages, *buffers, producers=fillers, consumers=readers, laps=scheduler.each_step
     )
@@ -133,10 +130,10 @@ def _declare(plan: Plan, program: tile.Program) -> None:
 def _scheduler(plan: Plan) -> tile.Scheduler:
     problem, schedule = plan.problem, plan.schedule
     assert schedule.tile and schedule.scheduler and schedule.split_k and schedule.raster
-    m, n, k, *batches = (tile.size_of(problem.sizes[axis]) for axis in (*AXES, Axis.K, *problem.batch_axes))
+    m, n, *batches = (tile.size_of(problem.sizes[axis]) for axis in (*AXES, *problem.batch_axes))
     run = problem.run
     return tile.Scheduler(
-        (m, n, k),
+        (m, n, loop.whole_depth(plan)),
         schedule.tile,
         schedule.scheduler,
         batches=batches,
@@ -148,6 +145,7 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         max_sms=schedule.max_sms,
         runs=(plan.tensors[run.ends.name], tile.Side(AXES.index(run.axis))) if run else None,
         never_empty=bool(problem.reductions),  # a reduction over nothing still has a result to write
+        narrow=(lambda work: loop.Stretch(plan, work).all_steps()) if problem.bounds else None,
     )
 
 

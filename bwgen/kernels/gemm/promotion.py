@@ -7,10 +7,10 @@ from math import gcd
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Coordinate, Read
+from bwgen.kernels.gemm.loop import NOWHERE
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import F32, I32, Int, RegisterTile, Slice
 
-_NOWHERE = -(1 << 30)
 _TMEM_COLUMNS = 32  # loaded at once, beside the totals
 Piece = tuple[Slice, RegisterTile | None]  # with its scales
 
@@ -30,7 +30,7 @@ class Totals:
         scales = [each.scale for each in plan.mma.promoted_scales[product] if each.scale]
         if geometry.promote_every * plan.mma.k < min(geometry.k, max(plan.mma.promoted_blocks, default=0)):
             # What lies past the end of K is zeros, which an infinite scale would make NaN: it reads none.
-            depth = tile.choose(depth < plan.size(Axis.K), depth, _NOWHERE)
+            depth = tile.choose(depth < plan.size(Axis.K), depth, NOWHERE)
         columns = tile.power_dividing(span, _TMEM_COLUMNS) if plan.target.has_tmem else span
         for piece in tile.slices(partial, total, columns=columns, layout=total.layout):
             corner = self.work.row + piece.row + row, self.work.column + piece.column + column

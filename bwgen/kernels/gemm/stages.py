@@ -48,13 +48,13 @@ class Sources:
     copies: Slot | None
 
     @contextmanager
-    def consume(self, plan: Plan, work: Work, step: Int) -> Iterator[Stage]:
+    def consume(self, plan: Plan, work: Work, step: Int, segment: int) -> Iterator[Stage]:
         with ExitStack() as held:
             pipelines = self.operands, self.converted
             slots = [
                 pipeline and held.enter_context(pipeline.consume(overlap=True)) for pipeline in pipelines
             ]
-            yield Stage(plan, work, step, slots[0], slots[1], self.copies)
+            yield Stage(plan, work, step, segment, slots[0], slots[1], self.copies)
 
     def skip(self, steps: Int) -> None:
         for pipeline in filter(None, (self.operands, self.converted)):
@@ -62,9 +62,12 @@ class Sources:
 
 
 class Stage:
-    def __init__(self, plan: Plan, work: Work, step: Int, loaded: Any, converted: Any, copies: Any) -> None:
+    def __init__(
+        self, plan: Plan, work: Work, step: Int, segment: int, loaded: Any, converted: Any, copies: Any
+    ) -> None:
         """One thread's copies and MMAs keep their order, so one set of columns serves every stage."""
         self.plan, self.work, self.step, self._loaded, self._copies = plan, work, step, loaded, copies
+        self._segment = segment
         self._slots = {
             Home.STAGE: loaded,
             Home.SHARED: converted,
@@ -113,7 +116,7 @@ class Stage:
         columns = {block: slice(block * depth, (block + 1) * depth) for block in batch.k_blocks}
         if a.home is not Home.REGISTERS:
             return {
-                block: [self._slots[a.home][piece][rows, cut] for piece in a.pieces]
+                block: [self._piece(a, piece)[rows, cut] for piece in range(len(a.pieces))]
                 for block, cut in columns.items()
             }
         if (batch.k_blocks, batch.rows) not in self._fragments:
@@ -125,8 +128,13 @@ class Stage:
             self._fragments[batch.k_blocks, batch.rows] = dict(zip(columns, fragments, strict=True))
         return self._fragments[batch.k_blocks, batch.rows]
 
+    def _piece(self, operand: Operand, piece: int) -> Any:
+        if self._segment and operand.home is Home.STAGE:
+            return operand.addends[self._segment - 1].tile_in(self._loaded)
+        return self._slots[operand.home][operand.pieces[piece]]
+
     def _b(self, operand: Operand, piece: int) -> tile.SharedTile:
-        own: tile.SharedTile = self._slots[operand.home][operand.pieces[piece]]
+        own: tile.SharedTile = self._piece(operand, piece)
         return (
             own.alias(replace(own.layout, rows=own.layout.rows * len(self.plan.b)))
             if self.plan.joined
