@@ -122,6 +122,7 @@ from bwgen.tile.slicing import Accumulator, Slice, Slicing, slices, slicing_of
 from bwgen.tile.splits import LastWave
 from bwgen.tile.stores import Output, Staging, store
 from bwgen.tile.tcgen05 import copy_to_tmem
+from bwgen.tile.teams import Partial, Team
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk, Window, extent
 from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
@@ -182,6 +183,7 @@ __all__ = [
     "Merge",
     "Mode",
     "Output",
+    "Partial",
     "Pipeline",
     "Program",
     "ProgramError",
@@ -199,6 +201,7 @@ __all__ = [
     "Source",
     "Space",
     "Staging",
+    "Team",
     "Term",
     "Tma",
     "TmemLayout",

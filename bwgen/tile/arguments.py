@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bwgen.ir.launch import Address, Requirement, Stride, Term, ceiling, extent, least, most
-from bwgen.signature import Call, Size, Tensor
+from bwgen.signature import Call, Size, Tensor, spelled
 from bwgen.tile.regions import power_dividing
 
 
@@ -47,6 +47,10 @@ class Arguments:
         divisor = self._divisors[size, most_elements] = power_dividing(self._call.size(size), most_elements)
         self._require(extent(size) % divisor, f"{size.dim} is a multiple of {divisor}")
         return divisor
+
+    def limit(self, size: Size, most_elements: int) -> None:
+        """Requires that a size is no greater. Only a planner, which plans each call afresh, can know that."""
+        self._require(most(extent(size) - most_elements, 0), f"{spelled(size)} is at most {most_elements}")
 
     def hold_for(self, call: Call) -> bool:
         """Whether another call gives every answer that this one has."""

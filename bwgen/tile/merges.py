@@ -10,11 +10,12 @@ from operator import add, itemgetter
 from typing import Any
 
 from bwgen.ir.values import Condition, Reg, Type
+from bwgen.isa.formats import Format
 from bwgen.tile.cluster import Side
 from bwgen.tile.functions import exp2, log, maximum, minimum, where
 from bwgen.tile.layouts import Layout, Mode
 from bwgen.tile.origin import check_kind, misuse
-from bwgen.tile.registers import RegisterTile
+from bwgen.tile.registers import RegisterTile, register_type
 from bwgen.tile.trace import trace
 
 State = Sequence[Any]  # of registers, or of register tiles
@@ -50,6 +51,10 @@ class Merge:
         value = self.identity[number]
         is_float = self.types(type)[number] is Type.F32
         return value if is_float else int(max(min(value, 2**31 - 1), -(2**31)))
+
+    def identities(self, format: Format) -> list[float]:
+        """Its state for no values, of f32 or i32."""
+        return [self.identity_of(n, register_type(format)) for n in range(len(self.identity))]
 
     def masked(self, state: State, counts: Condition | RegisterTile) -> State:
         """The identity where the state does not count."""
@@ -112,7 +117,7 @@ def _argmax(state: State) -> Any:
 ADD = Merge(lambda first, second: [first[0] + second[0]], (0.0,))
 MAX = Merge(lambda first, second: [maximum(first[0], second[0])], (-inf,))
 MIN = Merge(lambda first, second: [minimum(first[0], second[0])], (inf,))
-ARGMAX = Merge(_join_argmax, (-inf, 0), _start_argmax, _argmax, integers=(1,))
+ARGMAX = Merge(_join_argmax, (-inf, 0.0), _start_argmax, _argmax, integers=(1,))
 NATURAL_LOGSUMEXP = Merge(
     _join_exponentials, (-inf, 0.0), _start_exponentials, lambda state: state[0] + log(state[1])
 )

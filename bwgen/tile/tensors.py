@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from bwgen.ir import launch, ops
 from bwgen.ir.launch import Term
@@ -125,7 +126,8 @@ class GlobalTensor:
     def read(self, indices: Sequence[Int], guard: Condition = True, unchanged: bool = False) -> Reg:
         """Nothing is read where `guard` is false. An `unchanged` element is read once, like an input's."""
         b, inside = trace().b, self.contains(indices)
-        element = codec.decode(b, self.format, self.code(indices, b.all(guard, inside), unchanged))
+        code = self._sparse_code if self.declared.sparse else self.code
+        element = codec.decode(b, self.format, code(indices, b.all(guard, inside), unchanged))
         return b.held(b.select(inside, element, 0.0)) if self.format is E8M0 else element  # which has no zero
 
     def write(self, indices: Sequence[Int], value: Value, guard: Condition = True, add: bool = False) -> None:
@@ -144,7 +146,7 @@ class GlobalTensor:
             message = f"a thread writes whole bytes of `{self.name}`, and not {len(values) * bits} bits"
             raise misuse("format", message, fix=f"give it {8 // power_dividing(bits, 8)} adjacent elements")
         held = [value if isinstance(value, Reg) else b.held(value) for value in values]
-        size, is_ragged = self._access_size(len(values))
+        size, is_ragged = self.access_size(len(values))
         if is_ragged:
             held = [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(held)]
         words, address = codec.encode(b, self.format, held), self.address(indices)[0]
@@ -152,12 +154,20 @@ class GlobalTensor:
             piece = words[byte // 4 :][: size // 4] or [words[byte // 4] >> byte % 4 * 8]
             self.store(address + byte, piece, size, b.all(guard, self._has(indices, byte * 8 // bits)), add)
 
-    def read_vector(self, indices: Sequence[Int], count: int, guard: Condition = True) -> Sequence[Reg]:
+    def read_vector(
+        self, indices: Sequence[Int], count: int, guard: Condition = True, unchanged: bool = False
+    ) -> Sequence[Reg]:
         """That many neighbours along the `adjacent` axis, from an index that is a multiple of that many."""
         b, bits = trace().b, self.format.bits
         if count == 1 or count * bits % 8:
-            return [self.read(self._moved(indices, n), guard) for n in range(count)]
-        (size, is_ragged), address = self._access_size(count), self.address(indices)[0]
+            return [self.read(self._moved(indices, n), guard, unchanged) for n in range(count)]
+        load = partial(self._load_vector, indices, count, guard)
+        once = unchanged or self.declared.role == "in"
+        return b.once(("vector", self.address(indices)[0], count, guard, *indices), load) if once else load()
+
+    def _load_vector(self, indices: Sequence[Int], count: int, guard: Condition) -> Sequence[Reg]:
+        b, bits = trace().b, self.format.bits
+        (size, is_ragged), address = self.access_size(count), self.address(indices)[0]
         words: list[Reg] = []
         for byte in range(0, count * bits // 8, size):
             inside = b.all(guard, self._has(indices, byte * 8 // bits))
@@ -167,7 +177,7 @@ class GlobalTensor:
             return [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(values)]
         return values
 
-    def _access_size(self, count: int) -> tuple[int, bool]:
+    def access_size(self, count: int) -> tuple[int, bool]:
         """The bytes of a vector that move at once, and whether a row may end inside them."""
         bits = self.format.bits
         if count == 1:
@@ -233,6 +243,30 @@ class GlobalTensor:
             if unchanged or self.declared.role == "in"
             else load()
         )
+
+    def _sparse_code(self, indices: Sequence[Int], guard: Condition, unchanged: bool) -> Reg:
+        """Its group's metadata, as `formats.compress` lays it, says which kept element it is, if any."""
+        t, (*leading, row, column) = trace(), indices
+        b, length = t.b, 2 if self.format.bits == 32 else 4
+        group, (*sizes, rows, columns) = column // length, map(launch.extent, self.declared.shape)
+        down = integer(launch.most(launch.ceiling(rows, 128), 1), "images_down")
+        across = integer(launch.most(launch.ceiling(columns, 128 * length), 1) * 4, "images_across")
+        image: Int = 0
+        for index, size in zip((*leading, row // 128, group // 32), (*sizes, down, across), strict=True):
+            image = b.scaled(image, integer(size)) + index
+        nibble = row % 128 * 32 + group % 32
+        if self.format.bits > 8:
+            nibble = row % 128 // 16 * 512 + row % 8 * 32 + row // 8 % 2 * 4
+            nibble = nibble + group // 4 % 2 * 256 + group // 8 % 4 * 8 + group % 4
+        t.follow_earlier_kernel()
+        start = b.parameter(
+            f"ptr_{self.name}_metadata", launch.Pointer(launch.Address(self.name, True)), Type.I64
+        )
+        (byte,) = b.load("global", start + b.widen(image, 2048) + b.widen(nibble // 2), 1, guard=guard)
+        places, own = byte >> group % 2 * 4, column % length * (4 // length)
+        is_first, is_second = places % 4 == own, length == 4 and places // 4 % 4 == own
+        kept = group * (length // 2) + b.select(is_second, 1, 0)
+        return self.code([*leading, row, kept], b.all(guard, b.any(is_first, is_second)), unchanged)
 
     def address(self, indices: Sequence[Int]) -> tuple[Reg, Int]:
         """Of an element, and its bit within that byte."""

@@ -65,6 +65,25 @@ MERGES = {
 }
 
 
+def operation(expr: Expr, value: Callable[[Expr], Reg]) -> Reg:
+    """An expression that means the same at any point, given the values of its operands there."""
+    match expr:
+        case Number(kind="f32", value=number):
+            return tile.held(float(number))
+        case Number(kind="bool", value=number):
+            return tile.held(bool(number))
+        case Apply(function="//" | "%" as function, operands=(x, Number(value=divisor))):
+            return FUNCTIONS[function](value(x), divisor)
+        case Apply(function=function, operands=operands):
+            return FUNCTIONS[function](*map(value, operands))
+        case Cast(format=format, operand=operand):
+            return tile.cast(value(operand), format)
+        case Number(value=number):
+            return tile.held(number)
+    assert isinstance(expr, Extent)
+    return tile.held(tile.extent(expr.size))
+
+
 class Point:
     """`known` has values that the caller got another way. An `inout` tensor is read only where `owned`."""
 
@@ -132,23 +151,15 @@ class Point:
 
     def _evaluate(self, expr: Expr) -> Reg:
         match expr:
-            case Number(kind="f32", value=value):
-                return tile.held(float(value))
-            case Number(kind="bool", value=value):
-                return tile.held(bool(value))
             case Product(number=number):
                 return self.products[number]
-            case Apply(function="//" | "%" as function, operands=(x, Number(value=divisor))):
-                return FUNCTIONS[function](self.value(x), divisor)
-            case Apply(function=function, operands=operands):
-                return FUNCTIONS[function](*map(self.value, operands))
             case InRun(operand=operand, run=run):
                 return tile.where(self.run < tile.extent(run.ends.shape[0]), self.value(operand), 0)
-            case Cast(format=format, operand=operand):
-                return tile.cast(self.value(operand), format)
             case Read(tensor=tensor) if tensor.by_value:
                 return self.tensors[tensor.name][()]
             case Read(tensor=tensor):
                 guard = self.owned if tensor.role == "inout" else True
                 return self.tensors[tensor.name].read(self.indices(expr), guard, unchanged=True)
-        return tile.held(self.index(expr))
+            case Run() | Coordinate():
+                return tile.held(self.index(expr))
+        return operation(expr, self.value)

@@ -1,0 +1,1 @@
+"""The memory-bound family: whatever has no matrix product."""
