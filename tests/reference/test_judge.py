@@ -10,14 +10,10 @@ from bwgen.lang import load
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.numbers import rounded, unit_in_last_place
-from bwgen.reference.reference import Scope, elements, reference
+from bwgen.reference.reference import Scope, elements
+from tests.reference.layers import LAYERS, stored
 from tests.support.random_specs import random_spec
 from tests.support.specs import SAMPLES, kernel, sample
-
-
-def stored(spec, dims, inputs):
-    values = reference(spec, dims, inputs)
-    return {t.name: rounded(values[t.name], t.format) for t in spec.tensors if t.role != "in"}
 
 
 def without_a_k_step(spec, dims, inputs, length):
@@ -29,7 +25,7 @@ def without_a_k_step(spec, dims, inputs, length):
     return inputs | {read.tensor.name: b}
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in LAYERS])
 def test_the_rounded_reference_passes_and_one_dropped_k_step_fails(name):
     spec = sample(name)
     dims = spec.dims | {dim: min(spec.dims[dim], 96) for dim in "MN" if dim in spec.dims}
