@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
+from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
+from bwgen.fuse.questions import Questions
 from bwgen.lang import Spec
 from bwgen.signature import Call
 
 __all__ = ["Pass", "Passes", "passes_of", "problem_of", "transposed_of"]
 
 
+_cuts: WeakKeyDictionary[Spec, list[tuple[bool, Questions, Passes]]] = WeakKeyDictionary()
+
+
 def passes_of(spec: Spec, call: Call, deterministic: bool = False) -> Passes:
-    return _whole(spec)
-
-
-@lru_cache(maxsize=256)
-def _whole(spec: Spec) -> Passes:
-    problem_of(spec)
-    return Passes((Pass(spec, None, spec.mathematics.equations[0].tensor.name, ""),), ())
+    """They are right for a call of any size, and the same object for each call that is cut alike."""
+    cuts = _cuts.setdefault(spec, [])
+    for was_deterministic, questions, passes in cuts:
+        if was_deterministic == deterministic and questions.hold_for(call):
+            return passes
+    spec.require_equations()
+    questions = Questions(call)
+    cuts.append((deterministic, questions, Cutter(spec, questions, deterministic).passes()))
+    return cuts[-1][2]

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 
+from bwgen.fuse.problem import Axis, Problem
 from bwgen.fuse.problems import problem_of
 from bwgen.fuse.rows import Rows
+from bwgen.fuse.temporaries import tensors_read
 from bwgen.lang import Spec
-from bwgen.lang.terms import Reduce
-from bwgen.signature import Call, Tensor
+from bwgen.lang.check import Mathematics
+from bwgen.lang.nodes import Expr, Read
+from bwgen.lang.terms import Equation, Reduce
+from bwgen.signature import Call, Size, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +30,7 @@ class Pass:
     def work(self, call: Call) -> int:
         """The multiplications of a product, or else the elements that are visited."""
         if self.rows is None:
-            problem = problem_of(self.spec)
-            return prod(map(call.size, problem.sizes.values())) * len(problem.b)
+            return sum(prod(map(call.size, sizes)) for sizes in multiplications(problem_of(self.spec)))
         return max(
             prod(map(call.size, equation.indices.values()))
             * max((call.size(node.size) for node in equation.walk() if isinstance(node, Reduce)), default=1)
@@ -40,3 +45,35 @@ class Passes:
 
     def work(self, call: Call) -> list[int]:
         return [each.work(call) for each in self.passes]
+
+
+def multiplications(problem: Problem) -> list[list[Size]]:
+    """The sizes of each product that a gemm computes."""
+    others = [size for axis, size in problem.sizes.items() if axis is not Axis.K]
+    return [[*others, depth] for depth in problem.depths] * len(
+        problem.b
+    )
+
+
+def part_of(
+    whole: Mathematics, equations: Sequence[Equation], scattered: Collection[Tensor] | None = None
+) -> Mathematics:
+    """Some equations alone: what they only read is an `in`, and what they write in part is an `inout`."""
+    written = dict.fromkeys(each.tensor for each in equations)
+    scattered = {each.tensor for each in equations if not each.is_plain} if scattered is None else scattered
+    used = dict.fromkeys([*tensors_read(equations), *written])
+    roles = {
+        tensor: replace(
+            tensor, role="inout" if tensor in scattered else tensor.role if tensor in written else "in"
+        )
+        for tensor in dict.fromkeys([*whole.tensors, *used])
+        if tensor in used
+    }
+
+    @cache
+    def rewrite(expr: Expr) -> Expr:
+        expr = expr.with_children(rewrite)
+        return replace(expr, tensor=roles[expr.tensor]) if isinstance(expr, Read) else expr
+
+    own = (replace(each.with_roots(rewrite), tensor=roles[each.tensor]) for each in equations)
+    return replace(whole, tensors=tuple(roles.values()), equations=tuple(own))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bwgen.diagnostics import quoted, suggest
 from bwgen.errors import Label, Span
+from bwgen.isa.formats import F32
 from bwgen.lang import limits
 from bwgen.lang.calls import REDUCTIONS
 from bwgen.lang.declarations import Declarations
@@ -27,6 +28,7 @@ class Mathematics:
     tensors: tuple[Tensor, ...]
     options: dict[str, tuple[str, Span]]  # `precision` and `accumulate`, where they are set
     equations: tuple[Equation, ...]
+    lets: tuple[tuple[str, Expr], ...] = ()  # only to name values by
     masked: frozenset[str] = (
         frozenset()
     )  # in a pass, operands that are 0 where their product's condition fails
@@ -44,7 +46,8 @@ def check(kernel: Node, needs_equations: bool) -> Mathematics:
     equations, tensors = definitions.equations, tuple(declared.tensors.values())
     _check_outputs(declared, equations if equations or needs_equations else None, name.span)
     _check_order(equations)
-    return Mathematics(name.text, name.span, declared.dims, tensors, declared.options, tuple(equations))
+    lets = tuple((word, let.value) for word, let in definitions.lets.items())
+    return Mathematics(name.text, name.span, declared.dims, tensors, declared.options, tuple(equations), lets)
 
 
 def _declarations(items: list[Node]) -> Declarations:
@@ -87,17 +90,17 @@ class _Definitions:
     def __init__(self, declared: Declarations) -> None:
         self.declared, self.graph = declared, BoundedGraph()
         self.equations: list[Equation] = []
-        self._lets: dict[str, Let] = {}
+        self.lets: dict[str, Let] = {}
         self._lets_read: set[str] = set()
 
     def add(self, item: Node) -> None:
         self.graph.place, left = item.span, item.parts[0]
         limits.RANK.check(len(left.parts) - 1, left.span)
-        statement = Statement(item, self.declared, self._lets, self.graph)
+        statement = Statement(item, self.declared, self.lets, self.graph)
         if item.rule == "equation":
             self.equations.append(self._equation(item, statement))
         else:
-            self._lets[left.parts[0].text] = (self._total if _adds(item) else self._let)(item, statement)
+            self.lets[left.parts[0].text] = (self._total if _adds(item) else self._let)(item, statement)
         self._lets_read |= statement.lets_read
 
     def _let(self, item: Node, statement: Statement) -> Let:
@@ -114,7 +117,7 @@ class _Definitions:
     def _total(self, item: Node, statement: Statement) -> Let:
         """A `let` with `+=` is the sum of the terms that arrive at each place."""
         graph, (left, _, right) = self.graph, item.parts
-        name, earlier = left.parts[0], self._lets.get(left.parts[0].text)
+        name, earlier = left.parts[0], self.lets.get(left.parts[0].text)
         axes = [
             Index(f"axis{number}") for number in range(len(earlier.indices if earlier else left.parts[1:]))
         ]
@@ -151,6 +154,8 @@ class _Definitions:
         subscripts = statement.subscripts(left, list(tensor.shape), tensor.span)
         value = statement.value(item.parts[-1])
         indices = {index: statement.size_of(index, name.span) for index, name in names.items()}
+        while isinstance(value, Cast) and value.format is F32 and value.operand.kind == "f32":
+            value = value.operand
         if tensor.is_bool and not _is_0_or_1(value):
             value = graph.convert(value, "bool")
         if value.kind == "bool":

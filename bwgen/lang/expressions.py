@@ -215,7 +215,7 @@ class Statement:
 
     def _cast(self, format: Format, operand: Expr, span: Span) -> Expr:
         """`f32(x)` stays even round an f32, since it says what an operand is rounded to."""
-        if format == I32 or (format == F32 and operand.kind != "f32"):
+        if format == I32 or (format == F32 and operand.kind == "bool"):
             return self.graph.convert(operand, kind_of(format))
         if format.is_float or operand.kind == "bool":
             operand = self.graph.convert(operand, kind_of(format))

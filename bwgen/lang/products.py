@@ -45,14 +45,17 @@ def product_of(total: Reduce, tf32: bool = False) -> MatrixProduct | None:
     """Each side has an index that the other lacks. Of two stored operands, one may be a vector."""
     if total.function != "sum":
         return None
-    nest = [total]
-    while isinstance(inner := nest[-1].body, Reduce) and inner.function == "sum":
-        nest.append(inner)
-    if len(nest) > _MOST_SUMMED:
+    if len(nest := nest_of(total)) > _MOST_SUMMED:
         return None
     summed = {each.index: each.size for each in nest}
     product = _as_stored(nest[-1], summed, tf32) or _Term(nest[-1], summed).product(tf32)
     return product if product and all(summed.keys() <= free_indices(s.value) for s in product.sides) else None
+
+
+def nest_of(total: Reduce) -> list[Reduce]:
+    """A sum, and those that are its whole term."""
+    inner = total.body
+    return [total, *(nest_of(inner) if isinstance(inner, Reduce) and inner.function == "sum" else ())]
 
 
 def multiplies(a: Format, b: Format) -> bool:
@@ -76,8 +79,8 @@ def _as_stored(total: Reduce, summed: dict[Index, Size], tf32: bool) -> MatrixPr
     if own == other or any(free_indices(each) & summed.keys() for each in outside):
         return None
     if not multiplies(x.read.tensor.format, y.read.tensor.format):
-        is_cast = any(isinstance(node, Cast) and node.operand.kind == "f32" for node in total.body.walk())
-        is_cast |= any(isinstance(node, Cast) and node.format is not F32 for node in total.body.walk())
+        casts = (node for node in total.body.walk() if isinstance(node, Cast))
+        is_cast = any(cast.format is not F32 or cast.operand.kind == "f32" for cast in casts)
         if is_cast or not (own - other and other - own):
             return None  # any other is refused for its types
     elif not _scales_fit(factors, tf32):
@@ -165,6 +168,7 @@ class _Term:
     def __init__(self, total: Reduce, summed: dict[Index, Size]) -> None:
         self.total, self.summed = total, summed
         self.inside, self.outside = _Factors(), _Factors()
+        self._written: list[Expr] = []  # the factors and divisors, in order
         self._add(total.body)
 
     def _varies(self, expr: Expr) -> bool:
@@ -173,6 +177,7 @@ class _Term:
     def _add(self, expr: Expr) -> None:
         if isinstance(expr, Cast) and expr.format is F32 and expr.operand.kind != "f32":
             expr = expr.operand if isinstance(expr.operand, Read | Cast) else expr
+        self._written.append(expr)
         whole = len(self.inside.factors) + len(self.outside.factors) >= limits.FACTORS.most
         match expr:
             case _ if not self._varies(expr):
@@ -182,6 +187,7 @@ class _Term:
                 self._add(right)
             case Apply(function="/", operands=(left, right)):
                 self._add(left)
+                self._written.append(right)
                 (self.inside if self._varies(right) else self.outside).divisors.append(right)
             case Apply(function="neg", operands=(operand,)):
                 self._add(operand)
@@ -210,11 +216,21 @@ class _Term:
         if not splits:
             return None
         x, y, shared = max(splits, key=lambda split: len(split[0].indices ^ split[1].indices))
+        for side in (side for side in (x, y) if not (side.stated() or side.stored(self.total.index))):
+            self._keep_inside(side)
         sides = self._sides(x, y, tf32)
         if self.total.kind == "i32" and any(side.format.is_float for side in sides):
             return None  # an integer sum is exact
         outside = tuple(self.outside.factors), tuple(self.outside.divisors)
         return MatrixProduct(self.summed, sides, *outside, all_of(shared))
+
+    def _keep_inside(self, side: _Factors) -> None:
+        """A factor for each row of a formula is part of what is rounded, as a norm's is."""
+        rows = side.indices
+        for outside, inside in ((self.outside.factors, side.factors), (self.outside.divisors, side.divisors)):
+            inside += [x for x in outside if free_indices(x) and free_indices(x) <= rows]
+            inside.sort(key=self._written.index)
+            outside[:] = [x for x in outside if x not in inside]
 
     def _split(self, m: Index, n: Index) -> tuple[_Factors, _Factors, list[Expr]] | None:
         """With `m` on one side alone and `n` on the other."""
@@ -256,10 +272,8 @@ class _Term:
                 and (each.conditions or not _scale_fits(operand.block, own, other, tf32))
             ):
                 own = other if other.is_float and other.bits >= 16 else BF16
-            value, mask, graph = _times(each.factors, each.divisors), all_of(each.conditions), Graph()
-            if mask:
-                zero = graph.number(0.0 if value.kind == "f32" else 0, value.span)
-                value = graph.apply("where", mask, value, zero, span=value.span)
+            mask = all_of(each.conditions)
+            value = Graph().masked(mask, _times(each.factors, each.divisors))
             is_stored = operand and not mask and operand.read.tensor.format is own
             sides.append(Side(value, operand if is_stored else None, own, mask))
         return sides[0], sides[1]

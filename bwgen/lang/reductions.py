@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from bwgen.errors import Span
-from bwgen.lang.conditions import all_of
+from bwgen.lang.conditions import all_of, conjuncts, guarded
 from bwgen.lang.nodes import Apply, Expr, Kind
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Graph, Index, Position, Reduce
+from bwgen.lang.terms import Graph, Index, Position, Reduce, free_indices
 from bwgen.signature import Size
 
 
@@ -21,20 +21,35 @@ def reduction(graph: Graph, function: str, index: Index, size: Size, body: Expr,
     body = graph.convert(body, "f32") if function == "logsumexp" else body
     kind: Kind = "i32" if function == "argmax" else body.kind
     total = Reduce(kind=kind, function=function, index=index, size=size, body=body, span=span)
-    return _distributed(graph, total, {}) or graph.add(total)
+    return _as_products(graph, total, {}) or graph.add(total)
+
+
+def _as_products(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
+    """A sum in another form, if that brings out a matrix product."""
+    if total.function == "sum" and total.body not in known:
+        known[total.body] = _distributed(graph, total, known) or _selected(graph, total)
+    return known.get(total.body)
 
 
 def _distributed(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
-    """A sum of several terms as one sum for each, if that makes any of them a matrix product."""
+    """One sum for each term."""
     body = total.body
-    if not (total.function == "sum" and isinstance(body, Apply) and body.function in ("+", "-")):
+    if not (isinstance(body, Apply) and body.function in ("+", "-")):
         return None
-    if body not in known:
-        parts = [replace(total, body=term) for term in body.operands]
-        found = [_distributed(graph, part, known) or (part if product_of(part) else None) for part in parts]
-        sums = (graph.add(new or part) for new, part in zip(found, parts, strict=True))
-        known[body] = graph.apply(body.function, *sums, span=total.span) if any(found) else None
-    return known[body]
+    parts = [replace(total, body=term) for term in body.operands]
+    found = [_as_products(graph, part, known) or (part if product_of(part) else None) for part in parts]
+    sums = (graph.add(new or part) for new, part in zip(found, parts, strict=True))
+    return graph.apply(body.function, *sums, span=total.span) if any(found) else None
+
+
+def _selected(graph: Graph, total: Reduce) -> Expr | None:
+    """With the conditions that do not vary along it outside."""
+    condition, term = guarded(total)
+    outside = all_of(part for part in conjuncts(condition) if total.index not in free_indices(part))
+    inside = all_of(part for part in conjuncts(condition) if total.index in free_indices(part))
+    if outside and product_of(inner := replace(total, body=graph.masked(inside, term))):
+        return graph.masked(outside, graph.add(inner))
+    return None
 
 
 def softmax(graph: Graph, index: Index, size: Size, scores: Expr, span: Span) -> Expr:
@@ -57,10 +72,8 @@ def arriving(
             plain[subscript.index] = place
         else:
             pairs.append((subscript, place))
-    if arrives := all_of(graph.apply("==", *pair, kind="bool", span=span) for pair in pairs):
-        zero = graph.number(0.0 if term.kind == "f32" else 0, span)
-        term = graph.apply("where", arrives, term, zero, span=span)
-    total = graph.substitute(term, tuple(plain.items()))
+    arrives = all_of(graph.apply("==", *pair, kind="bool", span=span) for pair in pairs)
+    total = graph.substitute(graph.masked(arrives, term), tuple(plain.items()))
     for index in reversed([index for index in sizes if index not in plain]):
         total = graph.add(
             Reduce(kind=total.kind, function="sum", index=index, size=sizes[index], body=total, span=span)

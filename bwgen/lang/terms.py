@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
@@ -136,6 +137,7 @@ def outermost_reductions(expr: Expr) -> list[Reduce]:
     return found
 
 
+_binders = itertools.count(-2, -1)  # a spec's own are places in its text
 Substitution = tuple[tuple[Index, Expr], ...]
 
 
@@ -177,26 +179,53 @@ class Graph:
 
     def searched(self, row: Expr, ends: Tensor, span: Span) -> Expr:
         """`group`, as a search for the first end that lies past the row."""
-        index, (size,) = Index("run", -1 - sum(isinstance(x, Reduce) for x in row.walk())), ends.shape
+        index, (size,) = Index("run", -1), ends.shape
         run, count = self.position(index, span), self.extent(size, span)
         is_past = self.apply(">", self.read(ends, run, span=span), row, kind="bool", span=span)
         body = self.apply("where", is_past, run, count, span=span)
         first = self.add(Reduce(kind="i32", function="min", index=index, size=size, body=body, span=span))
         return self.apply("minimum", first, count, span=span)
 
+    def masked(self, condition: Expr | None, value: Expr) -> Expr:
+        """0 where the condition fails."""
+        if condition is None:
+            return value
+        zero = self.number(0.0 if value.kind == "f32" else 0, value.span)
+        return self.apply("where", condition, value, zero, span=value.span)
+
+    def fresh(self, name: str) -> Index:
+        """An index that nothing has yet."""
+        return Index(name, next(_binders))
+
     def substitute(self, expr: Expr, values: Substitution) -> Expr:
-        """No reduction in `expr` may bind an index that is free in the values."""
         if (expr, values) not in self._substituted:
             value = dict(values).get(expr.index) if isinstance(expr, Position | Group) else None
-            if value is None:
-                inside = tuple(
-                    pair for pair in values if not isinstance(expr, Reduce) or pair[0] != expr.index
-                )
-                value = self.add(expr.with_children(lambda child: self.substitute(child, inside)))
+            if isinstance(expr, Reduce):
+                value = self._substitute_inside(expr, values)
+            elif value is None:
+                value = self.add(expr.with_children(lambda child: self.substitute(child, values)))
             elif isinstance(expr, Group):
                 value = self.group(value, expr.ends, expr.span)
             self._substituted[expr, values] = value
         return self._substituted[expr, values]
+
+    def _substitute_inside(self, total: Reduce, values: Substitution) -> Expr:
+        index, values = total.index, tuple(pair for pair in values if pair[0] != total.index)
+        if any(index in free_indices(value) for _, value in values):
+            index = self.fresh(index.name)
+            values += ((total.index, self.position(index, total.span)),)
+        return self.add(replace(total, index=index, body=self.substitute(total.body, values)))
+
+    def replaced(self, expr: Expr, nodes: Mapping[Expr, Expr]) -> Expr:
+        """With other expressions in place of these."""
+        done = dict(nodes)
+
+        def rewrite(node: Expr) -> Expr:
+            if node not in done:
+                done[node] = self.add(node.with_children(rewrite))
+            return done[node]
+
+        return rewrite(expr)
 
     def apply(self, function: str, *operands: Expr, span: Span, kind: Kind | None = None) -> Apply:
         return self.add(

@@ -49,7 +49,7 @@ TOO_LARGE = [
     ("128 levels", D + "d[m, n] = P" + " + 1" * 3000),
     ("128 levels", "let h0[] = 1 " + chain(500, "[] = h[] * h[]")),
     ("4,096 distinct operations", "let h0[n] = exp(n) " + chain(40, "[n] = h[2 * n] + h[2 * n + 1]")),
-    ("64 distinct sums", D + "d[m, n] = P" + " + P" * 64),
+    ("64 distinct reductions", D + "d[m, n] = P" + " + P" * 64),
     ("16 factors", D + "let h0[k] = a[0, k] " + chain(60, "[k] = h[k] * h[k]") + "d[m, n] = sum(k, h60[k])"),
     (
         "4 matrix products",

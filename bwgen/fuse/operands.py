@@ -1,0 +1,217 @@
+"""Every matrix product as the tensor cores take one: two stored operands, and nothing else inside the sum."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from bwgen.errors import SpecError
+from bwgen.fuse.products import Products
+from bwgen.fuse.scatters import Scatters
+from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
+from bwgen.isa.formats import BF16
+from bwgen.lang import limits
+from bwgen.lang.conditions import all_of, conjuncts, guarded, stretch_of
+from bwgen.lang.factors import Operand, factors_of, is_widened
+from bwgen.lang.folding import folded
+from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Read
+from bwgen.lang.patterns import Instance
+from bwgen.lang.products import MatrixProduct, Side, nest_of, product_of
+from bwgen.lang.terms import Equation, Group, Index, Reduce, free_indices, positions_in
+from bwgen.signature import Size
+
+_FORMULA = "It is an operand of a matrix product, and the tensor cores multiply what is stored."
+_COPY = "The tensor cores cannot take this operand as it lies."
+
+_Scaled = tuple[list[tuple[str, Expr]], Expr]  # what a value is multiplied or divided by, and the value
+
+
+class Operands:
+    def __init__(self, temporaries: Temporaries, scatters: Scatters, products: Products) -> None:
+        self.temporaries, self.graph, self.scatters = temporaries, temporaries.graph, scatters
+        self.products, self.tf32 = products, products.tf32
+        self._rewrite = temporaries.rewriter(self._rule)
+        self._reductions: dict[Instance, Expr] = {}
+
+    def rewritten(self, equation: Equation) -> Equation:
+        return equation.with_roots(lambda root: self._rewrite(root, equation.indices))
+
+    def _rule(self, expr: Expr, scope: Scope) -> Expr:
+        if isinstance(expr, Reduce):
+            value = self._reduction(expr, scope)
+            return self._reductions.setdefault(self.temporaries.patterns.of(value), value)
+        return self._chained(expr, scope) or folded(expr.with_children(lambda x: self._rewrite(x, scope)))
+
+    def _reduction(self, total: Reduce, scope: Scope) -> Expr:
+        if narrowed := self.scatters.narrowed(total, scope):
+            if not isinstance(narrowed, Reduce):
+                return narrowed
+            total = narrowed
+        if (product := product_of(total, self.tf32)) and (value := self._product(total, product, scope)):
+            return value
+        within, (condition, term) = inside(scope, total), guarded(total)
+        parts = self._bounds(condition, total.index, within)
+        if parts != list(conjuncts(condition)) and total.function == "sum":
+            total = replace(total, body=self.graph.masked(all_of(parts), term))
+        total, run = self._spelt_out(total)
+        value = self.graph.add(replace(total, body=self._rewrite(total.body, within)))
+        return self.graph.masked(run and self._is_in_a_run(run), value)
+
+    def _bounds(self, condition: Expr | None, index: Index, scope: Scope) -> list[Expr]:
+        return [bound for part in conjuncts(condition) for bound in self.scatters.in_run(part, index, scope)]
+
+    def _is_in_a_run(self, run: Group) -> Expr:
+        count = self.graph.extent(run.ends.shape[0], run.span)
+        return self.graph.apply("<", run, count, kind="bool", span=run.span)
+
+    def _spelt_out(self, total: Reduce) -> tuple[Reduce, Group | None]:
+        """A sum of two operands that threads will compute, with what a gemm does unasked. And its runs."""
+        with contextlib.suppress(SpecError):
+            factors = factors_of(total)
+            sides = [self._widened(*pair) for pair in (factors.operands, factors.operands[::-1])]
+            if any(isinstance(side, Cast) for side in sides):
+                others = [*(("*", x) for x in factors.multipliers), *(("/", x) for x in factors.divisors)]
+                total = replace(total, body=self._scaled((others, self._times(sides)), total.kind))
+            return total, factors.group if factors.group and factors.group.index != total.index else None
+        return total, None
+
+    def _widened(self, own: Operand, other: Operand) -> Expr:
+        value = self._times([read for read in (own.read, own.scale) if read])
+        if not (own.scale and is_widened(own.read, other.read)):
+            return value
+        return self.graph.add(
+            Cast(kind="f32", format=other.read.tensor.format, operand=value, span=value.span)
+        )
+
+    def _times(self, factors: Sequence[Expr]) -> Expr:
+        kind: Kind = "f32" if any(factor.kind == "f32" for factor in factors) else "i32"
+        return self._scaled(([("*", factor) for factor in factors[1:]], factors[0]), kind)
+
+    def _scaled(self, scaled: _Scaled, kind: Kind) -> Expr:
+        graph, value = self.graph, self.graph.convert(scaled[1], kind)
+        for function, other in scaled[0]:
+            value = graph.apply(
+                function, value, graph.add(folded(graph.convert(other, kind))), span=value.span
+            )
+        return value
+
+    def _product(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Expr | None:
+        for bare in self._forms(total, product, {**scope, **product.summed}):
+            if self.products.takes(bare, scope):
+                others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
+                return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], bare), total.kind)
+        return None
+
+    def _forms(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Iterator[Reduce]:
+        """From the one that copies least."""
+        index, is_nested = nest_of(total)[-1].index, len(product.summed) > 1
+        shared = self._bounds(product.condition, index, scope)
+        own = [part for side in product.sides for part in self._bounds(side.mask, index, scope)]
+        bounds = [part for part in (*shared, *own) if not (is_nested or stretch_of(part, index).rest)]
+        loops = [bounds, [part for part in bounds if part not in own], []]
+        for loop in (loop for number, loop in enumerate(loops) if loop not in loops[:number]):
+            mask = all_of(part for part in shared if part not in loop)
+            for copies in ((False, False), (True, False), (False, True), (True, True)):
+                sides = zip(product.sides, copies, strict=True)
+                reads = [read for side, copy in sides for read in self._stored(side, mask, copy, scope)]
+                term = self._times(reads)
+                value = self.graph.masked(all_of(self._settled(part, scope) for part in loop), term)
+                for each in reversed(nest_of(total)):
+                    value = bare = self.graph.add(replace(each, kind=term.kind, body=value))
+                yield bare
+
+    def _settled(self, expr: Expr, scope: Scope) -> Expr:
+        """With each reduction in it stored, since a gemm's loads cannot reduce."""
+
+        def stored(node: Expr, within: Scope) -> Expr | None:
+            reason = "A matrix product needs it to find its operands."
+            return (
+                self.temporaries.store(node, within, "places", reason) if isinstance(node, Reduce) else None
+            )
+
+        return self.temporaries.rewriter(stored)(expr, scope)
+
+    def _stored(self, side: Side, mask: Expr | None, copy: bool, scope: Scope) -> list[Expr]:
+        """The operand, and its scale."""
+        operand = side.operand
+        scale = [self._settled(operand.scale, scope)] if operand and operand.scale else []
+        if operand and not (copy or mask):
+            return [self._settled(operand.read, scope), *scale]
+        value = operand.read if operand else side.value
+        if isinstance(value, Cast) and value.format is side.format:
+            value = value.operand
+        value, graph = self.graph.masked(mask, value), self.graph
+        # A weight that the other operand's runs choose is stored once for each run.
+        groups = [x for x in value.walk() if isinstance(x, Group) and x.index in scope]
+        runs = {group: graph.fresh("e") for group in groups if group.index not in positions_in(value)}
+        value = graph.replaced(value, {group: graph.position(run, value.span) for group, run in runs.items()})
+        axes = own_scope(value, {**{run: group.ends.shape[0] for group, run in runs.items()}, **scope})
+        if side.format.bits == 16:  # which the tensor cores take either way round
+            axes = _as_read(value, axes)
+        reason = _COPY if operand else _FORMULA
+        read = self.temporaries.store(value, axes, "operand", reason, side.format, whole=True)
+        if side.mask:
+            self.products.masked.add(read.tensor.name)
+        return [graph.substitute(read, tuple((run, group) for group, run in runs.items())), *scale]
+
+    def _chained(self, expr: Expr, scope: Scope) -> Expr | None:
+        """Products that are added come first and bare, so that one accumulator can hold them all."""
+        if not (isinstance(expr, Apply) and expr.function in ("+", "-") and expr.kind == "f32"):
+            return None
+        terms = self._terms(expr, [])
+        bare = [self._absorbing(*self._peeled(*term), scope) for term in terms]
+        if sum(map(bool, bare)) < 2:
+            return None
+        values = [self._rewrite(each, scope) for each in bare if each]
+        rest = (term for term, each in zip(terms, bare, strict=True) if not each)
+        values += [self._rewrite(self._scaled(term, "f32"), scope) for term in rest]
+        return reduce(lambda x, y: self.graph.apply("+", x, y, span=expr.span), values)
+
+    def _terms(
+        self, expr: Expr, signs: list[tuple[str, Expr]], most: int = limits.FACTORS.most
+    ) -> list[_Scaled]:
+        if not (isinstance(expr, Apply) and expr.function in ("+", "-") and most > 1):
+            return [(signs, expr)]
+        negated: list[tuple[str, Expr]] = [] if signs else [("*", self.graph.number(-1.0, expr.span))]
+        left = self._terms(expr.operands[0], signs, most - 1)
+        return left + self._terms(
+            expr.operands[1], signs if expr.function == "+" else negated, most - len(left)
+        )
+
+    def _peeled(self, others: list[tuple[str, Expr]], expr: Expr) -> _Scaled:
+        match expr:
+            case Apply(function="*", operands=(other, Reduce() as value)):
+                return [*others, ("*", other)], value
+            case Apply(function="*" | "/" as function, operands=(value, other)):
+                return self._peeled([*others, (function, other)], value)
+        return others, expr
+
+    def _absorbing(self, others: list[tuple[str, Expr]], total: Expr, scope: Scope) -> Expr | None:
+        """A product with these factors inside an operand that is stored anyway, in a type of wide range."""
+        if not (isinstance(total, Reduce) and (product := product_of(total, self.tf32))):
+            return None
+        others = [*others, *(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
+        if not others:
+            return total
+        needed = frozenset().union(*(free_indices(other) for _, other in others))
+        for side, other in (product.sides, product.sides[::-1]):
+            is_open = not (side.operand or side.mask or isinstance(side.value, Cast)) and side.format is BF16
+            if is_open and needed <= free_indices(side.value):
+                value = self._scaled((others, side.value), "f32")
+                operand = self.graph.add(Cast(kind="f32", format=BF16, operand=value, span=value.span))
+                value = self.graph.masked(product.condition, self._times([operand, other.value]))
+                for each in reversed(nest_of(total)):
+                    value = self.graph.add(replace(each, body=value))
+                return value
+        return None
+
+
+def _as_read(value: Expr, axes: dict[Index, Size]) -> dict[Index, Size]:
+    """The axes in the order of a tensor that has them all, so that storing the value transposes nothing."""
+    for read in (node for node in value.walk() if isinstance(node, Read)):
+        order = [index for subscript in read.indices for index in sorted(positions_in(subscript))]
+        if {*order} == axes.keys():
+            return {index: axes[index] for index in order}
+    return axes

@@ -1,0 +1,164 @@
+"""The matrix products in some equations: whether one gemm can compute them, and which of them overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bwgen.errors import SpecError
+from bwgen.fuse.analysis import analyse
+from bwgen.fuse.passes import multiplications, part_of
+from bwgen.fuse.problem import Problem
+from bwgen.fuse.questions import Questions, volume
+from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
+from bwgen.isa.formats import F32
+from bwgen.lang.check import Mathematics
+from bwgen.lang.conditions import guarded
+from bwgen.lang.factors import block_of
+from bwgen.lang.nodes import Expr, Read
+from bwgen.lang.products import nest_of, product_of
+from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
+from bwgen.signature import Call, Size, Tensor
+
+_MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A product where it stands. Those of one `kind` differ only in which rows of the operands they take."""
+
+    total: Reduce
+    scope: Scope
+    kind: int
+    rows: dict[Expr, Size]  # the subscripts that choose those, and the sizes of their axes
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [*self.scope.values(), *(each.size for each in nest_of(self.total))]
+
+
+class Products:
+    def __init__(self, mathematics: Mathematics, temporaries: Temporaries, questions: Questions) -> None:
+        self.mathematics, self.temporaries, self.questions = mathematics, temporaries, questions
+        self.tf32 = mathematics.options.get("precision", ("",))[0] == "tf32"
+        self.masked: set[str] = set()  # operands that are 0 where their product's condition fails
+        self._taken: dict[tuple[object, ...], bool] = {}
+
+    def problem(self, equations: Sequence[Equation]) -> Problem | None:
+        try:
+            return analyse(replace(part_of(self.mathematics, equations), masked=frozenset(self.masked)))
+        except SpecError as error:
+            if error.code == "bad-option" or "batch indices" in error.message:
+                raise
+            return None
+
+    def takes(self, total: Expr, scope: Scope) -> bool:
+        """Whether it is a product that a gemm can compute as it stands."""
+        if not (isinstance(total, Reduce) and product_of(total, self.tf32)):
+            return False
+        axes, (pattern, free) = own_scope(total, scope), self.temporaries.patterns.of(total)
+        key = pattern, *(axes[index] for index in free)
+        if key not in self._taken:
+            result = Tensor("", "out", F32, tuple(axes.values()), total.span)
+            problem = self.problem([self.temporaries.define(result, axes, total)])
+            self._taken[key] = problem is not None and not problem.reductions
+        return self._taken[key]
+
+    def uses(self, equations: Iterable[Equation]) -> list[Use]:
+        found: dict[tuple[object, ...], Use] = {}
+        seen: set[tuple[object, ...]] = set()
+        pending = [(root, each.indices) for each in equations for root in each.roots]
+        for expr, scope in pending:
+            for total in outermost_reductions(expr):
+                axes, (pattern, free) = own_scope(total, scope), self.temporaries.patterns.of(total)
+                if (key := (pattern, *(axes[index] for index in free))) in seen:
+                    continue
+                seen.add(key)
+                if self.takes(total, scope):
+                    found[key] = self.use(total, scope)
+                else:
+                    pending.append((total.body, inside(scope, total)))
+        return [*found.values()]
+
+    def use(self, total: Reduce, scope: Scope) -> Use:
+        use = Use(total, own_scope(total, scope), 0, dict(_rows(total)))
+        general, _ = self.widened(use, range(len(use.rows)))
+        return replace(use, kind=self.temporaries.patterns.of(general.total).pattern)
+
+    def widened(self, use: Use, numbers: Iterable[int]) -> tuple[Use, dict[Index, Expr]]:
+        """The product over the whole of these axes, and where in them the use lies."""
+        graph, rows = self.temporaries.graph, [*use.rows]
+        places = {graph.fresh(min(positions_in(rows[number])).name): rows[number] for number in numbers}
+        total = graph.replaced(use.total, {x: graph.position(index, x.span) for index, x in places.items()})
+        assert isinstance(total, Reduce)
+        order = {index: number for number, index in enumerate(use.scope)}
+        order |= {index: max(order[i] for i in free_indices(x)) for index, x in places.items()}
+        scope = {**use.scope, **{index: use.rows[x] for index, x in places.items()}}
+        axes = own_scope(total, dict(sorted(scope.items(), key=lambda item: order[item[0]])))
+        return replace(use, total=total, scope=axes), places
+
+    def differing(self, uses: Sequence[Use]) -> list[int]:
+        """The axes along which uses of one kind take different rows."""
+
+        def rows(use: Use) -> Iterator[tuple[object, ...]]:
+            for pattern, free in map(self.temporaries.patterns.of, use.rows):
+                yield pattern, *(use.scope[index] for index in free)
+
+        return [number for number, each in enumerate(zip(*map(rows, uses), strict=True)) if len({*each}) > 1]
+
+    def _ways(self, uses: Sequence[Use]) -> list[list[list[list[Size]]]]:
+        """For each kind: the sizes of its uses, and of the one product that holds them all."""
+        kinds = [
+            [use for use in uses if use.kind == kind] for kind in dict.fromkeys(use.kind for use in uses)
+        ]
+        return [
+            [[use.sizes for use in alike], [self.widened(alike[0], self.differing(alike))[0].sizes]]
+            for alike in kinds
+        ]
+
+    def is_wasteful(self, spent: list[list[Size]], uses: Sequence[Use]) -> bool:
+        """Whether products of the `spent` sizes are too much for these uses."""
+        ways = self._ways(uses)
+        if len(spent) == len(uses) == 1 and sorted(map(str, _proper(spent[0]))) == sorted(
+            map(str, _proper(uses[0].sizes))
+        ):
+            return False
+
+        def question(call: Call) -> bool:
+            needed = sum(min(_work(call, way) for way in kind) for kind in ways)
+            return _work(call, spent) > _MOST_RECOMPUTED * needed
+
+        return self.questions.ask(question)
+
+    def is_better_whole(self, alike: Sequence[Use]) -> bool:
+        ((apart, whole),) = self._ways(alike)
+        return self.questions.ask(lambda call: _work(call, whole) <= _work(call, apart))
+
+    def fit(self, equations: Sequence[Equation]) -> bool:
+        """Whether one gemm can compute them all, and recomputes little."""
+        uses = self.uses(equations)
+        problem = self.problem(equations) if uses else None
+        return problem is not None and not self.is_wasteful(multiplications(problem), uses)
+
+
+def _proper(sizes: list[Size]) -> list[Size]:
+    return [size for size in sizes if size != Size(None)]
+
+
+def _work(call: Call, products: list[list[Size]]) -> int:
+    return sum(volume(call, sizes) for sizes in products)
+
+
+def _rows(total: Reduce) -> Iterator[tuple[Expr, Size]]:
+    """Those subscripts of the operands that vary, but neither along the sum nor by a `group`."""
+    nest = nest_of(total)
+    summed, (_, term) = {each.index for each in nest}, guarded(nest[-1])
+    pending = [term]
+    for node in pending:
+        if not isinstance(node, Read):
+            pending += [child for child in node.children if child not in pending]
+        elif block_of(node, nest[-1].index) in (None, 1):
+            for subscript, size in zip(node.indices, node.tensor.shape, strict=True):
+                free = free_indices(subscript)
+                if free and free == positions_in(subscript) and free.isdisjoint(summed):
+                    yield subscript, size

@@ -1,0 +1,28 @@
+"""What a cut has asked about the sizes of a call, so that it can serve every call that answers alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from math import prod
+
+from bwgen.signature import Call, Size
+
+Question = Callable[[Call], bool]
+
+
+def volume(call: Call, sizes: Iterable[Size]) -> int:
+    """An empty axis counts as one element, so that an empty call is cut as any other."""
+    return prod(max(call.size(size), 1) for size in sizes)
+
+
+class Questions:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._answers: list[tuple[Question, bool]] = []
+
+    def ask(self, question: Question) -> bool:
+        self._answers.append((question, answer := question(self._call)))
+        return answer
+
+    def hold_for(self, call: Call) -> bool:
+        return all(question(call) == answer for question, answer in self._answers)

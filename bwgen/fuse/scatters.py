@@ -1,0 +1,176 @@
+"""Writes and additions at computed places: by atomics, or in a fixed order by sorting the places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
+from bwgen.isa.formats import F32, I32
+from bwgen.lang.conditions import all_of, conjuncts, guarded, stretch_of
+from bwgen.lang.nodes import Apply, Expr, Kind, Read
+from bwgen.lang.products import nest_of, product_of
+from bwgen.lang.reductions import arriving
+from bwgen.lang.terms import Equation, Group, Index, Position, Reduce, free_indices, outermost_reductions
+from bwgen.signature import LARGEST_I32, Tensor
+
+_TOTAL = "Terms are added in 32 bits, from any CTA, and rounded once they all have been."
+_SORTED = "Sorting the places makes the terms of each one a stretch, which is summed in a fixed order."
+
+
+class Scatters:
+    def __init__(self, temporaries: Temporaries, deterministic: bool) -> None:
+        self.temporaries, self.graph, self.deterministic = temporaries, temporaries.graph, deterministic
+
+    def writes(self, tensor: Tensor, equations: list[Equation]) -> list[Equation]:
+        """One tensor's equations, as kernels can carry them out: they clear nothing and round no total."""
+        if equations[0].is_plain:
+            return equations
+        graph, span, define = self.graph, equations[0].span, self.temporaries.define
+        axes = {graph.fresh(name): size for name, size in zip("mnpqrstu", tensor.shape, strict=False)}
+        places = [graph.position(index, span) for index in axes]
+        start: Expr = graph.read(tensor, *places, span=span) if tensor.role == "inout" else graph.number(0, span)
+        adds, is_float = equations[0].adds, any(each.value.kind == "f32" for each in equations)
+        kind: Kind = "f32" if is_float or tensor.format.is_float else "i32"
+        if adds:
+            start = graph.convert(start, kind)
+            equations = [replace(each, value=graph.convert(each.value, kind)) for each in equations]
+        collides = not all(replace(each, adds=False).is_plain for each in equations)
+        if adds and (not collides or (self.deterministic and kind == "f32")):
+            terms = [start] * (tensor.role == "inout")
+            terms += [
+                arriving(graph, places, each.subscripts, each.indices, each.value) for each in equations
+            ]
+            while terms[1:]:
+                terms[:2] = [graph.apply("+", *terms[:2], span=span)]
+            return [define(tensor, axes, terms[0])]
+        wide = (F32 if kind == "f32" else I32) if adds or tensor.format.bits < 8 or tensor.blocked else None
+        if wide in (None, tensor.format):
+            return [define(tensor, axes, start)] * (tensor.role == "out") + equations
+        reason = (
+            _TOTAL if adds else "Elements that share bytes or blocks are gathered before they are packed."
+        )
+        total = self.temporaries.declare(f"{tensor.name}_total", wide or F32, tensor.shape, span, reason)
+        self.temporaries.equations[total] += [define(total, axes, start)]
+        self.temporaries.equations[total] += [replace(each, tensor=total) for each in equations]
+        return [define(tensor, axes, graph.read(total, *places, span=span))]
+
+    def narrowed(self, total: Reduce, scope: Scope) -> Expr | None:
+        """A sum over the terms whose key is an index, without trying every term for every index."""
+        if total.function != "sum":
+            return None
+        nest = nest_of(total)
+        condition, term = guarded(nest[-1])
+        summed, parts = {each.index: each.size for each in nest}, list(conjuncts(condition))
+        keyed = {part: found for part in parts for found in self._keys(part, nest)}
+        if not keyed:
+            return None
+        keys = {index: (part, key) for part, (key, index) in keyed.items()}
+        used = [part for part, _ in keys.values()]
+        rest = all_of(part for part in parts if part not in used)
+        value, within = self.graph.masked(rest, term), {**scope, **summed}
+        is_apart = all(
+            keys.keys().isdisjoint(free_indices(x)) for x in (value, *(k for _, k in keys.values()))
+        )
+        if is_apart and not product_of(total) and not (self.deterministic and total.kind == "f32"):
+            return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
+        if is_apart and outermost_reductions(term) and not product_of(total):
+            term = self.temporaries.store(term, within, "terms", "They are summed in another order.")
+        part, (key, index) = next(iter(keyed.items()))
+        along = max(
+            (each for each in nest if each.index in free_indices(key)), key=lambda each: bool(each.size.dim)
+        )
+        body = self.graph.masked(all_of(other for other in parts if other is not part), term)
+        result = self._sorted(replace(along, body=body), key, index, within)
+        for each in reversed([each for each in nest if each is not along]):
+            result = self.graph.add(replace(each, body=result))
+        return result
+
+    def _keys(self, part: Expr, nest: list[Reduce]) -> Iterator[tuple[Expr, Index]]:
+        """Of `key == index`, where the key varies along the sum in a way that cannot be solved for."""
+        if not (isinstance(part, Apply) and part.function == "==" and part.operands[0].kind == "i32"):
+            return
+        summed = {each.index for each in nest}
+        if any(stretch_of(part, index).rest is None for index in summed):
+            return
+        for key, place in (part.operands, part.operands[::-1]):
+            is_index = isinstance(place, Position) and place.index not in summed | free_indices(key)
+            if is_index and free_indices(key) & summed and not isinstance(key, Group):
+                assert isinstance(place, Position)
+                yield key, place.index
+
+    def _added(self, total: Reduce, scope: Scope, summed: Scope, keys: dict[Index, Expr], term: Expr) -> Read:
+        graph, span, axes = self.graph, total.span, own_scope(total, scope)
+        tensor = self.temporaries.declare(
+            "total", F32 if total.kind == "f32" else I32, axes.values(), span, _TOTAL
+        )
+        places = [graph.position(index, span) for index in axes]
+        indices = {**summed, **{index: size for index, size in axes.items() if index not in keys}}
+        subscripts = tuple(keys.get(index, place) for index, place in zip(axes, places, strict=True))
+        self.temporaries.equations[tensor] += [
+            self.temporaries.define(tensor, axes, graph.convert(graph.number(0, span), total.kind)),
+            Equation(tensor, indices, term, span, subscripts, adds=True),
+        ]
+        return graph.read(tensor, *places, span=span)
+
+    def _sorted(self, total: Reduce, key: Expr, index: Index, scope: Scope) -> Expr:
+        """A term's place in the order is the count of those before it, so this is quadratic in the terms."""
+        graph, span, temporaries = self.graph, total.span, self.temporaries
+        scope, own, other = inside(scope, total), graph.position(total.index, span), graph.fresh("j")
+        key = key if isinstance(key, Read) else temporaries.store(key, scope, "keys", _SORTED)
+        others = graph.substitute(key, ((total.index, graph.position(other, span)),))
+
+        def compared(relation: str, left: Expr, right: Expr) -> Expr:
+            return graph.apply(relation, left, right, kind="bool", span=span)
+
+        def counted(condition: Expr, name: str) -> Read:
+            count = replace(total, kind="i32", index=other, body=graph.convert(condition, "i32"))
+            return temporaries.store(graph.add(count), scope, name, _SORTED)
+
+        ties = compared("and", compared("==", others, key), compared("<", graph.position(other, span), own))
+        rank = counted(compared("or", compared("<", others, key), ties), "ranks")
+        axes = own_scope(key, scope)
+        order = temporaries.declare("order", I32, axes.values(), span, _SORTED)
+        places = [graph.position(each, span) for each in axes]
+        subscripts = tuple(rank if place is own else place for place in places)
+        temporaries.equations[order].append(Equation(order, axes, own, span, subscripts))
+        place = graph.position(index, span)
+        first, end = (counted(compared(r, others, place), n) for r, n in (("<", "firsts"), ("<=", "lasts")))
+        condition, term = guarded(total)
+        moved = ((total.index, graph.read(order, *places, span=span)),)
+        parts = [compared("<=", first, own), compared("<", own, end)]
+        parts += [graph.substitute(part, moved) for part in conjuncts(condition)]
+        return graph.add(replace(total, body=graph.masked(all_of(parts), graph.substitute(term, moved))))
+
+    def in_run(self, part: Expr, index: Index, scope: Scope) -> list[Expr]:
+        """`group(index, ends) == run` as two bounds on the index. Any other condition stays as it is."""
+        graph, span = self.graph, part.span
+        is_equality = isinstance(part, Apply) and part.function == "=="
+        for group, run in (part.children, part.children[::-1]) if is_equality else ():
+            if isinstance(group, Group) and group.index == index and index not in free_indices(run):
+                reached, row = self._reached(group.ends), graph.position(index, span)
+                first = graph.read(
+                    reached, graph.apply("-", run, graph.number(1, span), span=span), span=span
+                )
+                end: Expr = graph.read(reached, run, span=span)
+                if not (isinstance(run, Position) and scope[run.index] == reached.shape[0]):
+                    is_none = graph.apply(
+                        "==", run, graph.extent(reached.shape[0], span), kind="bool", span=span
+                    )
+                    end = graph.apply("where", is_none, graph.number(LARGEST_I32, span), end, span=span)
+                starts = graph.apply("<=", first, row, kind="bool", span=span)
+                return [starts, graph.apply("<", row, end, kind="bool", span=span)]
+        return [part]
+
+    def _reached(self, ends: Tensor) -> Tensor:
+        graph, span, (size,) = self.graph, ends.span, ends.shape
+        run, earlier = (graph.position(Index(name, -1), span) for name in "ej")
+        is_earlier = graph.apply("<=", earlier, run, kind="bool", span=span)
+        body = graph.masked(is_earlier, graph.read(ends, earlier, span=span))
+        most = graph.add(
+            Reduce(kind="i32", function="max", index=earlier.index, size=size, body=body, span=span)
+        )
+        reason = (
+            "An end that lies below an earlier one makes an empty run, so each run's rows are found first."
+        )
+        return self.temporaries.store(most, {run.index: size}, f"{ends.name}_reached", reason).tensor
