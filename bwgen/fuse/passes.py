@@ -50,9 +50,7 @@ class Passes:
 def multiplications(problem: Problem) -> list[list[Size]]:
     """The sizes of each product that a gemm computes."""
     others = [size for axis, size in problem.sizes.items() if axis is not Axis.K]
-    return [[*others, depth] for depth in problem.depths] * len(
-        problem.b
-    )
+    return [[*others, depth] for depth in problem.depths] * len(problem.b)
 
 
 def part_of(

@@ -29,7 +29,9 @@ class Scatters:
         graph, span, define = self.graph, equations[0].span, self.temporaries.define
         axes = {graph.fresh(name): size for name, size in zip("mnpqrstu", tensor.shape, strict=False)}
         places = [graph.position(index, span) for index in axes]
-        start: Expr = graph.read(tensor, *places, span=span) if tensor.role == "inout" else graph.number(0, span)
+        start: Expr = (
+            graph.read(tensor, *places, span=span) if tensor.role == "inout" else graph.number(0, span)
+        )
         adds, is_float = equations[0].adds, any(each.value.kind == "f32" for each in equations)
         kind: Kind = "f32" if is_float or tensor.format.is_float else "i32"
         if adds:
@@ -75,7 +77,7 @@ class Scatters:
         if is_apart and not product_of(total) and not (self.deterministic and total.kind == "f32"):
             return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
         if is_apart and outermost_reductions(term) and not product_of(total):
-            term = self.temporaries.store(term, within, "terms", "They are summed in another order.")
+            term = self.temporaries.store(term, {**summed, **scope}, "terms", "They are summed in another order.")
         part, (key, index) = next(iter(keyed.items()))
         along = max(
             (each for each in nest if each.index in free_indices(key)), key=lambda each: bool(each.size.dim)
