@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Settings = None) -> None:
-    """Check it and time it on the GPU, beside cuBLAS."""
+    """Check it and time it on the GPU, beside cuBLAS or a copy."""
     from bwgen.kernels.gemm.summary import schedule_lines
 
     with on_card(spec, arch, dim, settings) as subject:
@@ -22,7 +22,9 @@ def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Setti
         subject.check(kernel)
         (figures,) = subject.figures([kernel])
     print(*figure_lines(subject, {"bwgen": figures}), sep="\n")
-    print("", *schedule_lines(kernel.compiled_for(**subject.inputs).plan), sep="\n")
+    for each in kernel.compiled_for(**subject.inputs).passes:
+        if each.family == "gemm":
+            print("", *schedule_lines(each.plan, each.name), sep="\n")
 
 
 @contextmanager
@@ -44,9 +46,16 @@ def on_card(spec: str, arch: str | None, dim: Dims, settings: Settings) -> Itera
 
 
 def figure_lines(subject: Subject, sides: dict[str, Figures]) -> Iterator[str]:
+    operations = subject.operations
     for name, side in sides.items():
-        rates = f"{side.tflops:9,.1f} TFLOP/s{side.gigabytes_per_second:8,.0f} GB/s"
-        yield f"  {name:12}{side.seconds * 1e6:10,.1f} µs{rates}  {side.ratio:.3f} x cuBLAS"
-    peer_tflops = subject.sizes.operations / side.peer_seconds / 1e12
-    bare = f"the bare product, {subject.sizes}"
-    yield f"  {side.peer:12}{side.peer_seconds * 1e6:10,.1f} µs{peer_tflops:9,.1f} TFLOP/s   {bare}"
+        peer = "cuBLAS" if operations else side.peer
+        rates = f"{side.tflops:9,.1f} TFLOP/s" * bool(operations) + f"{side.gigabytes_per_second:8,.0f} GB/s"
+        yield f"  {name:12}{side.seconds * 1e6:10,.1f} µs{rates}  {side.ratio:.3f} x {peer}"
+    if operations:
+        bare = f"the bare product{'s' * (len(subject.products) > 1)}, " + " and ".join(
+            str(sizes) for _, sizes in subject.products
+        )
+        rate = f"{operations / side.peer_seconds / 1e12:9,.1f} TFLOP/s   {bare}"
+    else:
+        rate = f"{subject.moved / side.peer_seconds / 1e9:8,.0f} GB/s   of as many bytes"
+    yield f"  {side.peer:12}{side.peer_seconds * 1e6:10,.1f} µs{rate}"

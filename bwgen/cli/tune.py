@@ -11,6 +11,9 @@ from bwgen.cli.options import WRONG, Arch, Dims, Settings, SpecName, read_schedu
 def command(
     spec: SpecName,
     seconds: Annotated[int, typer.Option(min=1, help="The most to spend on the search.")] = 35,
+    name: Annotated[
+        str, typer.Option("--pass", metavar="NAME", help="By default, that with the most work.")
+    ] = "",
     arch: Arch = None,
     dim: Dims = None,
     settings: Settings = None,
@@ -25,7 +28,7 @@ def command(
     with on_card(spec, arch, dim, settings) as subject:
         from bwgen.measure.tuning import Tuner
 
-        tuner = Tuner(subject, read_schedule(settings))
+        tuner = Tuner(subject, read_schedule(settings), name)
         with Progress(console=Console(stderr=True), transient=True) as progress:
             task = progress.add_task("tuning", total=1)
             outcome = tuner.search(
@@ -36,12 +39,16 @@ def command(
     verdict = (
         f"the best is {outcome.gain:.3f} x the default" if outcome.gain > 1 else "none beats the default"
     )
-    print(f"Of {outcome.tried} schedules, {verdict}.\n", *schedule_lines(outcome.plan), "", sep="\n")
+    print(
+        f"Of {outcome.tried} schedules, {verdict}.\n", *schedule_lines(outcome.plan, tuner.name), "", sep="\n"
+    )
     if tuner.planner.wanted.keys():
         print("Paste this into the spec. It is not stored, because some of its keys were set.")
     else:
         card = subject.card
-        path = tuned.store(subject.spec, card.target, card.name, tuner.call, outcome.plan.schedule.keys())
+        path = tuned.store(
+            tuner.planner.spec, card.target, card.name, tuner.call, outcome.plan.schedule.keys()
+        )
         print(f"Later builds use it for these sizes on this card. It is stored in {path}")
     for keys, text in outcome.wrong:
         print(f"A wrong result, which is a bug in bwgen: with {keys}, {text}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from bwgen import tile
 from bwgen.compiler.compiled import Compiled, CompiledByHand, CompiledPasses, CompiledRows, Request
-from bwgen.compiler.schedules import Schedules
+from bwgen.compiler.schedules import Schedules, unknown_pass
 from bwgen.errors import Error, ScheduleError, Source
 from bwgen.fuse import passes_of
 from bwgen.fuse.passes import Pass, Passes
@@ -17,6 +17,7 @@ from bwgen.isa.targets import TARGETS, Target
 from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import DETERMINISTIC, one_of
+from bwgen.kernels.rows.plan import plan_rows
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
 from bwgen.runtime.temporaries import Temporaries, lay_out
@@ -57,8 +58,6 @@ class Compiler:
         for each in cut.passes:
             name = "" if is_whole else each.name
             if each.rows:
-                from bwgen.kernels.rows.plan import plan_rows
-
                 rows = plan_rows(each.rows, self.target, inner)
                 compiled: Compiled = CompiledRows(each.spec, rows, request, name, self.target)
             else:
@@ -74,7 +73,9 @@ class Compiler:
         """That of the main pass, or of the one of that name, and the call as the pass sees it."""
         cut = self._cut(call, False)
         main = cut.passes[self._main(cut, call)]
-        part = next((each for each in cut.passes if each.name == name), main)
+        part = next((each for each in cut.passes if each.name == name), None) if name else main
+        if part is None:
+            raise unknown_pass(self.spec.name, cut.passes, name)
         if part.rows:
             message = f"`{part.spec.name}` has no matrix product, so it has no schedule"
             raise Error(message, code="no-schedule", cause="its layout follows from its sizes")

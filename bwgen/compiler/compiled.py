@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bwgen import tile
 from bwgen.compat import plans as released
@@ -18,13 +18,12 @@ from bwgen.kernels.gemm import program as gemm
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import KEYS, Schedule
 from bwgen.kernels.gemm.summary import load_lines, schedule_lines
+from bwgen.kernels.rows import program as rows
+from bwgen.kernels.rows.plan import RowsPlan
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
 from bwgen.runtime.temporaries import Temporaries
 from bwgen.signature import Call
-
-if TYPE_CHECKING:
-    from bwgen.kernels.rows.plan import RowsPlan
 
 
 @dataclass(frozen=True)
@@ -167,9 +166,7 @@ class CompiledRows(Compiled):
 
     @cached_property
     def built(self) -> tile.Built:
-        from bwgen.kernels.rows.program import declare
-
-        return tile.build(declare(self.plan.rows))
+        return tile.build(rows.declare(self.plan.rows))
 
     @property
     def sum_bits(self) -> int:

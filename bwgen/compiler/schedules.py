@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from bwgen.diagnostics import closest, listed
-from bwgen.errors import ScheduleError
+from bwgen.errors import ScheduleError, Span
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.isa.targets import TARGETS
 from bwgen.kernels.gemm.schedule import DETERMINISTIC, labels, read_schedule, written
@@ -48,27 +48,31 @@ class Schedules:
                 self._object(cut.passes, name, setting)
 
     def _object(self, passes: Sequence[Pass], name: str, setting: Setting) -> None:
-        names, place = [each.name for each in passes], labels(setting.key_span)
-        if name and name not in names:
-            guess = closest(name, [*names, *TARGETS])
-            raise ScheduleError(
-                f"`{self._kernel}` has no pass `{name}`",
-                code="unknown-pass",
-                labels=place,
-                cause=f"a pass has the name of the first tensor that it writes, here {listed(names)}",
-                fix=f"write `{guess}`" if guess else "`bwgen explain` shows the passes",
-            )
+        if name and all(each.name != name for each in passes):
+            raise unknown_pass(self._kernel, passes, name, setting.key_span)
         if not read_schedule({setting.key: setting}).keys():
             return
         if name:
             raise ScheduleError(
                 f"the pass `{name}` has no matrix product, so it takes no `{setting.key}`",
                 code="no-schedule",
-                labels=place,
+                labels=labels(setting.key_span),
                 cause="its layout follows from its sizes",
                 fix="remove the key",
             )
         notice(f"`{self._kernel}` has no matrix product, so its schedule's `{setting.key}` has no effect")
+
+
+def unknown_pass(kernel: str, passes: Sequence[Pass], name: str, span: Span | None = None) -> ScheduleError:
+    names = [each.name for each in passes]
+    guess = closest(name, [*names, *TARGETS])
+    return ScheduleError(
+        f"`{kernel}` has no pass `{name}`",
+        code="unknown-pass",
+        labels=labels(span),
+        cause=f"a pass has the name of the first tensor that it writes, here {listed(names)}",
+        fix=f"write `{guess}`" if guess else "`bwgen explain` shows the passes",
+    )
 
 
 def _takes(cut: Passes, name: str) -> bool:

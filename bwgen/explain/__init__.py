@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from bwgen.compiler import Compiler, compiler_for, find_target
-from bwgen.explain import budgets, descriptors, gemm, pipelines, structure
-from bwgen.explain.document import Explanation
+from bwgen.compiler import Compiler, HandCompiler, compiler_for, find_target
+from bwgen.compiler.compiled import Compiled, CompiledPasses, CompiledRows
+from bwgen.explain import budgets, descriptors, gemm, passes, pipelines, structure
+from bwgen.explain.document import Explanation, Listing, Section
 from bwgen.handwritten import KernelSource, load_kernel
 from bwgen.signature import Call
 
@@ -19,18 +20,28 @@ def explain(
     schedule: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> Explanation:
-    """Of the kernel that `bwgen.compile` gives for the same arguments."""
+    """Of what `bwgen.compile` gives for the same arguments."""
     checked, target = load_kernel(spec), find_target(arch)
     compiler, call = compiler_for(checked, target, schedule), Call(checked.with_dims(dims), target.sms)
     compiled = compiler.compile(call)
+    if not isinstance(compiled, CompiledPasses):
+        return _kernel(compiler, compiled, call)
+    each = [_kernel(compiler, kernel, call) for kernel in compiled.passes]
+    return Explanation(compiled, call.dims, [passes.passes(compiled, call)], each)
+
+
+def _kernel(compiler: Compiler | HandCompiler, compiled: Compiled, call: Call) -> Explanation:
     program = compiled.built.program
-    keys = loads = stages = None
-    if isinstance(compiler, Compiler):
-        plan, wanted = compiled.plan, compiler.planner_of(call)[0].wanted
-        keys, loads, stages = gemm.schedule(plan, wanted), gemm.loads(plan), gemm.stages(plan, call, wanted)
+    opening: list[Section] = [structure.scheduler(program)]
+    loads = stages = None
+    if isinstance(compiled, CompiledRows):
+        opening = [Section("Plan", [Listing("\n".join(compiled.plan.rows.describe()))])]
+    elif isinstance(compiler, Compiler):
+        plan, (planner, inner) = compiled.plan, compiler.planner_of(call, compiled.name)
+        opening.insert(0, gemm.schedule(plan, planner.wanted))
+        loads, stages = gemm.loads(plan), gemm.stages(plan, inner, planner.wanted)
     sections = (
-        keys,
-        structure.scheduler(program),
+        *opening,
         structure.warps(program),
         loads,
         pipelines.pipelines(program),

@@ -47,9 +47,19 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """Lines that are shown as they are."""
+
+    text: str
+
+
+Block = str | Table | Map | Listing
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[str | Table | Map]
+    blocks: Sequence[Block]
     formerly: str = ""  # its title in an earlier release, which still finds it
 
 
@@ -58,6 +68,7 @@ class Explanation:
     compiled: Compiled
     dims: Mapping[str, int]
     sections: Sequence[Section]
+    passes: Sequence[Explanation] = ()  # of each kernel, if the spec is cut
 
     @property
     def title(self) -> str:
@@ -69,7 +80,9 @@ class Explanation:
         return f"{gpu}, planned for {sizes(self.dims)}" if self.dims else gpu
 
     def __getitem__(self, title: str) -> Section:
-        return {key: s for s in self.sections for key in (s.title, s.formerly) if key}[title]
+        """A section of its own, or of the main pass."""
+        main = (s for each in self.passes if each.compiled is self.compiled.main for s in each.sections)
+        return {key: s for s in (*self.sections, *main) for key in (s.title, s.formerly) if key}[title]
 
 
 def sizes(dims: Mapping[str, int]) -> str:

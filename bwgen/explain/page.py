@@ -6,14 +6,15 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from bwgen.explain.document import Explanation, Map, Table, sizes, spans
-from bwgen.explain.graph import graph
+from bwgen.explain.document import Explanation, Listing, Map, Table, sizes, spans
+from bwgen.explain.graph import Graph, graph
 from bwgen.explain.pipelines import rings_of
-from bwgen.explain.timeline import timeline
-from bwgen.explain.trial import trial
+from bwgen.explain.timeline import Lane, timeline
+from bwgen.explain.trial import Trial, trial
 from bwgen.handwritten import Handwritten
 from bwgen.lang import Spec
 from bwgen.tile import Program
@@ -21,10 +22,16 @@ from bwgen.tile import Program
 _TINTS = 6  # in the style sheet
 
 
+@dataclass(frozen=True)
+class _Figures:
+    graph: Graph
+    run: Trial | None
+    lanes: list[Lane]
+
+
 def page(explanation: Explanation, seed: int = 0) -> str:
-    """Runs the kernel in the simulator, whose order of events the seed chooses."""
-    compiled = explanation.compiled
-    run = trial(compiled, explanation.dims, seed)
+    """Runs each kernel but those of rows in the simulator, whose order of events the seed chooses."""
+    compiled, kernels = explanation.compiled, explanation.passes or [explanation]
     jinja = Environment(
         loader=PackageLoader("bwgen.templates", ""),
         autoescape=True,
@@ -33,15 +40,27 @@ def page(explanation: Explanation, seed: int = 0) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters.update(spans=spans, sizes=sizes, tint=_tints(compiled.built.program))
-    jinja.tests.update(table=lambda block: isinstance(block, Table), map=lambda block: isinstance(block, Map))
+    jinja.filters.update(
+        spans=spans, sizes=sizes, tint=_tints([each.built.program for each in compiled.passes])
+    )
+    jinja.tests.update(table=_is(Table), map=_is(Map), listing=_is(Listing))
     return jinja.get_template("explain.html.jinja").render(
         explanation=explanation,
         sources=_sources(compiled.spec),
-        graph=graph(compiled.built),
-        run=run,
-        lanes=timeline(compiled, run.report) if run else [],
+        kernels=[(each, _figures(each, seed)) for each in kernels],
     )
+
+
+def _figures(explanation: Explanation, seed: int) -> _Figures | None:
+    compiled = explanation.compiled
+    if compiled.family == "rows":
+        return None
+    run = trial(compiled, explanation.dims, seed)
+    return _Figures(graph(compiled.built), run, timeline(compiled, run.report) if run else [])
+
+
+def _is(kind: type) -> Callable[[object], bool]:
+    return lambda block: isinstance(block, kind)
 
 
 def _sources(spec: Spec) -> list[tuple[str, str]]:
@@ -55,9 +74,9 @@ def _sources(spec: Spec) -> list[tuple[str, str]]:
     return [(os.fsencode(os.path.basename(name)).decode(errors="replace"), text) for name, text in found]
 
 
-def _tints(program: Program) -> Callable[[str], str]:
+def _tints(programs: list[Program]) -> Callable[[str], str]:
     """A pipeline has one colour in every figure, with its barriers. Any other name takes the next."""
-    rings = rings_of(program)
+    rings = [ring for program in programs for ring in rings_of(program)]
     owners = {region.name: ring.name for ring in rings for region in ring.regions.values()}
-    numbers = {ring.name: number for number, ring in enumerate(rings)}
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(ring.name for ring in rings))}
     return lambda name: name and str(numbers.setdefault(owners.get(name, name), len(numbers)) % _TINTS)

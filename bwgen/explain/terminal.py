@@ -7,9 +7,10 @@ from itertools import cycle
 import rich.table
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
-from bwgen.explain.document import Explanation, Map, Table, spans
+from bwgen.explain.document import Block, Explanation, Listing, Map, Table, spans
 
 _WIDEST = 120
 _INDENT = "  "
@@ -22,6 +23,16 @@ def show(explanation: Explanation, console: Console | None = None) -> None:
     if not console.is_terminal or console.width > _WIDEST:
         console.width = _WIDEST
     console.print(Text.assemble((explanation.title, "bold"), f" ({explanation.subtitle})"))
+    _sections(explanation, console)
+    for number, each in enumerate(explanation.passes, 1):
+        console.print()
+        console.rule(
+            Text(f"Pass {number}: {each.compiled.name}", "bold"), characters="=", align="left", style="dim"
+        )
+        _sections(each, console)
+
+
+def _sections(explanation: Explanation, console: Console) -> None:
     for section in explanation.sections:
         console.print()
         console.print(Text(section.title, "bold underline"))
@@ -34,10 +45,12 @@ def show(explanation: Explanation, console: Console | None = None) -> None:
                 console.print(line, soft_wrap=True)
 
 
-def _block(block: str | Table | Map, console: Console) -> RenderableType:
+def _block(block: Block, console: Console) -> RenderableType:
     match block:
         case Table():
             return _table(block)
+        case Listing():
+            return Padding(Text(block.text.rstrip()), (0, 0, 0, len(_INDENT)))
         case Map():
             return _map(block, min(_BAR, console.width - 4))
     return _text(block) if console.color_system else Text(block)  # without colour, the backquotes stay

@@ -1,9 +1,12 @@
-"""What any spec is timed against: cuBLAS's product of the same sizes, with no scales and no epilogue."""
+"""What any spec is timed against: cuBLAS's products of the same sizes, with no scales and no epilogue.
+
+A spec with no product is timed against a copy.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -26,8 +29,12 @@ class Sizes:
 
     @staticmethod
     def of(problem: Problem, call: Call) -> Sizes:
-        m, n, k, *batch = (call.size(problem.sizes[a]) for a in (Axis.M, Axis.N, Axis.K, *problem.batch_axes))
-        return Sizes(prod(batch), m, n * len(problem.b), k)
+        """A batch axis that neither operand has only shares out K, as the runs of a weight gradient do."""
+        used = {axis for operand in (problem.a, *problem.b) for axis in operand.read.axes}
+        size = {axis: call.size(each) for axis, each in problem.sizes.items()}
+        batch = prod(size[axis] for axis in problem.batch_axes if axis in used or not problem.bounds)
+        depth = sum(map(call.size, problem.depths)) * prod(size[axis] for axis in problem.outer_axes)
+        return Sizes(batch, size[Axis.M], size[Axis.N] * len(problem.b), depth)
 
     @property
     def operations(self) -> int:
@@ -37,15 +44,36 @@ class Sizes:
         return " x ".join(map(str, (self.batch, self.m, self.n, self.k)[self.batch == 1 :]))
 
 
-def bare_product(card: Card, problem: Problem, sizes: Sizes) -> tuple[str, Side]:
-    """Its name, and a side with inputs of its own. It is in bf16 where torch has nothing nearer."""
+def bare_products(card: Card, products: Sequence[tuple[Problem, Sizes]]) -> tuple[str, Side]:
+    """Their name, and a side that does each in turn."""
+    names, sides = zip(*(_bare_product(card, *each) for each in products), strict=True)
+
+    def side(**_: object) -> None:
+        for each in sides:
+            each()
+
+    return "cuBLAS " + ", ".join(dict.fromkeys(names)), side
+
+
+def copy_of(card: Card, moved: int) -> tuple[str, Side]:
+    """It reads half of that many bytes and writes half."""
+
+    def noise() -> dict[str, torch.Tensor]:
+        return {"source": torch.randint(256, [-(-moved // 2)], dtype=torch.uint8, device=card.device)}
+
+    sets = itertools.cycle(rotation(card, noise, bytes_of))
+    return "a copy", lambda **_: next(sets)["source"].clone()
+
+
+def _bare_product(card: Card, problem: Problem, sizes: Sizes) -> tuple[str, Side]:
+    """Its type, and a side with inputs of its own. It is in bf16 where torch has nothing nearer."""
     nearest = _nearest_type(problem)
     tf32 = nearest is F32 and problem.precision == "tf32"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     try:
-        return f"cuBLAS {'tf32' if tf32 else nearest}", _side(card, sizes, nearest)
+        return "tf32" if tf32 else str(nearest), _side(card, sizes, nearest)
     except (RuntimeError, ValueError):  # the 8-bit products take no batch, and only some sizes
-        return f"cuBLAS {BF16}", _side(card, sizes, BF16)
+        return str(BF16), _side(card, sizes, BF16)
 
 
 def _nearest_type(problem: Problem) -> Format:

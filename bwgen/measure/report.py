@@ -30,8 +30,10 @@ def summary(rows: Sequence[Row], planned: int) -> str:
 
 
 def speed(row: Row) -> str:
-    figures = row.figures
-    return f"{figures.tflops:,.0f} TFLOP/s, {figures.ratio:.2f} x {figures.peer}" if figures else ""
+    if not (figures := row.figures):
+        return ""
+    rate = f"{figures.tflops:,.0f} TFLOP/s" if figures.tflops else f"{figures.gigabytes_per_second:,.0f} GB/s"
+    return f"{rate}, {figures.ratio:.2f} x {figures.peer}"
 
 
 def report(notes: Sequence[str], rows: Sequence[Row]) -> str:

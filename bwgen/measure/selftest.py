@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bwgen.compiler import compile
 from bwgen.errors import DeviceError, SpecError
-from bwgen.fuse import problem_of
+from bwgen.fuse import passes_of, problem_of
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import Target
 from bwgen.jit import Kernel, build
-from bwgen.kernels.gemm.mma_config import choose_mma
 from bwgen.lang import Spec, load
 from bwgen.measure.card import Card, usable_torch
 from bwgen.measure.checks import Check
@@ -24,6 +24,7 @@ from bwgen.measure.guards import guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
 from bwgen.reference.judge import judge
+from bwgen.signature import Call
 
 if TYPE_CHECKING:
     from bwgen.measure.subject import Figures
@@ -58,15 +59,17 @@ def run_checks(checks: Sequence[Check], target: Target, seconds: float, at_once:
 def run_check(target: Target, check: Check) -> Row:
     spec = load(check.spec)
     try:
-        choose_mma(problem_of(spec), target)
+        compile(spec, target.name, dims=check.dims)
     except SpecError as error:
+        if error.code != "target-lacks":
+            raise
         return Row(check, "skipped", error.message)
     kernel = build(spec, target.name, "gpu", check.schedule, check.dims)
     inputs = kernel.example_inputs()
     outputs, stray = guarded_call(kernel, inputs)
-    plan = kernel.compiled_for(**inputs | outputs).plan
-    row = partial(Row, check, schedule=plan.schedule.keys())
-    if stray or not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=plan.sum_bits)):
+    compiled = kernel.compiled_for(**inputs | outputs)
+    row = partial(Row, check, schedule=compiled.plan.schedule.keys())
+    if stray or not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=compiled.sum_bits)):
         return row("wrong", f"at {kernel.dims}, {stray or verdict}")
     dims = kernel.dims | dims_at(spec, LARGE)
     many = kernel.example_inputs(1, **dims)
@@ -79,7 +82,16 @@ def run_check(target: Target, check: Check) -> Row:
 
 
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
-    return {str(dim): size for axis, size in sizes.items() if (dim := problem_of(spec).sizes[axis].dim)}
+    """For the main product, or without one, for the first and the last axis of the largest result."""
+    call = Call(spec.dims, 1)
+    if products := [each for each in passes_of(spec, call).passes if each.rows is None]:
+        axes = problem_of(max(products, key=lambda each: each.work(call)).spec).sizes
+    else:
+        shape = max((tensor.shape for tensor in spec.tensors if tensor.role != "in"), key=len)
+        axes = dict(zip((Axis.M, Axis.N), shape[:1] + shape[-1:], strict=False))
+    return {
+        dim: size for axis, size in sizes.items() if axis in axes and isinstance(dim := axes[axis].dim, str)
+    }
 
 
 def _against_simulator(
@@ -89,7 +101,7 @@ def _against_simulator(
     compiled = kernel.compiled_for(**{**inputs, **outputs})
     if found := _UNREPEATABLE.search(compiled.ptx):
         return "ok", f"right; bits not compared, because of `{found[0].lstrip('.')}`"
-    keys, sms = compiled.plan.schedule.keys(), kernel.call_for(**inputs).sms
+    keys, sms = compiled.schedule, kernel.call_for(**inputs).sms
     simulated, stray = guarded_call(
         build(kernel.spec, kernel.arch, "sim", keys, kernel.dims, sms=sms), inputs
     )

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from bwgen.errors import ArgumentError, Error
-from bwgen.fuse import problem_of
+from bwgen.fuse import passes_of, problem_of
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec
 from bwgen.measure.assembly import assemble_all
 from bwgen.measure.card import Card
-from bwgen.measure.peers import Sizes, bare_product
+from bwgen.measure.peers import Sizes, bare_products, copy_of
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.tensors import agree, bytes_of, packed, results_of, uploaded
 from bwgen.measure.timing import FULL, Effort, Side, Timings, compare, rotation
@@ -44,7 +44,10 @@ class Subject:
         self.card, self.spec, self.dims = card, spec, spec.with_dims(dims)
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
-        self.sizes = Sizes.of(problem_of(spec), Call(self.dims, card.sms))
+        call = Call(self.dims, card.sms)
+        problems = (problem_of(each.spec) for each in passes_of(spec, call).passes if each.rows is None)
+        self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
+        self.operations = sum(sizes.operations for _, sizes in self.products)
         self._examples = example_inputs(spec, self.dims)
         upload = partial(uploaded, packed(spec, self._examples), card.device)
         self.inputs = upload()  # never timed, so that an `inout` stays as it was
@@ -80,12 +83,11 @@ class Subject:
         peer, side = self._peer
         ours = {str(number): kernel for number, kernel in enumerate(kernels)}
         timings = self.compare({**ours, peer: side}, effort)
-        moved = bytes_of(self.inputs) + bytes_of(self._right)
         return [
             Figures(
                 seconds := timings.seconds(name),
-                self.sizes.operations / seconds / 1e12,
-                moved / seconds / 1e9,
+                self.operations / seconds / 1e12,
+                self.moved / seconds / 1e9,
                 peer,
                 timings.seconds(peer),
                 timings.ratio(peer, name),
@@ -93,9 +95,14 @@ class Subject:
             for name in ours
         ]
 
+    @property
+    def moved(self) -> int:
+        """The bytes of the arguments and the results, once a kernel has been checked."""
+        return bytes_of(self.inputs) + bytes_of(self._right)
+
     @cached_property
     def _peer(self) -> tuple[str, Side]:
-        return bare_product(self.card, problem_of(self.spec), self.sizes)
+        return bare_products(self.card, self.products) if self.products else copy_of(self.card, self.moved)
 
     def _on_host(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return host_values(inspect(self.spec, self.dims, {**self.inputs, **results}), but="in")

@@ -12,6 +12,7 @@ from bwgen.errors import DeviceError
 from bwgen.jit import Kernel
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.lang.settings import key_of
 from bwgen.measure.subject import Figures, Keys, Subject, WrongResult
 from bwgen.measure.timing import Effort
 
@@ -84,13 +85,14 @@ _STEPS = ((_tiles, 1), (_divisions, 3), (_divisions, 1), (_details, 1), (_detail
 
 
 class Tuner:
-    def __init__(self, subject: Subject, schedule: Keys) -> None:
-        """The keys of `schedule`, and those in the spec, are kept."""
-        self.subject = subject
+    def __init__(self, subject: Subject, schedule: Keys, name: str = "") -> None:
+        """It varies the main pass, or the one of that name. The keys of `schedule` and the spec are kept."""
+        self.subject, self._schedule, kernel = subject, schedule, subject.build(schedule)
         compiler = Compiler(subject.spec, subject.card.target, schedule, subject.dims)
-        self.planner, self.call = compiler.planner_of(subject.build(schedule).call_for(**subject.inputs))
+        self.planner, self.call = compiler.planner_of(kernel.call_for(**subject.inputs), name)
+        self.name = name or kernel.compiled_for(**subject.inputs).main.name
         plan = self.planner.plan(self.call)
-        self._default = Trial(plan, subject.build(plan.schedule.keys()), 1.0)
+        self._default = Trial(plan, self._build(plan), 1.0)
         self._trials, self._seen = [self._default], {plan.schedule}
         self._wrong: list[tuple[Keys, str]] = []
         # Swapping the operands would change what the user's tile or cluster means.
@@ -110,6 +112,10 @@ class Tuner:
                 self._try(plans[first : first + _BATCH])
         return self._decide()
 
+    def _build(self, plan: Plan) -> Kernel:
+        keys = {key_of(self.name, key): value for key, value in plan.schedule.keys().items()}
+        return self.subject.build({**self._schedule, **keys})
+
     def _best(self, count: int) -> list[Trial]:
         return sorted(self._trials, key=lambda trial: -trial.gain)[:count]
 
@@ -126,7 +132,7 @@ class Tuner:
         return new
 
     def _try(self, plans: list[Plan]) -> None:
-        kernels = [self.subject.build(plan.schedule.keys()) for plan in plans]
+        kernels = list(map(self._build, plans))
         self.subject.assemble(kernels)
         right = []
         for plan, kernel in zip(plans, kernels, strict=True):

@@ -15,7 +15,7 @@ from bwgen.formats import Compressed
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec, load
 from bwgen.runtime.arrays.arguments import named, stored_form
-from bwgen.runtime.arrays.leading import folded_shape, leading_of, unfolded_shape
+from bwgen.runtime.arrays.leading import can_fold, folded_shape, folds_of, leading_of, unfolded_shape
 from bwgen.signature import Tensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -55,6 +55,12 @@ class Operator:
         self._names = [tensor.name for tensor in self._inputs]
         self._forms = [(tensor.sparse, _cast_of(tensor)) for tensor in self._inputs]
         self._results = [(tensor.name, tensor.role == "out") for tensor in self._outputs]
+        self._has_arrays = not all(tensor.by_value for tensor in self._inputs)
+        self._foldable = [
+            (index, len(tensor.shape))
+            for index, tensor in enumerate(self._inputs)
+            if tensor.role == "in" and can_fold(tensor)
+        ]
         fresh = ["Tensor" for tensor in self._outputs if tensor.role == "out"]
         parameters = ", ".join(_parameter(tensor, index) for index, tensor in enumerate(self._inputs))
         self.definition = torch.library.custom_op(
@@ -117,7 +123,16 @@ class Operator:
         ]
 
     def _launch(self, *flat: Any) -> Any:
-        inputs = map(_foldable, self._inputs, self._gather(flat))
+        if not self._has_arrays:  # to make its outputs like, so they are on torch's default device
+            made = _outputs_for(self.kernel.spec, self.kernel.dims, flat)
+            self.kernel(
+                *flat, **{tensor.name: each for tensor, each in zip(self._outputs, made, strict=True)}
+            )
+            return _returned(made)
+        inputs = self._gather(flat)
+        for index, rank in self._foldable:
+            if (value := inputs[index]).dim() > rank and not value.is_contiguous():
+                inputs[index] = _evenly_spaced(value, rank)
         results = zip(self._outputs, _listed(self.kernel(*inputs)), strict=True)
         return _returned([result for tensor, result in results if tensor.role == "out"])
 
@@ -125,11 +140,10 @@ class Operator:
         return _returned(_outputs_for(self.kernel.spec, self.kernel.dims, self._gather(flat)))
 
 
-def _foldable(tensor: Tensor, value: Any) -> Any:
-    """As torch's own layers do, this copies an input whose leading axes are not evenly spaced."""
-    if tensor.role == "in" and not tensor.by_value and (leading := leading_of(tensor, value.shape)):
-        return value.flatten(0, len(leading) - 1).unflatten(0, leading)
-    return value
+def _evenly_spaced(value: torch.Tensor, rank: int) -> torch.Tensor:
+    """As torch's own layers do, this copies an input whose leading axes cannot be folded as they are."""
+    last = value.dim() - rank
+    return value.flatten(0, last).unflatten(0, value.shape[: last + 1])
 
 
 def _cast_of(tensor: Tensor) -> torch.dtype | None:
@@ -158,14 +172,13 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
     """Empty `out` tensors for inputs whose sizes may be symbols. The real call checks that they agree."""
     exact: dict[str, Any] = {}
     bounded: dict[str, Any] = {}
-    folds = {}
+    shaped = []
     for tensor, value in zip(
         (tensor for tensor in spec.tensors if tensor.role != "out"), inputs, strict=True
     ):
         if tensor.by_value or tensor.blocked:
             continue
-        if (leading := leading_of(tensor, value.shape)) and tensor.shape[0].dim:
-            folds[tensor.shape[0]] = leading
+        shaped.append((tensor, leading_of(tensor, value.shape)))
         packed = None
         if (
             tensor.format.bits < 8
@@ -183,8 +196,9 @@ def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any])
                 exact.setdefault(str(size.dim), most)
             else:
                 bounded[str(size.dim)] = torch.sym_min(bounded.get(str(size.dim), most), most)
-    dims = {**examples, **bounded, **exact}
-    like = next(value for value in inputs if isinstance(value, torch.Tensor))
+    dims, folds = {**examples, **bounded, **exact}, folds_of(shaped)
+    arrays = (value.values if isinstance(value, Compressed) else value for value in inputs)
+    like = next((value for value in arrays if isinstance(value, torch.Tensor)), torch.empty(0))
     forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
     return [
         like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))

@@ -16,7 +16,7 @@ from bwgen.runtime.samples import samples  # noqa: E402
 from bwgen.signature import Call  # noqa: E402
 
 SMALL = {"M": 64, "N": 64, "K": 128, "T": 64}
-QUICK = ("nvfp4", "sparse", "weight_grad")
+QUICK = ("nvfp4", "sparse", "weight_grad", "layer_norm")
 
 
 @pytest.fixture
@@ -32,15 +32,15 @@ def subject_of(card, sample, sizes=SMALL):
 @pytest.mark.parametrize(
     "sample", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK)) for name in samples()]
 )
-def test_any_spec_is_checked_and_then_timed_beside_a_bare_product(card, sample):
+def test_any_spec_is_checked_and_then_timed_beside_its_bare_products_or_a_copy(card, sample):
     card.target = SM_100A
     subject = subject_of(card, sample)
     kernel = subject.build({})
     subject.check(kernel)
     (figures,) = subject.figures([kernel])
     subject.check(kernel)  # the timing has changed no input that it uses
-    assert figures.tflops == pytest.approx(subject.sizes.operations / figures.seconds / 1e12)
-    assert figures.peer.startswith("cuBLAS")
+    assert figures.tflops == pytest.approx(subject.operations / figures.seconds / 1e12)
+    assert figures.peer.startswith("a copy" if sample == "layer_norm" else "cuBLAS")
 
 
 @pytest.mark.parametrize("after_a_right_result", [False, True])

@@ -19,7 +19,7 @@ Folds = Mapping[Size, Shape]  # for a dim, the axes that were folded into it
 def leading_of(tensor: Tensor, shape: Sequence[Any]) -> Shape:
     """The axes that together are the tensor's first, or none if nothing folds."""
     extra = len(shape) - len(tensor.shape)
-    return tuple(shape[: extra + 1]) if extra > 0 and _can_fold(tensor) else ()
+    return tuple(shape[: extra + 1]) if extra > 0 and can_fold(tensor) else ()
 
 
 def folded_shape(tensor: Tensor, shape: Sequence[Any]) -> Shape:
@@ -28,9 +28,8 @@ def folded_shape(tensor: Tensor, shape: Sequence[Any]) -> Shape:
 
 
 def folded(tensor: Tensor, view: View) -> View:
+    """Of a view that has leading axes."""
     leading = leading_of(tensor, view.shape)
-    if not leading:
-        return view
     long = [(count, stride) for count, stride in zip(leading, view.strides, strict=False) if count > 1]
     if view.size and any(outer != count * stride for (_, outer), (count, stride) in pairwise(long)):
         message = f"the leading axes {list(leading)} of `{tensor.name}` cannot be folded into one"
@@ -60,9 +59,9 @@ def folds_of(arguments: Iterable[tuple[Tensor, Shape]]) -> Folds:
 
 def unfolded_shape(tensor: Tensor, shape: Shape, folds: Folds) -> Shape:
     """An output that begins with a folded dim gets its axes back."""
-    leading = folds.get(tensor.shape[0]) if _can_fold(tensor) else None
+    leading = folds.get(tensor.shape[0]) if can_fold(tensor) else None
     return (*leading, *shape[1:]) if leading else shape
 
 
-def _can_fold(tensor: Tensor) -> bool:
+def can_fold(tensor: Tensor) -> bool:
     return bool(tensor.shape) and tensor.format.bits >= 8 and not (tensor.blocked or tensor.sparse)
