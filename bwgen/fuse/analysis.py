@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Literal, cast
@@ -13,6 +14,7 @@ from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span, SpecError
 from bwgen.fuse import lowerable
 from bwgen.fuse.axes import Frame, Placement, find_anchor, frames
+from bwgen.fuse.columns import BlockEquation, in_blocks
 from bwgen.fuse.contraction import Contraction, added_sums, contraction_of, is_monotonic
 from bwgen.fuse.problem import (
     OUTER_AXES,
@@ -40,19 +42,43 @@ from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of, positions_in
 from bwgen.signature import Size, spelled
 
+_JOINS = {"sum": "+", "max": "maximum", "min": "minimum"}  # the reductions whose state is one value
 _UNSHARED = "unshared-operand"
 _OF_THE_FRAME = ("bad-output", "bad-group")  # these may say only that another frame was the right one
 
 
 def analyse(mathematics: Mathematics) -> Problem:
+    """An epilogue works on blocks of columns only where it must, or where that saves products."""
+    lowerable.check_equations(mathematics.equations)
+    try:
+        problem = _analysed(mathematics, 1)
+    except SpecError:
+        if blocked := _in_blocks(mathematics):
+            return blocked
+        raise
+    if len({b.read.tensor for b in problem.b}) < len(problem.b):
+        blocked = _in_blocks(mathematics)
+        problem = blocked if blocked and len(blocked.b) < len(problem.b) else problem
+    lowerable.check_overlap(problem)
+    return problem
+
+
+def _in_blocks(mathematics: Mathematics) -> Problem | None:
+    for block, restated in in_blocks(mathematics):
+        with suppress(SpecError):
+            problem = _analysed(restated, block)
+            lowerable.check_overlap(problem)
+            return problem
+    return None
+
+
+def _analysed(mathematics: Mathematics, block: int) -> Problem:
     """Products that share an operand run side by side. Failing that, those that are added take turns."""
-    for equation in mathematics.equations:
-        lowerable.check_equation(equation)
     errors, anchor = [], find_anchor(mathematics)
     adds = any(anchor.total in added_sums(node) for node in anchor.equation.value.walk())
     for in_turn, frame in itertools.product((False, True)[: 1 + adds], frames(anchor)):
         try:
-            problem = _Analysis(mathematics, frame, in_turn).problem()
+            problem = replace(_Analysis(mathematics, frame, in_turn).problem(), block=block)
             lowerable.check(problem)
         except SpecError as error:
             errors += [] if in_turn else [error]
@@ -152,20 +178,21 @@ class _Analysis:
     ) -> None:
         results = list(self._parts(equation, total.body if total else equation.value, axes, sizes))
         if total is None:
-            self.stores += [Store(target, value) for target, value in results]
+            every = equation.every if isinstance(equation, BlockEquation) else 1
+            self.stores += [Store(target, value, equation.adds, every) for target, value in results]
             return
-        over, function = axes[total.index], cast(Literal["sum", "max"], total.function)
+        over, function = axes[total.index], total.function
+        if function not in _JOINS and (over == Axis.K or (over == Axis.N and results[1:])):
+            raise self._misshapen(equation, total)
         if over == Axis.N:
             target, value = results[0]
             for _, other in results[1:]:
-                value = self.graph.apply(
-                    "+" if function == "sum" else "maximum", value, other, span=total.span
-                )
+                value = self.graph.apply(_JOINS[function], value, other, span=total.span)
             results = [(target, value)]
         for target, value in results:
             if over == Axis.K:
                 lowerable.check_operand_reduction(target, value, (self.a, *self.b), total.span)
-            self.reductions.append(Reduction(target, function, over, value))
+            self.reductions.append(Reduction(target, function, over, value, equation.adds))
 
     def _parts(
         self, equation: Equation, value: Expr, axes: dict[Index, Axis], sizes: dict[Index, Size]
@@ -174,10 +201,10 @@ class _Analysis:
         parts = max((self.frame.parts(sizes[index], axis) for index, axis in axes.items()), default=1)
         tensor, span = equation.tensor, equation.span
         for part in range(parts):
-            placement = self.along(axes, parts, part)
-            indices = tuple(self.graph.add(placement[index]) for index in equation.indices)
+            rewrite = _Rewriter(self, self.along(axes, parts, part)).rewrite
+            indices = tuple(map(rewrite, equation.subscripts))
             target = Read(kind=kind_of(tensor.format), tensor=tensor, indices=indices, span=span)
-            yield self.graph.add(target), _Rewriter(self, placement).rewrite(value)
+            yield self.graph.add(target), rewrite(value)
 
     def _misshapen(self, equation: Equation, total: Reduce | None) -> SpecError:
         shape = ", ".join(spelled(size) for size in self.frame.anchor.indices.values())
@@ -343,7 +370,7 @@ def _coordinate(axis: Axis, times: int, plus: int, over: int, span: Span) -> Coo
 
 def transposed(problem: Problem) -> Problem | None:
     """The same problem with M and N, and A and B, exchanged."""
-    if len(problem.b) > 1 or problem.a.read.tensor.sparse:
+    if len(problem.b) > 1 or problem.a.read.tensor.sparse or problem.block > 1:
         return None
     other = {Axis.M: Axis.N, Axis.N: Axis.M}
 
@@ -364,9 +391,9 @@ def transposed(problem: Problem) -> Problem | None:
         sizes={axis: problem.sizes[other.get(axis, axis)] for axis in problem.sizes},
         a=operand(problem.b[0]),
         b=(operand(problem.a),),
-        stores=tuple(Store(read(store.target), swap(store.value)) for store in problem.stores),
+        stores=tuple(replace(s, target=read(s.target), value=swap(s.value)) for s in problem.stores),
         reductions=tuple(
-            Reduction(read(r.target), r.function, other.get(r.over, r.over), swap(r.value))
+            replace(r, target=read(r.target), over=other.get(r.over, r.over), value=swap(r.value))
             for r in problem.reductions
         ),
         run=problem.run and cast(Run, swap(problem.run)),

@@ -38,13 +38,17 @@ class Anchor:
         return {**self.equation.indices, **reduced}
 
     @property
-    def merit(self) -> tuple[int, int, float]:
-        """A matrix before a vector, and `w[2 * n, k]` before the `w[j, k]` that it is part of."""
+    def merit(self) -> tuple[int, int, float, int]:
+        """A matrix before a vector, and `w[2 * n, k]` before the `w[j, k]` that it is part of.
+
+        Then a store before a reduction, since it says which way round the tiles should lie.
+        """
         a, b = (indices_in(operand.read) for operand in self.contraction.factors.operands)
         return (
             bool(a - b) + bool(b - a),
             len(a | b),
             -math.prod(s.times / s.over for s in self.indices.values()),
+            len(self.equation.indices),
         )
 
 
@@ -110,7 +114,7 @@ def frames(anchor: Anchor) -> list[Frame]:
     The innermost index makes the best rows, but runs or a reduction may need another.
     """
     x, y = anchor.contraction.factors.operands
-    last = list(anchor.equation.indices)[-1:]
+    last = list(anchor.indices)[-1:]  # along N, stores are widest and reductions take the fewest shuffles
     choices = []
     for of_x, of_y in itertools.product(_row_indices(x.read, y.read), _row_indices(y.read, x.read)):
         both = [_frame(anchor, x, of_x, of_y), _frame(anchor, y, of_y, of_x)]

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 from bwgen.diagnostics import quoted
-from bwgen.errors import Label, Span
-from bwgen.fuse.problem import Axis, Coordinate, Expr, Extent, Number, Operand, Problem, Read, Run
-from bwgen.isa.formats import E8M0
+from bwgen.errors import Label, Span, SpecError
+from bwgen.fuse.columns import InBlock
+from bwgen.fuse.problem import BATCH_AXES, Axis, Coordinate, Expr, Extent, Number, Operand, Problem, Read, Run
+from bwgen.isa.formats import F32, I32
+from bwgen.isa.mma import MAX_N
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Equation, Group, Reduce
+from bwgen.lang.terms import Equation, Group, is_within, outermost_reductions, scaled
+from bwgen.signature import Size, Tensor
 
 _APART = "compute its parts in several kernels"
+_MOST_BLOCK_BITS = 128 * 48  # of the outputs, in one row
 
 
-def check_equation(equation: Equation) -> None:
-    tensor = equation.tensor
-    is_stored = tensor.format.bits >= 8 and tensor.format is not E8M0 and not tensor.blocked
-    if not (equation.is_plain and is_stored) or any(
-        (isinstance(node, Read) and node.tensor.role == "out")
-        or (isinstance(node, Reduce) and node.function not in ("sum", "max"))
-        for node in equation.walk()
-    ):
-        raise refusal("bad-output", f"an epilogue cannot compute `{tensor.name}`", equation.span, fix=_APART)
+def check_equations(equations: Sequence[Equation]) -> None:
+    """Tiles finish in any order, so none can clear a tensor first, or read where another may write."""
+    read = {node.tensor for equation in equations for node in equation.walk() if isinstance(node, Read)}
+    for equation in equations:
+        tensor = equation.tensor
+        is_out, is_read = tensor.role == "out", tensor in read
+        adds_exactly = tensor.format is F32 or (tensor.format is I32 and equation.value.kind == "i32")
+        if (
+            ((is_out and is_read) if equation.is_plain else (is_out or is_read))
+            or (equation.adds and not adds_exactly)
+            or any(map(outermost_reductions, equation.subscripts))
+        ):
+            raise _cannot_compute(tensor, equation.span)
+
+
+def _cannot_compute(tensor: Tensor, span: Span) -> SpecError:
+    return refusal("bad-output", f"an epilogue cannot compute `{tensor.name}`", span, fix=_APART)
 
 
 def check(problem: Problem) -> None:
@@ -32,10 +45,68 @@ def check(problem: Problem) -> None:
             _check_alike(operands[0], operand)
     _check_sparsity(problem)
     _check_loop(problem)
-    targets = [store.target for store in problem.stores]
-    epilogue = [s.value for s in problem.stores] + [r.value for r in problem.reductions if r.over != Axis.K]
-    for expr in epilogue:
-        _check_plain_reads(expr, targets)
+    own = [store.target for store in problem.stores if store.every == 1]
+    for expr in problem.epilogue:
+        _check_plain_reads(expr, own, in_epilogue=True)
+    for target in problem.targets:
+        for index in target.indices:
+            _check_plain_reads(index, [], in_epilogue=True)
+        if target.tensor.format.bits < 8 and not (target in own and _has_even_rows(problem, target)):
+            raise _cannot_compute(target.tensor, target.span)
+    for side in {each.over for each in problem.reductions} - {Axis.K}:
+        for read in (operand.read for operand in problem.operands_along(side)):
+            if any(side in index.axes and not index.axes.isdisjoint(BATCH_AXES) for index in read.indices):
+                # As in `max(i < 32, h[m, n + i])`, where each window would be a product of its own.
+                raise refusal("overlap", "this reduces over windows of a product", read.span, fix=_APART)
+    if problem.block > 1:
+        _check_blocks(problem)
+
+
+def _has_even_rows(problem: Problem, target: Read) -> bool:
+    """Whether its last axis is a side of the tiles, so that no two of them share a byte."""
+    *others, last = target.indices
+    sides = (side for side in (Axis.M, Axis.N) if not (problem.run and problem.run.axis is side))
+    return _is_whole(last, *sides) and not any(last.axes & other.axes for other in others)
+
+
+def _check_blocks(problem: Problem) -> None:
+    """A thread holds its share of a block of each product and each output at once."""
+    nodes = (node for expr in problem.epilogue for node in expr.walk())
+    formats = (store.target.tensor.format for store in problem.stores if store.every == 1)
+    bits, size = sum(format.bits if format.bits >= 8 else 32 for format in formats), problem.sizes[Axis.N]
+    is_even = size.over == 1 and size.times % problem.block == 0
+    if (
+        not all(_is_whole(node.column, Axis.N) for node in nodes if isinstance(node, InBlock))
+        or (problem.run and problem.run.axis is Axis.N)
+        or len(problem.b) * problem.block > MAX_N
+        or bits * problem.block > _MOST_BLOCK_BITS
+        or not (is_even or all(_ends_at(b.read, size) for b in problem.operands_along(Axis.N)))
+    ):
+        raise refusal("bad-block", "no tile holds these blocks of columns", problem.span, fix=_APART)
+
+
+def _ends_at(read: Read, size: Size) -> bool:
+    """Whether it is out of range past N, where a kernel takes a product for 0."""
+    return any(
+        isinstance(index, Coordinate)
+        and (index.axis, index.over) == (Axis.N, 1)
+        and index.plus >= 0
+        and is_within(axis, scaled(size, index.times, 1))
+        for index, axis in zip(read.indices, read.tensor.shape, strict=True)
+    )
+
+
+def check_overlap(problem: Problem) -> None:
+    """Storing a product, and reading it at other columns, is faster than multiplying again."""
+    size = problem.sizes[Axis.N]
+    for x, y in itertools.combinations((b.read for b in problem.b), 2):
+        if x.tensor != y.tensor:
+            continue
+        match [pair for pair in zip(x.indices, y.indices, strict=True) if pair[0] is not pair[1]]:
+            case [(Coordinate(axis=Axis.N) as first, Coordinate(axis=Axis.N) as second)]:
+                shift, residue = divmod(abs(first.plus - second.plus), first.times)
+                if first.times == second.times and not residue and (size.dim or shift < size.times):
+                    raise refusal("overlap", "these products have the same columns", y.span, fix=_APART)
 
 
 def run_along(row: Coordinate, group: Group) -> Run:
@@ -78,6 +149,7 @@ def _roots(problem: Problem) -> Iterator[Expr]:
     for operand in (*problem.operands_along(Axis.M), *problem.operands_along(Axis.N)):
         yield from filter(None, (operand.read, operand.scale))
     yield from (bound.value for bound in problem.bounds)
+    yield from problem.targets
     yield from (store.value for store in problem.stores)
     yield from (reduction.value for reduction in problem.reductions)
 
@@ -180,7 +252,7 @@ def _is_whole(index: Expr, *axes: Axis) -> bool:
     )
 
 
-def _check_plain_reads(expr: Expr, targets: list[Read]) -> None:
+def _check_plain_reads(expr: Expr, targets: list[Read], in_epilogue: bool = False) -> None:
     for read in (node for node in expr.walk() if isinstance(node, Read)):
         tensor = read.tensor
         if tensor.role == "inout" and read not in targets:
@@ -188,6 +260,8 @@ def _check_plain_reads(expr: Expr, targets: list[Read]) -> None:
             fix = "read it with the indices it is written with, or pass the old values as another `in`"
             message = f"`{tensor.name}` is an `inout`, and can be read only at the element being written"
             raise refusal("bad-inout", message, read.span, cause=cause, fix=fix)
+        if in_epilogue and not tensor.sparse:
+            continue
         if tensor.blocked:
             stored, use, fix = "blocked", "a scale inside a product", "delete `blocked`"
         elif tensor.sparse:

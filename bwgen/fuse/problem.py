@@ -103,23 +103,26 @@ class Product(Expr):
 
 @dataclass(frozen=True)
 class Store:
-    """`target = value`. The target's indices are Coordinates with `over == 1`, one for each axis."""
+    """`target = value`, or atomically `+=`, at the first of `every` columns. Out of range it is dropped."""
 
     target: Read
     value: Expr
+    adds: bool = False
+    every: int = 1
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """`target = sum(over, value)` or `max`.
+    """`target = function(over, value)`, or atomically `+=`.
 
     Over M or N, the value is an epilogue expression. Over K, it reads nothing but one operand's `read`.
     """
 
     target: Read
-    function: Literal["sum", "max"]
+    function: str
     over: Axis
     value: Expr
+    adds: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,17 @@ class Problem:
     accumulate: Format  # F32, F16 or I32
     addends: tuple[Addend, ...] = ()  # with any, there is one B, and no outer axis or bound
     bounds: tuple[Bound, ...] = ()
+    block: int = 1  # aligned columns that the epilogue takes together; see `columns`
+
+    @property
+    def epilogue(self) -> list[Expr]:
+        """What is evaluated at each element of the result."""
+        reduced = (each.value for each in self.reductions if each.over is not Axis.K)
+        return [*(store.value for store in self.stores), *reduced]
+
+    @property
+    def targets(self) -> list[Read]:
+        return [*(store.target for store in self.stores), *(each.target for each in self.reductions)]
 
     @property
     def batch_axes(self) -> tuple[Axis, ...]:

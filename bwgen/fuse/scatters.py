@@ -77,7 +77,9 @@ class Scatters:
         if is_apart and not product_of(total) and not (self.deterministic and total.kind == "f32"):
             return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
         if is_apart and outermost_reductions(term) and not product_of(total):
-            term = self.temporaries.store(term, {**summed, **scope}, "terms", "They are summed in another order.")
+            term = self.temporaries.store(
+                term, {**summed, **scope}, "terms", "They are summed in another order."
+            )
         part, (key, index) = next(iter(keyed.items()))
         along = max(
             (each for each in nest if each.index in free_indices(key)), key=lambda each: bool(each.size.dim)

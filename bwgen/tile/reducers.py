@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from math import prod
 
@@ -56,9 +57,9 @@ class Tree:
             self.b.store("global", place, value, guard=guard, cache=PAST_L1)
 
     def get(self, group: Int, part: Int, number: Int, guard: Condition) -> State:
-        places = self._places(group, part, number)
+        words = zip(self._places(group, part, number), self.merge.types(self.type), strict=True)
         return [
-            self.b.load("global", place, guard=guard, type=self.type, cache=PAST_L1)[0] for place in places
+            self.b.load("global", place, guard=guard, type=type, cache=PAST_L1)[0] for place, type in words
         ]
 
     def climb(self, group: Int, part: Int, parts: Int, sink: Sink) -> None:
@@ -101,8 +102,10 @@ class Reducer:
         side: Side,
         merge: Merge = ADD,
         format: Format = F32,
+        rows: int = 0,
     ) -> None:
-        self.t, self.side, self.kept, self.slicing = trace(), side, side.other, slicing_of(layout, columns)
+        self.t, self.side, self.kept = trace(), side, side.other
+        self.slicing = slicing_of(layout, columns, rows)
         counts = [prod(mode.size for mode in layout.warps if mode.step(each)) for each in Side]
         self._warps = [counts[0] * scheduler.program.cluster.cta_group, counts[1]]
         most = [scheduler.tiles_along(each) * self._warps[each] for each in Side]
@@ -123,12 +126,14 @@ class Reducer:
         }
 
     def add(self, piece: Slice, *tiles: RegisterTile) -> None:
-        work, tree, side = self._work, self.tree, self.side
+        """A state for each element, or plain values if the rule has a `start`."""
+        work, tree, side, down = self._work, self.tree, self.side, piece.down
         cells = coordinates(piece.layout, work.row + piece.row, work.column + piece.column)
         counts = RegisterTile.of(piece.layout, [cell[side] < work.end[side] for cell in cells])
-        reduced = reduce_together(tree.merge.masked(tiles, counts), side, tree.merge, lanes=side is Side.ROWS)
-        down = offset_of(self.slicing.modes, piece.index, Side.ROWS)
-        assert isinstance(down, int), "tensor memory's slices go only across"
+        states = tree.merge.masked(tiles, counts)
+        if len(states) < len(tree.identity):
+            states = self._started(states[0], [cell[side] for cell in cells])
+        reduced = reduce_together(states, side, tree.merge, lanes=side is Side.ROWS)
         for (row, column), *state in zip(
             reduced[0].layout.cells, *(tile.values for tile in reduced), strict=True
         ):
@@ -142,6 +147,15 @@ class Reducer:
             self._put(
                 reduced[0].layout, lane_corner(piece.layout)[1] + across + column, state, again=down > 0
             )
+
+    def _started(self, values: RegisterTile, positions: Sequence[Int]) -> list[RegisterTile]:
+        """One state for all that a thread has of a line, so that a logsumexp takes one exp for each value."""
+        layout, lines = values.layout, dict[int, list[tuple[Reg, Int]]]()
+        for cell, value, position in zip(layout.cells, values.values, positions, strict=True):
+            lines.setdefault(cell[self.kept], []).append((value, position))
+        states = [self.tree.merge.state_of(*zip(*line, strict=True)) for line in lines.values()]
+        firsts = replace(layout, cells=layout.collapsed(self.side).cells)
+        return [RegisterTile.of(firsts, words) for words in zip(*states, strict=True)]
 
     def _put(self, layout: Layout, number: Int, state: Sequence[Reg], again: bool = False) -> None:
         tree, writes = self.tree, self.t.b.all(*layout.holds_first_copy(self.t.lane, 0))

@@ -9,41 +9,50 @@ from itertools import count
 
 from bwgen.ir.values import Int
 from bwgen.tile.cluster import Side
-from bwgen.tile.layouts import Cell, Layout, Mode, modes_of, offset_of
+from bwgen.tile.layouts import Cell, Layout, Mode, N, modes_of, offset_of
 from bwgen.tile.origin import misuse
 from bwgen.tile.registers import RegisterTile, warp_corner
-from bwgen.tile.tmem import TmemTile, load_together, store_together
+from bwgen.tile.tmem import LANE, TmemTile, load_together, store_together
 from bwgen.tile.trace import trace
 
 Accumulator = RegisterTile | TmemTile
 
 
 class Slicing:
-    """A layout, cut into rectangles that one warp holds all of. They go across first, and then down."""
+    """A layout, cut into rectangles that one warp holds all of. They go across first, and then down.
 
-    def __init__(self, layout: Layout, columns: int) -> None:
+    They have `rows` rows, or by default as many adjacent ones as a warp holds.
+    """
+
+    def __init__(self, layout: Layout, columns: int, rows: int = 0) -> None:
         self.whole = layout
         self.covered = [_covered(layout, side) for side in Side]  # from a place in a warp's rows or columns
         (height, *downs), (span, *acrosses) = self.covered
-        if span.size % columns:
-            message = f"a slice of {columns} columns does not divide a warp's {span.size}"
-            raise misuse("wrong-layout", message, cause=f"the tile is {layout}")
+        rows = rows or height.size
+        for side, size, whole in ((Side.ROWS, rows, height.size), (Side.COLUMNS, columns, span.size)):
+            if whole % size:
+                message = f"a slice of {size} {side.name.lower()} does not divide a warp's {whole}"
+                raise misuse("wrong-layout", message, cause=f"the tile is {layout}")
+        downs.insert(0, Mode(height.size // rows, rows, 0))
         self.modes = modes_of(Mode(span.size // columns, 0, columns), *acrosses, *downs)
         groups: dict[Cell, list[int]] = {}
         for number, (row, column) in enumerate(layout.cells):
-            groups.setdefault((row - row % height.size, column - column % columns), []).append(number)
+            groups.setdefault((row - row % rows, column - column % columns), []).append(number)
         self.cells = [groups[corner] for corner in sorted(groups)]
         self.layout = replace(layout.of_warp, cells=tuple(layout.cells[number] for number in self.cells[0]))
+        self.across = sum(row == 0 for row, _ in groups)  # slices that have the same rows
 
     def __len__(self) -> int:
         return len(self.cells)
 
+    def down(self, index: N) -> N:
+        """How far a slice lies below the warp's first."""
+        return offset_of(self.modes, index, Side.ROWS)
+
     def corner(self, index: Int) -> tuple[Int, Int]:
         """Of this warp's slice, in the tile."""
         row, column = warp_corner(self.whole)
-        return row + offset_of(self.modes, index, Side.ROWS), column + offset_of(
-            self.modes, index, Side.COLUMNS
-        )
+        return row + self.down(index), column + offset_of(self.modes, index, Side.COLUMNS)
 
 
 slicing_of = lru_cache(maxsize=256)(Slicing)
@@ -73,6 +82,7 @@ class Slice:
     index: Int
     row: Int
     column: Int
+    down: int  # below the warp's first
     _tiles: Sequence[Accumulator]
     _releases: bool
     _surely: bool
@@ -107,7 +117,8 @@ class Slice:
         return tile.in_layout(self.slicing.whole).pick(self.layout, self.slicing.cells[self.index])
 
     def _column(self, tile: TmemTile) -> Int:
-        return tile.own_columns(self.slicing.whole) + tile.columns_to(self.slicing.modes, self.index)
+        across = tile.own_columns(self.slicing.whole) + tile.columns_to(self.slicing.modes, self.index)
+        return across + self.down * LANE
 
 
 def layout_of(tiles: Sequence[Accumulator]) -> Layout:
@@ -116,18 +127,23 @@ def layout_of(tiles: Sequence[Accumulator]) -> Layout:
 
 
 def slices(
-    *tiles: Accumulator, columns: int, layout: Layout | None = None, release: bool = False
+    *tiles: Accumulator, columns: int, rows: int = 0, layout: Layout | None = None, release: bool = False
 ) -> Iterator[Slice]:
     """Tiles of one shape, together. Tensor memory has addresses, so its slices are a loop on the GPU.
 
     With `release`, a pipeline's slot is passed on as soon as its last slice has been loaded.
     """
-    t, slicing = trace(), slicing_of(layout or layout_of(tiles), columns)
+    t, slicing = trace(), slicing_of(layout or layout_of(tiles), columns, rows)
     leases = [tile.place.lease for tile in tiles if isinstance(tile, TmemTile)]
     surely = all(lease and lease.scope is t.b.scope for lease in leases)
     if len(leases) < len(tiles):
         for number in range(len(slicing)):
-            yield Slice(slicing, number, *slicing.corner(number), tiles, release, surely)
+            yield Slice(
+                slicing, number, *slicing.corner(number), slicing.down(number), tiles, release, surely
+            )
         return
-    with t.unbroken(), t.b.count("slice", 0, len(slicing)) as index:
-        yield Slice(slicing, index, *slicing.corner(index), tiles, release, surely)
+    for first in range(0, len(slicing), slicing.across):
+        end, down = first + slicing.across, slicing.down(first)
+        with t.unbroken(), t.b.count("slice", first, end) as index:
+            corner = slicing.corner(first)[0], slicing.corner(index)[1]
+            yield Slice(slicing, index, *corner, down, tiles, release and end == len(slicing), surely)

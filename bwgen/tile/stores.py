@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bwgen.ir import ops
-from bwgen.ir.values import Int, Reg
+from bwgen.ir.values import Int, Reg, Type
+from bwgen.isa.formats import F32
 from bwgen.tile.buffers import Buffer, Slot, Slots
 from bwgen.tile.cluster import Side
 from bwgen.tile.loads import vector_length, vectors_of
 from bwgen.tile.origin import check_count, check_kind, misuse
 from bwgen.tile.program import Part
-from bwgen.tile.registers import RegisterTile, warp_corner
+from bwgen.tile.regions import power_dividing
+from bwgen.tile.registers import RegisterTile, coordinates, warp_corner
 from bwgen.tile.roles import Role
 from bwgen.tile.scalars import integer
 from bwgen.tile.shared_layouts import SharedLayout
@@ -20,6 +23,9 @@ from bwgen.tile.tma import store_boxes
 from bwgen.tile.trace import trace
 from bwgen.tile.transports import STORED_PIECE, Tma, plan_tma_store
 
+_PACKED_VECTOR = 16  # elements of 4 or 6 bits
+_MOST_UNROLLED = 16  # stores of one slice
+
 
 def store(destination: Window, tile: RegisterTile, *, add: bool = False) -> None:
     """Straight from each thread, rounded to the tensor's format. With `add` the additions are atomic."""
@@ -27,10 +33,29 @@ def store(destination: Window, tile: RegisterTile, *, add: bool = False) -> None
     check_kind("what is stored", tile, RegisterTile, "for one element, write `y[i, j] = value`")
     t, tensor = trace(), destination.matrix.tensor
     tensor.check_writable(add)
+    if tensor.format.bits < 8:
+        _store_packed(destination, tile)
+        return
     length, vectors = vectors_of(destination, tile.layout)
     first = tile.layout.holds_first_copy(t.lane, t.warp_in_tile)
     for (address, inside), words in zip(vectors, tile.words(tensor.format, length), strict=True):
         tensor.store(address, words, length * tensor.format.bits // 8, t.b.all(*first, inside), add)
+
+
+def _store_packed(destination: Window, tile: RegisterTile) -> None:
+    t, values = trace(), tile.values
+    length = tile.layout.adjacent(_packed_side(destination.matrix, not destination.is_aligned))
+    first = tile.layout.holds_first_copy(t.lane, t.warp_in_tile)
+    for number, cell in list(enumerate(coordinates(tile.layout)))[::length]:
+        indices, inside = destination.element(*cell)
+        destination.matrix.tensor.write_vector(indices, values[number:][:length], t.b.all(*first, inside))
+
+
+def _packed_side(matrix: Matrix, is_uneven: bool) -> Side:
+    if matrix.adjacent is None or is_uneven:
+        message = f"a thread writes whole bytes of `{matrix.tensor.name}`, which is {matrix.tensor.format}"
+        raise misuse("format", message, fix="store aligned windows that run along its packed axis")
+    return matrix.adjacent
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,11 @@ class Output:
     tma: Tma | None  # threads store what it leaves
     vector: int  # bytes that a thread stores at once
     add: bool
+
+    @property
+    def staged_vector(self) -> int:
+        """The bytes that a vector has in the buffer."""
+        return self.vector * self.buffer.layout.bits // self.matrix.tensor.format.bits
 
     @staticmethod
     def of(
@@ -58,7 +88,16 @@ class Output:
         matrix = matrix if isinstance(matrix, Matrix) else matrix.matrix()
         tensor, size = matrix.tensor, matrix.tensor.format.bits // 8
         tensor.check_writable(add)
-        layout = SharedLayout.of(tensor.format, rows, columns, transposed=matrix.adjacent is Side.ROWS)
+        layout = SharedLayout.of(
+            tensor.format if size else F32, rows, columns, transposed=matrix.adjacent is Side.ROWS
+        )
+        if not size:  # it is rounded and packed on the way out, when a thread has enough neighbours
+            side = _packed_side(matrix, matrix.adjacent is uneven)
+            length = power_dividing((rows, columns)[side], _PACKED_VECTOR)
+            matrix.divisor(side, length), tensor.alignment()  # on which those stores will rely
+            return Output(
+                matrix, Buffer(name or tensor.name, layout), None, length * tensor.format.bits // 8, add
+            )
         box = plan_tma_store(matrix, layout, add) if tma and uneven is None else None
         length = 1 if box or matrix.adjacent is uneven else vector_length(matrix, layout.width // size)
         return Output(matrix, Buffer(name or tensor.name, layout), box, length * size, add)
@@ -100,13 +139,21 @@ class Staging(Part):
             b.emit(ops.CommitBoxes())
         for output, address, window in staged:
             layout = output.buffer.layout
-            if not output.tma:
+            if vectors := _scattered_vectors(output):
+                _store_vectors(output, address, window, vectors)
+            elif not output.tma:
                 _store_lines(output, address, window, 0, layout.line_bytes)
             elif output.tma.ragged_at != -1:
                 edge = integer(output.tma.ragged_at, f"ragged_{output.matrix.tensor.name}")
                 first, size = edge - window.corner[layout.along], layout.bits // 8
                 with b.when(b.within(first, layout.line_bytes // size), "ragged_edge"):
                     _store_lines(output, address, window, first * size, STORED_PIECE)
+
+    def prepare(self, *windows: Window) -> None:
+        """Reads the indices of scattered lines ahead of time: a window for each output, at a warp's slice."""
+        for output, window in zip(self.outputs, windows, strict=True):
+            for line, byte in _scattered_vectors(output):
+                window.element(*_cell(output, line, byte))
 
     def _windows(self, pairs: tuple[tuple[Window, RegisterTile], ...]) -> list[Window]:
         t = trace()
@@ -144,19 +191,41 @@ class Staging(Part):
             self._wait(0)
 
 
+def _scattered_vectors(output: Output) -> list[tuple[Int, Int]]:
+    """This thread's lines and bytes, if they are few. Unrolled, it looks each line up once and early."""
+    layout, size, lane = output.buffer.layout, output.staged_vector, trace().lane
+    across = layout.width // size
+    if output.matrix.is_strided or not 0 < across <= 32 or layout.lines * across % 32:
+        return []
+    lines, panels = range(0, layout.lines, 32 // across), range(0, layout.line_bytes, layout.width)
+    if len(lines) * len(panels) > _MOST_UNROLLED:
+        return []
+    return [(lane // across + line, lane % across * size + panel) for line in lines for panel in panels]
+
+
 def _store_lines(output: Output, buffer: Reg, window: Window, first: Int, width: int) -> None:
     """`width` bytes of each line, from the `first`. Neighbouring lanes store neighbouring vectors."""
-    t, layout, size, tensor = trace(), output.buffer.layout, output.vector, output.matrix.tensor
-    across, vectors = width // size, layout.lines * width // size
+    t, size = trace(), output.staged_vector
+    across, vectors = width // size, output.buffer.layout.lines * width // size
     with t.b.count("vector", t.lane, vectors, 32, empty=vectors < 32) as vector:
-        line, byte = vector // across, vector % across * size + first
-        along = byte // (layout.bits // 8)
-        indices, inside = window.element(*((along, line) if layout.transposed else (line, along)))
-        address, _ = tensor.address(indices)
-        tensor.store(
-            address,
-            t.b.load("shared", buffer + layout.byte_offset(line, byte), size),
-            size,
-            inside,
-            output.add,
-        )
+        _store_vectors(output, buffer, window, [(vector // across, vector % across * size + first)])
+
+
+def _cell(output: Output, line: Int, byte: Int) -> tuple[Int, Int]:
+    along = byte // (output.buffer.layout.bits // 8)
+    return (along, line) if output.buffer.layout.transposed else (line, along)
+
+
+def _store_vectors(output: Output, buffer: Reg, window: Window, vectors: Sequence[tuple[Int, Int]]) -> None:
+    b, layout, size, tensor = trace().b, output.buffer.layout, output.staged_vector, output.matrix.tensor
+    # ptxas moves no load of an index above a store.
+    elements = [window.element(*_cell(output, *vector)) for vector in vectors]
+    for (line, byte), (indices, inside) in zip(vectors, elements, strict=True):
+        if tensor.format is layout.format:
+            address, _ = tensor.address(indices)
+            words = b.load("shared", buffer + layout.byte_offset(line, byte), size)
+            tensor.store(address, words, size, inside, output.add)
+            continue
+        places = [buffer + layout.byte_offset(line, byte + piece) for piece in range(0, size, 16)]
+        values = [value for place in places for value in b.load("shared", place, 16, type=Type.F32)]
+        tensor.write_vector(indices, values, inside)

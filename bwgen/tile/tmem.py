@@ -17,7 +17,7 @@ from bwgen.tile.registers import RegisterTile, bounds_of, check_warps, register_
 from bwgen.tile.roles import WARPGROUP
 from bwgen.tile.trace import trace
 
-_LANE = 1 << 16  # in an address
+LANE = 1 << 16  # in an address
 _HALF_USED = (Mode(16, 1, 0), Mode(2, 0, 0))  # the lanes of a tile of 64 rows, whose upper halves get copies
 
 
@@ -110,7 +110,7 @@ def _accesses(layout: Layout, per_column: int) -> list[tuple[ops.TmemShape, int,
         cells = [(top + r, left + n * width + c) for n in range(count) for r, c in repeat.cells]
         if top % 16 or not words.keys() >= {*cells}:
             return None
-        accesses.append((shape, top * _LANE + left, [words.pop(cell) for cell in cells]))
+        accesses.append((shape, top * LANE + left, [words.pop(cell) for cell in cells]))
     return accesses
 
 
@@ -210,7 +210,7 @@ class TmemTile:
         accesses = _accesses(layout, 32 // self.layout.bits)
         if accesses is None:
             raise self._unreachable(layout)
-        start = self.address + t.for_role("own lanes", lambda: (t.warp & 3) * (32 * _LANE)) + column
+        start = self.address + t.for_role("own lanes", lambda: (t.warp & 3) * (32 * LANE)) + column
         return ((shape, start + offset, words) for shape, offset, words in accesses)
 
 

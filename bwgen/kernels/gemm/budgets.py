@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Problem, Read
+from bwgen.fuse.problem import Problem
 from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
-from bwgen.kernels.common.matrices import matrix_of
-from bwgen.kernels.gemm.geometry import Geometry, plan_geometry
+from bwgen.kernels.gemm.geometry import plan_geometry
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
-from bwgen.kernels.gemm.operands import AXES, Operand, OperandPlanner
-from bwgen.kernels.gemm.plan import EpiloguePlan, Input, Plan
+from bwgen.kernels.gemm.operands import Operand, OperandPlanner
+from bwgen.kernels.gemm.plan import EpiloguePlan, Plan
 from bwgen.kernels.gemm.program import declare
-from bwgen.kernels.gemm.schedule import Refusal, Schedule
+from bwgen.kernels.gemm.schedule import KEYS, Refusal, Schedule
+from bwgen.kernels.gemm.slices import EpiloguePlanner
 from bwgen.signature import Call
 
 _MOST_STAGES = 8  # more hide no more latency
@@ -52,7 +52,7 @@ def make_plan(
     }
     schedule = schedule.updated(defaults | schedule.keys())
     _check_clusters(target, schedule)
-    geometry = plan_geometry(target, mma, len(problem.b), schedule, widest)
+    geometry = plan_geometry(target, mma, problem, schedule, widest)
     arguments = tile.Arguments(problem.tensors, call)
     tensors = {tensor.name: tile.GlobalTensor(tensor, arguments) for tensor in problem.tensors}
     operands = OperandPlanner(problem, tensors, target, mma, geometry, schedule).plan()
@@ -62,7 +62,7 @@ def make_plan(
         "accumulators": schedule.accumulators or (2 if target.has_tmem else 1),
         "promote_every": geometry.promote_every,
     }
-    epilogues = _epilogues(problem, tensors, target, geometry, schedule)
+    epilogues = EpiloguePlanner(problem, tensors, target, geometry, schedule).plans()
     plan = Plan(
         problem,
         target,
@@ -162,60 +162,5 @@ def _fit_shared(
             tile=f"each stage takes {pitch:,} bytes",
             slice="",
         )
-    return replace(plan, schedule=plan.schedule.updated({"stages": stages, "slice": plan.epilogue.columns}))
-
-
-def _epilogues(
-    problem: Problem,
-    tensors: Mapping[str, tile.GlobalTensor],
-    target: Target,
-    geometry: Geometry,
-    schedule: Schedule,
-) -> Iterator[EpiloguePlan]:
-    """From the roomiest down."""
-    span, wanted = geometry.warp_columns, schedule.slice
-    if wanted and span % wanted:
-        raise Refusal(
-            "slice", f"a slice of {wanted} columns does not divide a warp's {span}", slice="", tile=""
-        )
-    # A slice of tensor memory comes into registers whole.
-    plain = (
-        len(problem.b) == len(problem.stores) == 1 and not problem.reductions and not geometry.promote_every
-    )
-    widest = 64 if plain or not target.has_tmem else 32 // -(-len(problem.b) // 2)
-    uneven = tile.Side(AXES.index(problem.run.axis)) if problem.run else None
-    values = [s.value for s in problem.stores] + [r.value for r in problem.reductions if r.over is not Axis.K]
-    reads = dict.fromkeys(expr for value in values for expr in value.walk() if isinstance(expr, Read))
-
-    def matrix(read: Read) -> tile.Matrix:
-        return matrix_of(
-            tensors[read.tensor.name], read, AXES, (problem.sizes[Axis.M], problem.sizes[Axis.N])
-        )
-
-    def output(number: int, read: Read, columns: int) -> tile.Output:
-        # Threads read an `inout` vector, so a store through another proxy would need a fence.
-        tma = read.tensor.role != "inout" or read.axes >= set(AXES)
-        return tile.Output.of(
-            matrix(read), geometry.warp_rows, columns, tma=tma, uneven=uneven, name=f"out{number}"
-        )
-
-    def inputs(columns: int) -> Iterator[Input]:
-        for number, read in enumerate(r for r in reads if r.tensor.format.bits >= 8 and r.axes >= set(AXES)):
-            source = matrix(read)
-            if uneven is not None and (read.tensor.role == "inout" or source.adjacent is uneven):
-                continue  # a box would reach into rows that another CTA writes, or start unaligned
-            transposed = source.adjacent is tile.ROWS
-            layout = tile.SharedLayout.of(
-                read.tensor.format, geometry.warp_rows, columns, transposed=transposed
-            )
-            if isinstance(
-                via := tile.plan_load(source, layout, l2_promotion=schedule.promotion_bytes), tile.Tma
-            ):
-                yield Input(read, source, tile.Buffer(f"in{number}", layout), via)
-
-    for columns, depth in ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1)):
-        if columns == wanted or (not wanted and columns <= widest and span % columns == 0):
-            outputs = tuple(
-                output(number, store.target, columns) for number, store in enumerate(problem.stores)
-            )
-            yield EpiloguePlan(columns, depth, outputs, tuple(inputs(columns)))
+    columns = plan.epilogue.columns if KEYS["slice"].accepts(plan.epilogue.columns) else None  # or a block's
+    return replace(plan, schedule=plan.schedule.updated({"stages": stages, "slice": columns}))

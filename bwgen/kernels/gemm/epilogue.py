@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
+from math import gcd
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Expr
+from bwgen.fuse.problem import Axis, Expr, Read
+from bwgen.kernels.gemm.cells import Cells
 from bwgen.kernels.gemm.operands import AXES
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.reduction import rule_of, sink_of
-from bwgen.tile import Int, Reg, RegisterTile, Slice, Work
+from bwgen.tile import Int, Reg, Slice, Work
+
+_COMBINED_COLUMNS = 32  # of a slice that has whole blocks
+_MOST_EARLY = 2  # slices whose indices stay in registers through the mainloop
 
 
 class Epilogue:
@@ -21,11 +27,17 @@ class Epilogue:
         outputs: tile.Staging | None,
     ) -> None:
         self.plan, self.scheduler, self.inputs, self.outputs = plan, scheduler, inputs, outputs
-        self.layout, self.columns = plan.geometry.layout, plan.epilogue.columns
-        self.slicing = tile.slicing_of(self.layout, self.columns)
+        self.layout, self.rows, self.columns = plan.geometry.layout, plan.epilogue.rows, plan.epilogue.columns
+        self.slicing = tile.slicing_of(self.layout, self.columns, self.rows)
+        self.staged = [store for store in plan.problem.stores if store.every == 1]
         self.reducers = {
             each: tile.Reducer(
-                scheduler, self.layout, self.columns, tile.Side(AXES.index(each.over)), *rule_of(each)
+                scheduler,
+                self.layout,
+                self.columns,
+                tile.Side(AXES.index(each.over)),
+                *rule_of(each),
+                self.rows,
             )
             for each in plan.problem.reductions
             if each.over is not Axis.K
@@ -36,17 +48,44 @@ class Epilogue:
         if self.inputs and self.scheduler.most_parts == 1:
             with tile.when(self._has_work(work), "prefetch"):
                 self._request_first(work)
+        self._look_up(work)
+        for tensor in self.plan.tensors.values():
+            if tensor.declared.blocked and tensor.declared.role == "out":
+                self._clear_padding(work, tensor)
+
+    def _look_up(self, work: Work) -> None:
+        """Reads which rows are gathered and scattered, so that the mainloop hides the wait for that."""
+        indices = (index for read in self.plan.epilogue.paired for index in read.indices)
+        gathers = [index for index in indices if isinstance(index, Read) and Axis.N not in index.axes]
+        scatters = any(not output.matrix.is_strided for output in self.plan.epilogue.outputs)
+        firsts = range(0, len(self.slicing), self.slicing.across)[:_MOST_EARLY] if gathers or scatters else ()
+        for down, across in map(self.slicing.corner, firsts):
+            corner = work.row + down, work.column + across
+            if self.outputs and scatters:
+                self.outputs.prepare(*self._windows(work, corner))
+            for index, (row, _) in product(gathers, tile.coordinates(self.slicing.layout, *corner)):
+                self.plan.origin(work).at({Axis.M: row}).value(index)
+
+    def _clear_padding(self, work: Work, tensor: tile.GlobalTensor) -> None:
+        group, (down, across) = self.plan.geometry.cta_group, work.count
+        number = (tile.times(work.batch_number, down) + work.index[0]) * across + work.index[1]
+        shares = down * across * tile.integer(tile.product(self.scheduler.batches), "batches") * group
+        with tile.when(work.split.part == 0, "padding"):
+            tile.clear_padding(tensor, number * group + tile.cta().half, shares)
 
     def finish(self, work: Work, products: Sequence[tile.Accumulator]) -> None:
+        columns = self.columns if self.plan.problem.block == 1 else gcd(self.columns, _COMBINED_COLUMNS)
         with (
             tile.when(self._has_work(work), "finish"),
-            tile.combined(self.scheduler, work, *products, columns=self.columns, layout=self.layout) as whole,
+            tile.combined(self.scheduler, work, *products, columns=columns, layout=self.layout) as whole,
         ):
             if self.inputs and self.scheduler.most_parts > 1:
                 self._request_first(work)
             for reducer in self.reducers.values():
                 reducer.start(work)
-            for piece in tile.slices(*whole, columns=self.columns, layout=self.layout, release=True):
+            for piece in tile.slices(
+                *whole, columns=self.columns, rows=self.rows, layout=self.layout, release=True
+            ):
                 self._slice(work, piece)
             for reduction, reducer in self.reducers.items():
                 reducer.finish(sink_of(reduction, self.plan.origin(work), AXES[reducer.kept]))
@@ -59,32 +98,25 @@ class Epilogue:
         )
 
     def _slice(self, work: Work, piece: Slice) -> None:
-        plan, origin, corner = (
-            self.plan,
-            self.plan.origin(work),
-            (work.row + piece.row, work.column + piece.column),
-        )
-        products, loaded = [product.held().values for product in piece.load()], self._take(work, piece)
-        points = []
-        for number, (row, column) in enumerate(tile.coordinates(piece.layout, *corner)):
-            # Past the end of a run, or of an axis that a tensor lacks, lie elements that others write.
-            owned = tile.all_of(tile.within(row, work.end[0]), tile.within(column, work.end[1]))
-            known = {read: values[number] for read, values in loaded.items()}
-            points.append(
-                origin.at({Axis.M: row, Axis.N: column}, [each[number] for each in products], known, owned)
-            )
-
-        def evaluated(formula: Expr) -> RegisterTile:
-            return RegisterTile.of(piece.layout, [point.value(formula) for point in points])
-
-        stores = []
-        for store, output in zip(plan.problem.stores, plan.epilogue.outputs, strict=True):
-            window = origin.window(store.target, output.matrix, AXES, corner)
-            stores.append((window if output.tma else window.until(*work.end), evaluated(store.value)))
+        plan = self.plan
+        products = [each.held().values for each in piece.load()]
+        cells = Cells(plan, work, piece, products, self._take(work, piece))
+        windows = self._windows(work, cells.corner)
+        values = [cells.evaluated(store.value) for store in self.staged]
         for reduction, reducer in self.reducers.items():
-            reducer.add(piece, evaluated(reduction.value))
+            reducer.add(piece, cells.evaluated(reduction.value))
+        for store in (store for store in plan.problem.stores if store.every > 1):
+            cells.write_each(store.every, store.target, store.value, store.adds)
         if self.outputs:
-            self.outputs.store(*stores, turn=None if len(self.slicing) % plan.epilogue.depth else piece.index)
+            turn = None if len(self.slicing) % plan.epilogue.depth else piece.index
+            self.outputs.store(*zip(windows, values, strict=True), turn=turn)
+
+    def _windows(self, work: Work, corner: tuple[Int, Int]) -> list[tile.Window]:
+        origin, windows = self.plan.origin(work), []
+        for store, output in zip(self.staged, self.plan.epilogue.outputs, strict=True):
+            window = origin.window(store.target, output.matrix, AXES, corner)
+            windows.append(window if output.tma else window.until(*work.end))
+        return windows
 
     def _request_first(self, work: Work) -> None:
         for index in range(min(self.plan.epilogue.depth, len(self.slicing))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import gcd
 
+from bwgen.fuse.problem import Problem
 from bwgen.isa.formats import F32
 from bwgen.isa.mma import MAX_N, legal_m, legal_n
 from bwgen.isa.targets import Target
@@ -60,9 +61,11 @@ class Geometry:
         return layout.repeated(across=self.parts).repeated(down=self.rows // self.pass_rows)
 
 
-def plan_geometry(target: Target, mma: MmaConfig, products: int, schedule: Schedule, widest: int) -> Geometry:
+def plan_geometry(
+    target: Target, mma: MmaConfig, problem: Problem, schedule: Schedule, widest: int
+) -> Geometry:
     assert schedule.tile and schedule.cta_group
-    m, n, k = schedule.tile
+    (m, n, k), products = schedule.tile, len(problem.b)
     multiple = max(mma.k, 4 * mma.hardware_scale[1] if mma.hardware_scale else 0)
     if k % multiple or k > _MOST_K_BLOCKS * mma.k:
         reason = f"one instruction sums {mma.k}" + ", and scales travel in fours" * (multiple > mma.k)
@@ -70,7 +73,7 @@ def plan_geometry(target: Target, mma: MmaConfig, products: int, schedule: Sched
         raise Refusal("tile-shape", message, reason, tile="")
     interval = _promote_every(mma, k // mma.k, schedule.promote_every)
     if target.has_tmem:
-        ping_pong, spread = False, _quarters(mma, m, n, products, schedule, interval)
+        ping_pong, spread = False, _quarters(mma, m, n, problem, schedule, interval)
     else:
         ping_pong = (schedule.accumulators or 1) > 1
         spread = _warpgroups(mma, m, n, products, schedule.accumulators or 1, interval, widest)
@@ -129,7 +132,7 @@ def _warpgroups(
 
 
 def _quarters(
-    mma: MmaConfig, m: int, n: int, products: int, schedule: Schedule, interval: int
+    mma: MmaConfig, m: int, n: int, problem: Problem, schedule: Schedule, interval: int
 ) -> tuple[int, tuple[int, int], int]:
     """A warp reaches only its own 32 lanes of tensor memory."""
     assert schedule.cta_group
@@ -143,5 +146,6 @@ def _quarters(
     if rows == 64 and schedule.cta_group == 2:
         return parts, (2, 2), 32
     # A second warpgroup takes half of the columns when promoted totals would not fit in one's registers.
-    halves = 2 if interval and rows * n * products > 128 * 128 and n // parts % 16 == 0 else 1
+    crowded = interval and rows * n * len(problem.b) > 128 * 128
+    halves = 2 if crowded and n // parts % (2 * max(problem.block, 8)) == 0 else 1
     return parts, (WARPGROUP, halves), rows // WARPGROUP

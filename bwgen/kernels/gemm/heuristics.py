@@ -96,6 +96,7 @@ def _schedule(
     width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
     share = 1 << (len(problem.b) - 1).bit_length()
     n = max(width // share // 8 * 8, 64 if mma.hardware_scale else 16)
+    n = max(n // problem.block, 1) * problem.block
     cluster, group = shape.cluster, shape.cta_group
     if wanted.tile and target.has_tmem:
         group = wanted.cta_group or (2 if wanted.tile[0] > 128 else 1)  # a pair only where it is needed

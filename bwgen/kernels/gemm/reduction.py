@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Reduction
-from bwgen.kernels.common.formulas import Point
+from bwgen.kernels.common.formulas import MERGES, Point
 from bwgen.kernels.gemm.operands import AXES, Load
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import Condition, Int, Reg, Work
@@ -16,16 +16,18 @@ _UNROLLED_LOADS = 8
 
 
 def rule_of(reduction: Reduction) -> tuple[tile.Merge, tile.Format]:
-    return (
-        tile.ADD if reduction.function == "sum" else tile.MAX,
-        tile.I32 if reduction.value.kind == "i32" else tile.F32,
-    )
+    return MERGES[reduction.function], tile.I32 if reduction.value.kind == "i32" else tile.F32
 
 
 def sink_of(
     reduction: Reduction, origin: Point, axis: Axis
 ) -> Callable[[Int, Sequence[Reg], Condition], None]:
-    return lambda place, state, guard: origin.at({axis: place}).write(reduction.target, state[0], guard)
+    def write(place: Int, state: Sequence[Reg], guard: Condition) -> None:
+        target, value = reduction.target, MERGES[reduction.function].result(state)
+        indices = origin.at({axis: place}).indices(target)
+        origin.tensors[target.tensor.name].write(indices, value, guard, reduction.adds)
+
+    return write
 
 
 def along_k(plan: Plan, scheduler: tile.Scheduler, operands: tile.Pipeline) -> None:

@@ -1,0 +1,155 @@
+"""How wide the epilogue's slices can be, and each tensor's way into them or out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from bwgen import tile
+from bwgen.fuse.columns import Periodic
+from bwgen.fuse.problem import Axis, Coordinate, Problem, Read, Store
+from bwgen.isa.targets import Target
+from bwgen.kernels.common.matrices import matrix_of
+from bwgen.kernels.gemm.geometry import Geometry
+from bwgen.kernels.gemm.operands import AXES
+from bwgen.kernels.gemm.plan import EpiloguePlan, Input
+from bwgen.kernels.gemm.schedule import Refusal, Schedule
+
+_BUFFERS = ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1))  # columns and depth
+_FRAGMENT_ROWS = 16
+_MOST_LOADED = 64  # registers of a thread, from tensor memory at once
+
+
+class EpiloguePlanner:
+    def __init__(
+        self,
+        problem: Problem,
+        tensors: Mapping[str, tile.GlobalTensor],
+        target: Target,
+        geometry: Geometry,
+        schedule: Schedule,
+    ) -> None:
+        self.problem, self.tensors, self.target = problem, tensors, target
+        self.geometry, self.schedule = geometry, schedule
+        self.uneven = tile.Side(AXES.index(problem.run.axis)) if problem.run else None
+        nodes = (node for formula in problem.epilogue for node in formula.walk())
+        self.reads = list(dict.fromkeys(node for node in nodes if isinstance(node, Read)))
+
+    def plans(self) -> Iterator[EpiloguePlan]:
+        """From the roomiest down."""
+        problem, block = self.problem, self.problem.block
+        for tensor in (
+            self.tensors[each.name] for each in problem.tensors if each.blocked and each.role == "out"
+        ):
+            tensor.alignment(4)  # on which clearing its padding relies
+        masks = block > 1 and not self._divides_n(block)
+        paired = tuple(filter(self._is_paired, self.reads))
+        for columns, depth in self._buffers():
+            is_large = block > 1 and len(problem.b) * columns > _MOST_LOADED
+            rows = _FRAGMENT_ROWS if is_large else self.geometry.warp_rows
+            staged = (store for store in problem.stores if store.every == 1)
+            outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
+            inputs = tuple(self._inputs(rows, columns))
+            yield (plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks))
+        if block > 1 and inputs:  # its slices can be no narrower
+            yield replace(plan, inputs=())
+
+    def _buffers(self) -> list[tuple[int, int]]:
+        problem, geometry, wanted, block = (
+            self.problem,
+            self.geometry,
+            self.schedule.slice,
+            self.problem.block,
+        )
+        span = geometry.warp_columns
+        if span % block and geometry.warps[1] == 1:
+            span = geometry.n  # a warp has its rows of both instructions
+        if span % block:
+            message = f"the epilogue works on blocks of {block} columns, and a warp has {span}"
+            raise Refusal("tile-shape", message, tile="", cta_group="")
+        if wanted and wanted % block:
+            raise Refusal("slice", f"a slice of {wanted} columns would cut blocks of {block}", slice="")
+        if wanted and span % wanted:
+            message = f"a slice of {wanted} columns does not divide a warp's {span}"
+            raise Refusal("slice", message, slice="", tile="")
+        # A slice of tensor memory comes into registers whole.
+        plain = (
+            len(problem.b) == len(problem.stores) == 1
+            and not problem.reductions
+            and not geometry.promote_every
+        )
+        widest = 64 if plain or not self.target.has_tmem else 32 // -(-len(problem.b) // 2)
+        return [
+            (columns, depth)
+            for columns, depth in _BUFFERS
+            if columns == wanted
+            or (not wanted and columns <= widest and span % columns == 0 == columns % block)
+        ] or [(block, 2), (block, 1)]
+
+    def _divides_n(self, block: int) -> bool:
+        size = self.problem.sizes[Axis.N]
+        if size.over == 1 and size.times % block == 0:
+            return True
+        return (
+            block.bit_count() == 1
+            and next(iter(self.tensors.values())).arguments.divisor(size, block) == block
+        )
+
+    def _matrix(self, read: Read) -> tile.Matrix:
+        sizes = self.problem.sizes[Axis.M], self.problem.sizes[Axis.N]
+        return matrix_of(self.tensors[read.tensor.name], read, AXES, sizes)
+
+    def _output(self, number: int, store: Store, rows: int, columns: int) -> tile.Output:
+        target = store.target
+        # Threads read an `inout` vector, so a store through another proxy would need a fence.
+        tma = target.tensor.role != "inout" or target.axes >= set(AXES)
+        # TMA stores to no negative coordinate.
+        tma &= all(isinstance(index, Coordinate) and index.plus >= 0 for index in target.indices)
+        return tile.Output.of(
+            self._matrix(target),
+            rows,
+            columns,
+            add=store.adds,
+            tma=tma,
+            uneven=self.uneven,
+            name=f"out{number}",
+        )
+
+    def _inputs(self, rows: int, columns: int) -> Iterator[Input]:
+        whole = (read for read in self.reads if read.tensor.format.bits >= 8 and read.axes >= set(AXES))
+        for number, read in enumerate(whole):
+            source, uneven = self._matrix(read), self.uneven
+            if uneven is not None and (read.tensor.role == "inout" or source.adjacent is uneven):
+                continue  # a box would reach into rows that another CTA writes, or start unaligned
+            if self.problem.block > 1 and not source.spans_axis(tile.COLUMNS):
+                continue  # a block may reach past N, where TMA stops
+            layout = tile.SharedLayout.of(
+                read.tensor.format, rows, columns, transposed=source.adjacent is tile.ROWS
+            )
+            via = tile.plan_load(source, layout, l2_promotion=self.schedule.promotion_bytes)
+            if isinstance(via, tile.Tma):
+                yield Input(read, source, tile.Buffer(f"in{number}", layout), via)
+
+    def _is_paired(self, read: Read) -> bool:
+        """Whether a thread loads its two neighbouring columns at once, where TMA does not bring them."""
+        tensor, problem = self.tensors[read.tensor.name], self.problem
+        along = [axis for axis, index in enumerate(read.indices) if Axis.N in index.axes]
+        if along != [tensor.adjacent] or read.tensor.role != "in" or self.uneven is tile.COLUMNS:
+            return False
+        is_plain = tensor.format.bits >= 8 and self._matrix(read).is_strided
+        if problem.block == 1 and (is_plain or Axis.M not in read.axes):
+            return False
+        match read.indices[along[0]]:
+            case Coordinate(times=1, over=1, plus=plus) if plus % 2 == 0:
+                pass
+            case Periodic(table=(values, slope)) if slope % 2 == 0 and all(
+                even % 2 == 0 and odd == even + 1 for even, odd in zip(values[::2], values[1::2], strict=True)
+            ):
+                pass
+            case _:
+                return False
+        size = read.tensor.shape[along[0]]
+        if tensor.is_int64 or (size.dim and size != problem.sizes[Axis.N]):
+            return False
+        tensor.alignment(8), tensor.arguments.divisor(size, 2)  # on which those loads will rely
+        return True
