@@ -16,7 +16,7 @@ def _layer(sample, label, dims, plain, exact=None, bare=None, **options):
     compiled = cache(lambda: torch.compile(plain, dynamic=False))
     peers = {"torch.compile": lambda **inputs: compiled()(**inputs), "eager": plain}
     peers |= {"bare product": bare} if bare else {}
-    spec = bwgen.sample("gemm").with_stem(sample)
+    spec = bwgen.sample(sample)
     options.setdefault("tolerance", 2**-6)  # values between the passes are rounded too
     return Case("layers", f"{sample} {label}", spec, dims, peers, exact or plain, **options)
 

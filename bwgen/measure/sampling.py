@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bwgen.compiler import Compiled
+from bwgen.reference.effort import affordable
 from bwgen.reference.judge import Verdict, judge
 from bwgen.reference.reference import elements
 from bwgen.runtime.arrays.sizes import shape_of
@@ -33,7 +34,10 @@ def judge_sample(
                 with np.errstate(invalid="ignore"):
                     values -= elements(tensor, dims, others[tensor.name]).astype(np.float32)
             suspects = np.unravel_index(_largest(values.ravel()), shape)
-            at[tensor.name] = [np.union1d(*both) for both in zip(_spread(shape), suspects, strict=True)]
+            counts = affordable(compiled.spec, dims, tensor, _counts(shape))
+            at[tensor.name] = [
+                np.union1d(*both) for both in zip(_spread(shape, counts), suspects, strict=True)
+            ]
     return judge(compiled.spec, dims, inputs, outputs, sum_bits=compiled.sum_bits, at=at)
 
 
@@ -43,11 +47,15 @@ def _largest(values: Any) -> list[int]:
     return [at + int(np.abs(values[at : at + length]).argmax()) for at in range(0, values.size, length)]
 
 
-def _spread(shape: tuple[int, ...]) -> list[Any]:
-    """For each axis its two ends, and a random position in each of many equal parts."""
+def _counts(shape: tuple[int, ...]) -> list[int]:
     counts = [min(length, _ALONG_AN_AXIS) for length in shape]
     while np.prod(counts) > _IN_ALL:
         counts[counts.index(max(counts))] //= 2
+    return counts
+
+
+def _spread(shape: tuple[int, ...], counts: list[int]) -> list[Any]:
+    """For each axis its two ends, and a random position in each of that many equal parts."""
     random = np.random.default_rng(0).random
     return [
         np.append(((np.arange(count) + random(count)) * length / count).astype(int), (0, length - 1))

@@ -1,4 +1,6 @@
+import ctypes
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 import bwgen
 from bwgen.runtime.cuda.driver import find_gpu
 from bwgen.runtime.samples import samples
+from tests.runtime.chains import CHAIN, chain_inputs, chain_of
 from tests.runtime.samples import SCALED
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -53,3 +56,20 @@ def test_an_export_runs_from_c_and_checks_what_its_plan_assumed(tmp_path, schedu
     compiled = bwgen.compile(SCALED, find_gpu().target.name, schedule, {"M": 200, "N": 136, "K": 1000})
     done = subprocess.run([program(tmp_path, compiled)], capture_output=True, text=True, timeout=60)
     assert done.stdout.startswith("right; a misaligned b gives: this kernel requires")
+
+
+@pytest.mark.gpu
+def test_one_exported_function_launches_every_pass_at_any_size(tmp_path):
+    torch = pytest.importorskip("torch")
+    compiled = bwgen.compile(CHAIN, find_gpu().target.name, {"split_k": 2}, {"N": 136})
+    nvcc(tmp_path, compiled, "-shared", "-Xcompiler=-fPIC", "-o", "chain.so")
+    launch = ctypes.CDLL(tmp_path / "chain.so").bwk_chain_launch
+    launch.restype = ctypes.c_char_p
+    for m, n in [(24, 136), (300, 520), (5, 0)]:
+        inputs, y = chain_inputs(m, n), torch.full((m, 72), torch.nan, device="cuda")
+        x, up, down = (torch.from_numpy(array).cuda() for array in inputs)
+        pointers = [word for array in (x, up, down) for word in (array.data_ptr(), 0)]
+        arguments = struct.pack("3q6Pf4P", m, n, 72, *pointers, 2.0, y.data_ptr(), 0, 0, 0)
+        assert launch(arguments, None) is None
+        expected = chain_of(*inputs, 2.0)
+        assert abs(y.cpu().numpy() - expected).max() <= abs(expected).max() / 500

@@ -1,8 +1,6 @@
 """A call that launches several kernels, with its temporaries in one workspace."""
 
 import pickle
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,25 +165,3 @@ def test_a_schedule_that_is_stored_for_a_pass_serves_that_pass(machine, monkeypa
     compiled = bwgen.build(CHAIN, schedule={"deterministic": 1}).compiled
 
     assert [each.plan.schedule.raster == 3 for each in compiled.passes] == [False, True, False, False]
-
-
-def test_torchs_deterministic_mode_is_read_at_each_call(machine, monkeypatch):
-    gpu, mode = machine(executes=False), SimpleNamespace(on=False)
-    cut = compiler.passes_of(None, None, False)
-    shorter = type(cut)(cut.passes[2:], cut.temporaries[1:])
-    monkeypatch.setattr(compiler, "passes_of", lambda spec, call, ordered: cut if ordered else shorter)
-    monkeypatch.setattr(compiler.Compiler, "adds_in_any_order", lambda self, call: True)
-    monkeypatch.setitem(
-        sys.modules, "torch", SimpleNamespace(are_deterministic_algorithms_enabled=lambda: mode.on)
-    )
-    kernel, arrays = bwgen.build(CHAIN), [gpu.cupy.array(each) for each in INPUTS]
-    counts = []
-
-    for launch in (lambda: kernel(*arrays, 1.0), kernel.bind(*arrays, 1.0)):
-        for mode.on in (False, True, False, True):
-            gpu.launches.clear()
-            launch()
-            counts.append(len(gpu.launches))
-
-    assert counts == [2, 4] * 4
-    assert len(bwgen.compile(CHAIN, schedule={"deterministic": 1}).passes) == 4

@@ -3,6 +3,7 @@ import torch
 
 import bwgen.torch
 from bwgen import formats
+from tests.runtime.test_no_product import COUNT, NARROW
 from tests.torch.layers import assert_near
 
 CHECKS = ("test_schema", "test_faketensor")
@@ -91,3 +92,22 @@ def test_leading_axes_fold_whatever_their_strides_and_stay_symbols(device):
         a = torch.randint(-1, 2, (batch, length + 1, 16), device=device).bfloat16()[:, 1:]
         assert torch.equal(gemm(a, b), a @ b.T)
         assert torch.equal(compiled(a, b), (a @ b.T).sum(1))
+
+
+def test_blocked_packed_and_e8m0_outputs_are_traced_as_they_are_made(device):
+    narrow = bwgen.torch.operator(NARROW)
+    compiled = torch.compile(lambda x: narrow(x), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, columns in [(5, 6), (130, 9)]:
+        x = integers(device, rows, columns).float()
+        for got, expected in zip(compiled(x), narrow.kernel(x), strict=True):
+            assert got.dtype == expected.dtype and torch.equal(
+                got.view(torch.uint8), expected.view(torch.uint8)
+            )
+    with torch._subclasses.FakeTensorMode() as mode:
+        fakes = narrow(mode.from_tensor(x))
+    assert [(y.shape, y.dtype) for y in fakes] == [(y.shape, y.dtype) for y in narrow(x)]
+
+
+def test_an_operator_with_no_array_makes_its_outputs_on_the_default_device(device):
+    with torch.device(device):
+        assert torch.equal(bwgen.torch.operator(COUNT)(3), 3 + torch.arange(7, dtype=torch.int32))
