@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
 
 from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
@@ -14,12 +13,11 @@ from bwgen.signature import Call
 __all__ = ["Pass", "Passes", "passes_of", "problem_of", "transposed_of"]
 
 
-_cuts: WeakKeyDictionary[Spec, list[tuple[bool, Questions, Passes]]] = WeakKeyDictionary()
 
 
 def passes_of(spec: Spec, call: Call, deterministic: bool = False) -> Passes:
     """They are right for a call of any size, and the same object for each call that is cut alike."""
-    cuts = _cuts.setdefault(spec, [])
+    cuts: list[tuple[bool, Questions, Passes]] = spec.derived.setdefault(passes_of, [])
     for was_deterministic, questions, passes in cuts:
         if was_deterministic == deterministic and questions.hold_for(call):
             return passes

@@ -22,7 +22,7 @@ from bwgen.isa.formats import F32, I32
 from bwgen.lang import Spec
 from bwgen.lang.nodes import Cast, Expr, Read
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Equation, Reduce, affine, is_within, kind_of, outermost_reductions, scaled
+from bwgen.lang.terms import Equation, Reduce, affine, free_indices, is_within, kind_of, outermost_reductions, scaled
 from bwgen.signature import Tensor
 
 _MOST_JOINED = {True: 4, False: 8}  # equations of a gemm, whose slices share its memory; and of rows
@@ -239,6 +239,11 @@ class Cutter:
         definitions = {
             each.tensor: each for each in draft.equations if each.is_plain and each.tensor.role == "out"
         }
+
+        for total in (node for node in equation.walk() if isinstance(node, Reduce)):
+            for read in (node for node in total.walk() if isinstance(node, Read)):
+                if total.index in free_indices(read) and free_indices(total) - free_indices(read):
+                    definitions.pop(read.tensor, None)  # each of the sums would compute all of it again
 
         def value(read: Expr, scope: Scope) -> Expr | None:
             if not (isinstance(read, Read) and (definition := definitions.get(read.tensor))):

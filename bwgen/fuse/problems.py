@@ -1,28 +1,24 @@
-"""Checked mathematics to the Problem that a kernel solves."""
+"""The Problem of a spec that is one gemm. Problems compare by identity, so each spec keeps its own."""
 
 from __future__ import annotations
-
-from weakref import WeakKeyDictionary
 
 from bwgen.fuse import analysis
 from bwgen.fuse.problem import Problem
 from bwgen.lang import Spec
 
-# Problems compare by identity, so each spec keeps its own for as long as it lives.
-_problems: WeakKeyDictionary[Spec, Problem] = WeakKeyDictionary()
-_transposed: WeakKeyDictionary[Spec, Problem | None] = WeakKeyDictionary()
-
 
 def problem_of(spec: Spec) -> Problem:
-    """Raises SpecError if no kernel can compute the spec."""
-    if spec not in _problems:
+    """Raises SpecError if no one gemm can compute the spec."""
+    if problem_of not in spec.derived:
         spec.require_equations()
-        _problems.setdefault(spec, analysis.analyse(spec.mathematics))
-    return _problems[spec]
+        spec.derived.setdefault(problem_of, analysis.analyse(spec.mathematics))
+    problem: Problem = spec.derived[problem_of]
+    return problem
 
 
 def transposed_of(spec: Spec) -> Problem | None:
-    """The same problem with M and N exchanged, or None if it has several products."""
-    if spec not in _transposed:
-        _transposed.setdefault(spec, analysis.transposed(problem_of(spec)))
-    return _transposed[spec]
+    """The same problem with M and N exchanged, or None if it cannot be."""
+    if transposed_of not in spec.derived:
+        spec.derived.setdefault(transposed_of, analysis.transposed(problem_of(spec)))
+    problem: Problem | None = spec.derived[transposed_of]
+    return problem

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import Any
 
 from bwgen.errors import Source, SpecError
@@ -41,6 +42,11 @@ class Spec(Signature):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Spec(state["source"], needs_equations=False)))
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """What later stages have made of it, which lives as long as it does."""
+        return {}
 
     @property
     def files(self) -> tuple[str, ...]:

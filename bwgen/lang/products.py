@@ -49,7 +49,7 @@ def product_of(total: Reduce, tf32: bool = False) -> MatrixProduct | None:
         return None
     summed = {each.index: each.size for each in nest}
     product = _as_stored(nest[-1], summed, tf32) or _Term(nest[-1], summed).product(tf32)
-    return product if product and all(summed.keys() <= free_indices(s.value) for s in product.sides) else None
+    return product if product and all(summed.keys() <= positions_in(s.value) for s in product.sides) else None
 
 
 def nest_of(total: Reduce) -> list[Reduce]:

@@ -27,8 +27,12 @@ def reduction(graph: Graph, function: str, index: Index, size: Size, body: Expr,
 def _as_products(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
     """A sum in another form, if that brings out a matrix product."""
     if total.function == "sum" and total.body not in known:
-        known[total.body] = _distributed(graph, total, known) or _selected(graph, total)
+        known[total.body] = _distributed(graph, total, known) or _selected(graph, total) or _chained(graph, total)
     return known.get(total.body)
+
+
+def _is_product(total: Reduce) -> bool:
+    return not isinstance(total.body, Reduce) and product_of(total) is not None
 
 
 def _distributed(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
@@ -37,7 +41,7 @@ def _distributed(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) ->
     if not (isinstance(body, Apply) and body.function in ("+", "-")):
         return None
     parts = [replace(total, body=term) for term in body.operands]
-    found = [_as_products(graph, part, known) or (part if product_of(part) else None) for part in parts]
+    found = [_as_products(graph, part, known) or (part if _is_product(part) else None) for part in parts]
     sums = (graph.add(new or part) for new, part in zip(found, parts, strict=True))
     return graph.apply(body.function, *sums, span=total.span) if any(found) else None
 
@@ -47,9 +51,24 @@ def _selected(graph: Graph, total: Reduce) -> Expr | None:
     condition, term = guarded(total)
     outside = all_of(part for part in conjuncts(condition) if total.index not in free_indices(part))
     inside = all_of(part for part in conjuncts(condition) if total.index in free_indices(part))
-    if outside and product_of(inner := replace(total, body=graph.masked(inside, term))):
+    if outside and _is_product(inner := replace(total, body=graph.masked(inside, term))):
         return graph.masked(outside, graph.add(inner))
     return None
+
+
+def _chained(graph: Graph, total: Reduce) -> Expr | None:
+    """`sum(i, sum(j, a[m, i] * w[i, j] * b[n, j]))` as one product that is an operand of another."""
+    inner = total.body
+    if not isinstance(inner, Reduce) or product_of(total) or not (product := product_of(inner)):
+        return None
+    if len(product.summed) > 1 or inner.kind != "f32":
+        return None
+    span, sides = inner.span, (graph.convert(side.value, "f32") for side in product.sides)
+    body: Expr = graph.add(replace(inner, body=graph.masked(product.condition, graph.apply("*", *sides, span=span))))
+    for function, others in (("*", product.multipliers), ("/", product.divisors)):
+        for other in others:
+            body = graph.apply(function, body, graph.convert(other, "f32"), span=span)
+    return graph.add(outer) if _is_product(outer := replace(total, body=body)) else None
 
 
 def softmax(graph: Graph, index: Index, size: Size, scores: Expr, span: Span) -> Expr:

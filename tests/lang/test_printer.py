@@ -9,7 +9,7 @@ import pytest
 import bwgen
 from bwgen.lang import load, load_interface
 from bwgen.lang.canonical import canonical_text
-from bwgen.lang.nodes import Number
+from bwgen.lang.nodes import Cast, Number
 from bwgen.lang.printer import text_of
 from bwgen.lang.terms import Reduce
 from bwgen.reference.examples import example_inputs
@@ -63,6 +63,8 @@ def meaning(mathematics):
     numbers, known = {}, {}
 
     def number_of(expr, scope):
+        if isinstance(expr, Cast) and expr.format.name == expr.operand.kind == "f32":
+            return number_of(expr.operand, scope)
         if (expr, scope) not in known:
             own = {f.name: getattr(expr, f.name) for f in fields(expr)}
             inside = (expr.index, *scope) if isinstance(expr, Reduce) else scope
@@ -74,7 +76,7 @@ def meaning(mathematics):
             known[expr, scope] = numbers.setdefault(node, len(numbers))
         return known[expr, scope]
 
-    equations = [(each.tensor, number_of(each.value, (*each.indices,))) for each in mathematics.equations]
+    equations = [(each.tensor, each.adds, *(number_of(x, (*each.indices,)) for x in each.roots)) for each in mathematics.equations]
     options = {key: value for key, (value, _) in mathematics.options.items()}
     return mathematics.name, mathematics.dims, mathematics.tensors, options, equations, list(numbers)
 
