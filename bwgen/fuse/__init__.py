@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
@@ -11,8 +10,6 @@ from bwgen.lang import Spec
 from bwgen.signature import Call
 
 __all__ = ["Pass", "Passes", "passes_of", "problem_of", "transposed_of"]
-
-
 
 
 def passes_of(spec: Spec, call: Call, deterministic: bool = False) -> Passes:

@@ -22,7 +22,16 @@ from bwgen.isa.formats import F32, I32
 from bwgen.lang import Spec
 from bwgen.lang.nodes import Cast, Expr, Read
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Equation, Reduce, affine, free_indices, is_within, kind_of, outermost_reductions, scaled
+from bwgen.lang.terms import (
+    Equation,
+    Reduce,
+    affine,
+    free_indices,
+    is_within,
+    kind_of,
+    outermost_reductions,
+    scaled,
+)
 from bwgen.signature import Tensor
 
 _MOST_JOINED = {True: 4, False: 8}  # equations of a gemm, whose slices share its memory; and of rows

@@ -27,7 +27,9 @@ def reduction(graph: Graph, function: str, index: Index, size: Size, body: Expr,
 def _as_products(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
     """A sum in another form, if that brings out a matrix product."""
     if total.function == "sum" and total.body not in known:
-        known[total.body] = _distributed(graph, total, known) or _selected(graph, total) or _chained(graph, total)
+        known[total.body] = (
+            _distributed(graph, total, known) or _selected(graph, total) or _chained(graph, total)
+        )
     return known.get(total.body)
 
 
@@ -64,7 +66,9 @@ def _chained(graph: Graph, total: Reduce) -> Expr | None:
     if len(product.summed) > 1 or inner.kind != "f32":
         return None
     span, sides = inner.span, (graph.convert(side.value, "f32") for side in product.sides)
-    body: Expr = graph.add(replace(inner, body=graph.masked(product.condition, graph.apply("*", *sides, span=span))))
+    body: Expr = graph.add(
+        replace(inner, body=graph.masked(product.condition, graph.apply("*", *sides, span=span)))
+    )
     for function, others in (("*", product.multipliers), ("/", product.divisors)):
         for other in others:
             body = graph.apply(function, body, graph.convert(other, "f32"), span=span)

@@ -5,8 +5,8 @@ import pytest
 from bwgen.fuse import passes_of
 from bwgen.lang import load
 from bwgen.signature import Call
-from tests.fuse.cuts import CUTS, T
-from tests.support.specs import kernel, sample
+from tests.fuse.cuts import CUTS
+from tests.support.specs import kernel
 
 
 def families(spec, deterministic=False, **dims):

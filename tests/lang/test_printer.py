@@ -76,7 +76,10 @@ def meaning(mathematics):
             known[expr, scope] = numbers.setdefault(node, len(numbers))
         return known[expr, scope]
 
-    equations = [(each.tensor, each.adds, *(number_of(x, (*each.indices,)) for x in each.roots)) for each in mathematics.equations]
+    equations = [
+        (each.tensor, each.adds, *(number_of(x, (*each.indices,)) for x in each.roots))
+        for each in mathematics.equations
+    ]
     options = {key: value for key, (value, _) in mathematics.options.items()}
     return mathematics.name, mathematics.dims, mathematics.tensors, options, equations, list(numbers)
 
