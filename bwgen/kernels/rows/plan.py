@@ -24,6 +24,7 @@ _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would n
 _FEW_POINTS = 4096  # for each SM. The time is then one thread's, so each takes a single vector.
 _LONGEST_STEP = 4  # elements between points, beyond which a vector would be mostly gaps
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
+_HALVE = 1
 CTAS_PER_SM = 4  # that keep its loads in flight
 
 _nests: WeakKeyDictionary[Rows, Nest] = WeakKeyDictionary()
@@ -141,7 +142,7 @@ class _Planner:
         first = lanes if self.across[1:] else threads
         for loop in self.rows:
             self._spread_row(loop, team)
-        held = self._held(self.nest.grid)
+        held = self.points if team == MOST_THREADS else self._held(self.nest.grid)
         self._fill(axes, threads // team, 1 if self.is_small else _power_below(self.points // held), first)
         position = 1 if self.across else team
         for axis in axes:
@@ -308,7 +309,7 @@ class _Planner:
         for child in loop.children.values():
             self._spread_row(child, lanes)
         most_threads = threads == MOST_THREADS  # which leaves each half as many registers
-        repeats = _power_below(self.points // (1 + most_threads) // self._held_through(loop))
+        repeats = _power_below(self.points // (1 + most_threads * _HALVE) // self._held_through(loop))
         axes = sorted(loop.axes, key=lambda axis: axis in self.streams)[::-1]
         needed = ceil_div(prod(map(self._vectors, axes)), threads // lanes)
         grain = max(repeats // 4, 1) if needed > 4 else 1
