@@ -16,7 +16,8 @@ from tests.support.random_specs import random_spec
 from tests.support.specs import FORMS, SAMPLES, kernel, sample
 
 # These take several passes, or work on blocks of columns.
-LAYERS = ["cross_entropy", "expert_grad", "layer_norm", "lora", "moe_mlp", "norm_linear", "rope_cache", "swiglu_mxfp8"]
+LAYERS = ["cross_entropy", "expert_grad", "layer_norm", "lora", "moe_mlp", "norm_linear"]
+LAYERS += ["rope_cache", "swiglu_mxfp8"]
 
 
 def assert_problem_equals_reference(spec, dims, seed=0, integers=False):

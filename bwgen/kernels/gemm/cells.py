@@ -9,7 +9,7 @@ from bwgen.fuse.columns import FRAGMENT, Across, Moved, Periodic
 from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, Read
 from bwgen.kernels.common.formulas import MERGES, Point
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.tile import Condition, Int, Reg, RegisterTile, Slice, Work
+from bwgen.tile import Condition, Int, Layout, Reg, RegisterTile, Work
 
 _ROW_LANES = (1, 2)  # the bits of a lane's number that go along a row of a fragment
 
@@ -19,16 +19,17 @@ class Cells:
         self,
         plan: Plan,
         work: Work,
-        piece: Slice,
+        layout: Layout,
+        corner: tuple[Int, Int],
         products: Sequence[Sequence[Reg]],
         loaded: Mapping[Expr, Sequence[Reg]],
     ) -> None:
-        self.plan, self.layout, self.block = plan, piece.layout, plan.problem.block
-        self.origin, self.corner = plan.origin(work), (work.row + piece.row, work.column + piece.column)
+        self.plan, self.layout, self.block = plan, layout, plan.problem.block
+        self.origin, self.corner = plan.origin(work), corner
         self.points: dict[tuple[int, int], _Cell] = {}
         self._reduced: dict[tuple[Across, int, int], Reg] = {}
         self._pairs: dict[tuple[object, ...], Sequence[Reg]] = {}
-        for number, (row, column) in enumerate(tile.coordinates(piece.layout, *self.corner)):
+        for number, (row, column) in enumerate(tile.coordinates(layout, *corner)):
             # Past the end of a run, or of an axis that a tensor lacks, lie elements that others write.
             insides = tile.within(row, work.end[0]), tile.within(column, work.end[1])
             own = [each[number] for each in products]
@@ -37,7 +38,7 @@ class Cells:
             places = {**self.origin.places, Axis.M: row, Axis.N: column}
             known = {read: values[number] for read, values in loaded.items()}
             point = _Cell(self.origin.tensors, places, self.origin.run, own, known, tile.all_of(*insides))
-            point.cells, (point.down, point.across) = self, piece.layout.cells[number]
+            point.cells, (point.down, point.across) = self, layout.cells[number]
             self.points[point.down, point.across] = point
 
     @property

@@ -98,10 +98,10 @@ class Epilogue:
         )
 
     def _slice(self, work: Work, piece: Slice) -> None:
-        plan = self.plan
+        plan, corner = self.plan, (work.row + piece.row, work.column + piece.column)
         products = [each.held().values for each in piece.load()]
-        cells = Cells(plan, work, piece, products, self._take(work, piece))
-        windows = self._windows(work, cells.corner)
+        cells = Cells(plan, work, piece.layout, corner, products, self._take(work, piece))
+        windows = self._windows(work, corner)
         values = [cells.evaluated(store.value) for store in self.staged]
         for reduction, reducer in self.reducers.items():
             reducer.add(piece, cells.evaluated(reduction.value))
