@@ -9,7 +9,15 @@ from bwgen.lang.calls import FLOAT_FUNCTIONS, ROUNDINGS
 COMMON = ("bf16", "bf16", "bf16", "f32", "f32", "f16")
 NARROW = ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "e8m0", "i8", "u8", "i4", "u4", "i32", "bool")
 _POSITIVE = ("log", "log2", "sqrt", "rsqrt")
-_FORMS = ("-({})", "abs({})", "relu({})", "clamp({}, -2, 3)", "(({}) // 0.75)", "(({}) % 5)", "(tanh({}) ** 3)")
+_FORMS = (
+    "-({})",
+    "abs({})",
+    "relu({})",
+    "clamp({}, -2, 3)",
+    "(({}) // 0.75)",
+    "(({}) % 5)",
+    "(tanh({}) ** 3)",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,16 +191,21 @@ class Formulas:
             return written(f"{format}(clamp({{}}, -9, 9))", x)
         if function in _POSITIVE:
             return written(f"{function}(abs({{}}) + 0.25)", x)
-        return written(f"{function}(minimum({{}}, 3))" if function.startswith("exp") else f"{function}({{}})", x)
+        return written(
+            f"{function}(minimum({{}}, 3))" if function.startswith("exp") else f"{function}({{}})", x
+        )
 
     def binary(self, indices, depth):
         first = self.some(indices) if self.chance(0.3) else indices
         second = [index for index in indices if index not in first or self.chance(0.6)]
         form = self.rng.choice(
-            ["({} + {})"] * 3 + ["({} - {})", "({} * {})", "({} * {})", "({} / (abs({}) + 0.5))"]
+            ["({} + {})"] * 3
+            + ["({} - {})", "({} * {})", "({} * {})", "({} / (abs({}) + 0.5))"]
             + ["maximum({}, {})", "minimum({}, {})"]
         )
-        return written(form, self.value(first, depth), (self.formula if "*" in form else self.value)(second, depth))
+        return written(
+            form, self.value(first, depth), (self.formula if "*" in form else self.value)(second, depth)
+        )
 
     def selection(self, indices, depth):
         other = self.leaf(self.some(indices))
@@ -289,7 +302,11 @@ class Formulas:
     def stored_sides(self, left, right, m):
         pick, k = self.rng.choice, left[-1]
         half, fp8 = pick(["bf16", "bf16", "f16"]), ["e4m3", "e5m2"]
-        kinds = ["half"] * 6 + ["f32", "fp8", "int8", "widened", "zero point"] + ["mx", "sparse"] * self.is_blackwell
+        kinds = (
+            ["half"] * 6
+            + ["f32", "fp8", "int8", "widened", "zero point"]
+            + ["mx", "sparse"] * self.is_blackwell
+        )
         kind = pick(kinds if m else ["half"])
         runs = [(self.group(m), "E")] if m and kind != "sparse" and self.chance(0.15) else []
         rows, columns = [self.axis(index) for index in left[:-1]], [*runs, *right[:-1]]
@@ -322,6 +339,8 @@ class Formulas:
 def _moved(work, own, used, tag=None):
     """The work of a `let` that is read at another index. With a tag it is not that of any other read."""
     return {
-        (key, tag) if tag and own in indices else key: tuple(dict.fromkeys(used if i is own else i for i in indices))
+        (key, tag) if tag and own in indices else key: tuple(
+            dict.fromkeys(used if i is own else i for i in indices)
+        )
         for key, indices in work.items()
     }

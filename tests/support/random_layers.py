@@ -28,7 +28,10 @@ def random_layer(seed, target_name):
 
 class _Writer(Formulas):
     def __init__(self, rng, target_name):
-        dims = {name: rng.choice(_SIZES) for name in "MNKR"} | {"B": rng.randint(1, 3), "E": rng.randint(1, 5)}
+        dims = {name: rng.choice(_SIZES) for name in "MNKR"} | {
+            "B": rng.randint(1, 3),
+            "E": rng.randint(1, 5),
+        }
         if rng.random() < 0.1:
             dims[rng.choice("MNK")] = 136
         if rng.random() < 0.1:
@@ -57,7 +60,10 @@ class _Writer(Formulas):
         return Layer("\n  ".join(["kernel random {", *lines]) + "\n}\n", schedule, terms)
 
     def indices(self):
-        return [self.index(size) for size in self.rng.choice(["MN"] * 6 + ["MK", "MK", "NM", "MM", "BMN", "M", "N", ""])]
+        return [
+            self.index(size)
+            for size in self.rng.choice(["MN"] * 6 + ["MK", "MK", "NM", "MM", "BMN", "M", "N", ""])
+        ]
 
     def format(self):
         return self.rng.choice(NARROW if self.chance(0.25) else COMMON)
@@ -78,7 +84,9 @@ class _Writer(Formulas):
         for _ in range(self.rng.choice([1, 1, 2])):
             source = self.index(self.rng.choice("MR"))
             term = self.formula([source, column], 1)
-            self.statements.append(f"let {name}[{self.element('i32', [source]).text}, {column.name}] += {term.text}")
+            self.statements.append(
+                f"let {name}[{self.element('i32', [source]).text}, {column.name}] += {term.text}"
+            )
             work |= term.work | {self.name("terms"): (source, column)}
         self.readable.append(Named(name, (row, column), Value(name, work)))
 
@@ -86,7 +94,9 @@ class _Writer(Formulas):
         indices, format, role = self.indices(), self.format(), "inout" if self.chance(0.15) else "out"
         format = "f32" if not indices and format[-1] in "1234" and format != "e4m3" else format
         blocked = format in ("e8m0", "e4m3") and len(indices) >= 2 and self.chance(0.5)
-        named = Named(self.declare(role, format, [i.size for i in indices], "blocked" * blocked), tuple(indices))
+        named = Named(
+            self.declare(role, format, [i.size for i in indices], "blocked" * blocked), tuple(indices)
+        )
         self.readable += [named] * (role == "inout")
         self.equation(Value(_element(named.name, indices)), "=", self.value(indices, 3), indices)
         self.readable += [named] * (role == "out")
@@ -100,7 +110,9 @@ class _Writer(Formulas):
             source = self.index(self.rng.choice("MMR"))
             place = self.element("i32", [source])
             if self.chance(0.2):
-                place = self.rng.choice([written("{} - 1", place), written(f"({{}} + {source.name}) % 5", place)])
+                place = self.rng.choice(
+                    [written("{} - 1", place), written(f"({{}} + {source.name}) % 5", place)]
+                )
             left = written(f"{named.name}[{', '.join(['{}', *(i.name for i in columns)])}]", place)
             self.equation(left, operator, self.value([source, *columns], 2), [source, *columns])
         self.work[self.name("clearing")] = named.indices
@@ -115,13 +127,26 @@ class _Writer(Formulas):
     def quantising(self):
         m, n = indices = [self.index("M"), self.index("N")]
         value = self.formula(indices, 2)
-        h, (elements, top, scales, block) = self.let(indices, value), self.rng.choice(
-            [("e4m3", 448, "e8m0", 32), ("e2m1", 6, "e4m3", 16), ("e4m3", 448, "f32", 128), ("i8", 127, "bf16", 8)]
+        h, (elements, top, scales, block) = (
+            self.let(indices, value),
+            self.rng.choice(
+                [
+                    ("e4m3", 448, "e8m0", 32),
+                    ("e2m1", 6, "e4m3", 16),
+                    ("e4m3", 448, "f32", 128),
+                    ("i8", 127, "bf16", 8),
+                ]
+            ),
         )
         blocked = "blocked" * (scales[0] == "e" and self.chance(0.5))
-        scale, y = self.declare("out", scales, ["M", f"N / {block}"], blocked), self.declare("out", elements, "MN")
+        scale, y = (
+            self.declare("out", scales, ["M", f"N / {block}"], blocked),
+            self.declare("out", elements, "MN"),
+        )
         largest = f"max(i < {block}, abs({h}[{m.name}, {block} * g + i]))"
-        self.equation(Value(f"{scale}[{m.name}, g]"), "=", Value(f"{largest} / {top} + 0.002", value.work), indices)
+        self.equation(
+            Value(f"{scale}[{m.name}, g]"), "=", Value(f"{largest} / {top} + 0.002", value.work), indices
+        )
         quotient = f"{_element(h, indices)} / {scale}[{m.name}, {n.name} / {block}]"
         self.equation(Value(_element(y, indices)), "=", Value(quotient), indices)
 

@@ -1,0 +1,77 @@
+"""Random specs from the whole grammar, cut into passes and printed, with the reference for a machine."""
+
+import numpy as np
+import pytest
+
+from bwgen.fuse import passes_of
+from bwgen.lang import load
+from bwgen.lang.printer import text_of
+from bwgen.reference.examples import example_inputs
+from bwgen.reference.judge import judge
+from bwgen.signature import Call, extent
+from tests.reference.layers import stored
+from tests.support.random_layers import LARGE, random_layer
+
+BATCHES = [
+    range(0, 50),
+    *(pytest.param(range(n, n + 50), marks=pytest.mark.exhaustive) for n in range(50, 2000, 50)),
+]
+
+
+def each_layer(seeds, check):
+    for seed in seeds:
+        layer = random_layer(seed, ("sm_90a", "sm_100a")[seed % 2])
+        try:
+            check(layer, load(layer.text), seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}: {layer.schedule}\n{layer.text}")
+            raise
+
+
+def cut(layer, spec, dims):
+    call = Call({dim: dims[dim] for dim in spec.dims}, sms=132)
+    return passes_of(spec, call, deterministic=bool(layer.schedule)), call
+
+
+def check_values(layer, spec, seed):
+    """What is not yet written holds NaN, or a large integer."""
+    inputs = example_inputs(spec, spec.dims, seed)
+    for passes in dict.fromkeys(cut(layer, spec, dims)[0] for dims in (spec.dims, LARGE)):
+        memory = {
+            t.name: np.full(
+                [extent(size, spec.dims) for size in t.shape], np.nan if t.format.is_float else 99
+            )
+            for t in (*spec.tensors, *passes.temporaries)
+        } | inputs
+        for each in passes.passes:
+            memory |= stored(each.spec, spec.dims, memory)
+        verdict = judge(spec, spec.dims, inputs, memory)
+        assert verdict.passed, verdict.text
+
+
+def check_work(layer, spec, seed):
+    """At sizes where the products outweigh all else."""
+    passes, call = cut(layer, spec, LARGE)
+    assert sum(passes.work(call)) <= 2 * layer.need(LARGE), (passes.work(call), layer.need(LARGE))
+
+
+def check_text(layer, spec, seed):
+    inputs = example_inputs(spec, spec.dims, seed)
+    np.testing.assert_equal(
+        stored(load(text_of(spec.mathematics)), spec.dims, inputs), stored(spec, spec.dims, inputs)
+    )
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=str)
+def test_the_passes_one_after_another_compute_the_spec(seeds):
+    each_layer(seeds, check_values)
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=str)
+def test_the_passes_do_at_most_twice_the_work_that_is_needed(seeds):
+    each_layer(seeds, check_work)
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=str)
+def test_the_printed_spec_has_the_same_values(seeds):
+    each_layer(seeds, check_text)

@@ -1,0 +1,15 @@
+"""Random specs from the whole grammar compile, and pass the judge."""
+
+import pytest
+
+from tests.support.random_layers import random_layer
+
+QUICK, ALL = 12, 400
+SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(ALL)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_layer_passes_the_judge(machine, seed):
+    layer = random_layer(seed, machine.arch)
+    print(layer.text, layer.schedule)
+    machine.judged(layer.text, layer.schedule, seed=seed)
