@@ -1,4 +1,4 @@
-"""Statements for `tests.support.specs.kernel`, and the passes that each is cut into: g for gemm, r for rows."""
+"""Statements for `tests.support.specs.kernel`, and the passes of each: g for gemm, r for rows."""
 
 D = "out d: f32[M, N]; "
 R = "out r: f32[M]; "
@@ -74,7 +74,8 @@ CUTS = {
     "inouts exchanged": ("inout u: f32[M, N]; inout v: f32[M, N]; u[m, n] = v[m, n]; v[m, n] = u[m, n]", "r"),
     "inout transposed": ("inout g: f32[K, K]; g[i, j] = g[j, i]", "rr"),
     "norm in place": (
-        "inout u: bf16[M, N]; let s[m, n] = u[m, n] + c[m, n]; u[m, n] = s[m, n] * rsqrt(mean(j, s[m, j] ** 2))",
+        "inout u: bf16[M, N]; let s[m, n] = u[m, n] + c[m, n];"
+        "u[m, n] = s[m, n] * rsqrt(mean(j, s[m, j] ** 2))",
         "r",
     ),
     "append": (
