@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 
@@ -6,6 +7,7 @@ torch = pytest.importorskip("torch")
 
 import bwgen  # noqa: E402
 from bwgen import tuned  # noqa: E402
+from bwgen.compiler import Compiler  # noqa: E402
 from bwgen.isa.targets import SM_100A  # noqa: E402
 from bwgen.lang import load  # noqa: E402
 from bwgen.measure import subject as subjects  # noqa: E402
@@ -16,7 +18,13 @@ from bwgen.runtime.samples import samples  # noqa: E402
 from bwgen.signature import Call  # noqa: E402
 
 SMALL = {"M": 64, "N": 64, "K": 128, "T": 64}
-QUICK = ("nvfp4", "sparse", "weight_grad", "layer_norm")
+QUICK = ("nvfp4", "sparse", "weight_grad")
+TWO = """kernel two {
+  dim M = 64, N = 64, K = 128, R = 32
+  in x: bf16[M, K]; in a: bf16[N, K]; in b: bf16[R, N]; out first: bf16[M, N]; out second: bf16[M, R]
+  first[m, n] = sum(k, x[m, k] * a[n, k])
+  second[m, r] = sum(n, first[m, n] * b[r, n])
+}"""
 
 
 @pytest.fixture
@@ -108,6 +116,38 @@ def test_tune_keeps_the_keys_that_were_set_and_then_stores_nothing(modelled, car
     assert all(
         re.search(key, text) for key in ("tile += 64 x 64 x 64", "raster += 2", "= dynamic", "swap += 0")
     )
+
+
+@pytest.mark.parametrize("name", ["", "second"])
+def test_tune_varies_one_pass_and_stores_its_schedule(modelled, card, command, monkeypatch, tmp_path, name):
+    def compare(subject, sides, effort):
+        rasters = {
+            n: s.compiled.schedule[key] if isinstance(s, bwgen.Kernel) else 0 for n, s in sides.items()
+        }
+        return Timings({n: [1 - 0.1 * (raster == 16)] for n, raster in rasters.items()})
+
+    (tmp_path / "two.bwk").write_text(TWO)
+    key = f"{name or 'first'}.raster"
+    monkeypatch.setattr(Subject, "compare", compare)
+    monkeypatch.setattr(tuning, "_STEPS", tuning._STEPS[-1:])
+
+    status, text = command("tune", tmp_path / "two.bwk", "--pass", name)
+
+    assert (
+        status == 0
+        and f"schedule {name or 'first'} sm_90a {{" in text
+        and "64 x 64 x 128 and 64 x 32 x 64" in text
+    )
+    spec = load(TWO)
+    later = Compiler(spec, card.target).compile(Call(spec.dims, card.sms), partial(tuned.usable, card.name))
+    assert [other for other, value in later.schedule.items() if "raster" in other and value == 16] == [key]
+
+
+def test_a_spec_with_no_product_is_timed_beside_a_copy_and_has_nothing_to_tune(on_paper, command):
+    status, text = command("bench", "layer_norm", "--dim", "M=4,N=64")
+    assert status == 0 and "x a copy" in text and "TFLOP" not in text
+    status, text = command("tune", "layer_norm", "--dim", "M=4,N=64")
+    assert status == 2 and "has no matrix product" in text
 
 
 def test_a_schedule_with_a_wrong_result_cannot_win_and_is_reported(modelled, card, command, monkeypatch):

@@ -34,7 +34,7 @@ def test_a_case_and_its_peers_compute_the_same_thing(card, name):
     (row,) = gpu.measure(card, small(name))
     assert "failure" not in row, row["detail"]
     assert row["peer_failures"] == {}
-    assert max(row["error"], *row["peer_errors"].values()) < 0.02
+    assert max(row["error"], *row["peer_errors"].values()) < max(0.02, small(name).tolerance / 2)  # of e4m3
     assert set(row["ratios"]) >= set(targets.ratios(row)) - {"torch.compile"}
     assert name.split()[1] in lines.line(row)
 
