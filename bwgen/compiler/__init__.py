@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from bwgen import tile
+from bwgen.compat import plans as released
 from bwgen.compiler.compiled import Compiled, CompiledByHand, CompiledPasses, CompiledRows, Request
 from bwgen.compiler.schedules import Schedules, unknown_pass
 from bwgen.errors import Error, ScheduleError, Source
@@ -16,7 +18,7 @@ from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.isa.targets import TARGETS, Target
 from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.schedule import DETERMINISTIC, one_of
+from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of
 from bwgen.kernels.rows.plan import plan_rows
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
@@ -157,6 +159,33 @@ def _recompile(
 ) -> Compiled:
     compiled = Compiler(Spec(source), find_target(arch), schedule).compile(call)
     return next(each for each in compiled.passes if each.name == name) if name else compiled
+
+
+def _pickled(compiled: Compiled) -> tuple[Any, ...]:
+    """A pickle asks the compiler again, since a plan's formats are told apart by identity."""
+    request, arch = compiled.request, compiled.target.name
+    if isinstance(compiled, CompiledByHand):
+        return _rebuild, (request.spec, arch, request.call)
+    open_keys = {key_of(each.name, key): None for each in compiled.passes if each.schedule for key in KEYS}
+    keys = {**request.schedule, **open_keys, **compiled.schedule}
+    return _recompile, (request.spec.source, arch, keys, request.call, compiled.name)
+
+
+def _unpickle_released(self: Compiled, state: dict[str, Any]) -> None:
+    """Only the first release's pickles come here. They hold a plan, which is made again."""
+    spec, plan = state["spec"], state["plan"]
+    target, call = find_target(plan.target.name), released.call_of(plan, spec)
+    try:
+        compiled = Compiler(spec, target, released.schedule_of(plan)).compile(call)
+    except ScheduleError:  # a kernel's pickle must load even if a schedule that it once chose is gone
+        compiled = Compiler(spec, target).compile(call)
+    self.__class__ = type(compiled)
+    vars(self).update(vars(compiled))
+
+
+for _kind in (Compiled, CompiledRows, CompiledPasses, CompiledByHand):
+    copyreg.pickle(_kind, _pickled)
+Compiled.__setstate__ = _unpickle_released  # type: ignore[attr-defined]
 
 
 def find_target(arch: str) -> Target:

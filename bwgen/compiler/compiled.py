@@ -8,15 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from bwgen import tile
-from bwgen.compat import plans as released
-from bwgen.errors import Error, ScheduleError
+from bwgen.errors import Error
 from bwgen.fuse.passes import Passes
 from bwgen.handwritten import Handwritten
 from bwgen.ir.launch import Launch
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm import program as gemm
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.schedule import KEYS, Schedule
+from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.kernels.gemm.summary import load_lines, schedule_lines
 from bwgen.kernels.rows import program as rows
 from bwgen.kernels.rows.plan import RowsPlan
@@ -28,7 +27,7 @@ from bwgen.signature import Call
 
 @dataclass(frozen=True)
 class Request:
-    """What the compiler was asked. A pickle asks again, since a plan's formats are told apart by identity."""
+    """What the compiler was asked for."""
 
     spec: Spec
     call: Call
@@ -45,31 +44,10 @@ class Compiled:
     def __init__(self, spec: Spec, plan: Plan, request: Request | None = None, name: str = "") -> None:
         """By default, the request is for dense tensors of the example sizes."""
         self.spec, self.plan, self.target, self.name = spec, plan, plan.target, name
-        self._request = request or Request(spec, Call(spec.dims, plan.target.sms))
+        self.request = request or Request(spec, Call(spec.dims, plan.target.sms))
 
     def __repr__(self) -> str:
         return f"<Compiled {self.spec.name} for {self.target}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from bwgen.compiler import _recompile
-
-        request = self._request
-        open_keys = {key_of(each.name, key): None for each in self.passes if each.schedule for key in KEYS}
-        keys = {**request.schedule, **open_keys, **self.schedule}
-        return _recompile, (request.spec.source, self.target.name, keys, request.call, self.name)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only the first release's pickles come here. They hold a plan, which is made again."""
-        from bwgen.compiler import Compiler, find_target
-
-        spec, plan = state["spec"], state["plan"]
-        target, call = find_target(plan.target.name), released.call_of(plan, spec)
-        try:
-            compiled = Compiler(spec, target, released.schedule_of(plan)).compile(call)
-        except ScheduleError:  # a kernel's pickle must load even if a schedule that it once chose is gone
-            compiled = Compiler(spec, target).compile(call)
-        self.__class__ = type(compiled)
-        vars(self).update(vars(compiled))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         return self  # it never changes
@@ -161,7 +139,7 @@ class CompiledRows(Compiled):
     plan: Unscheduled  # type: ignore[assignment]
 
     def __init__(self, spec: Spec, plan: RowsPlan, request: Request, name: str, target: Target) -> None:
-        self.spec, self.target, self.name, self._request = spec, target, name, request
+        self.spec, self.target, self.name, self.request = spec, target, name, request
         self.plan = Unscheduled(plan)
 
     @cached_property
@@ -185,7 +163,7 @@ class CompiledPasses(Compiled):
     def __init__(
         self, request: Request, cut: Passes, passes: Sequence[Compiled], main: int, temporaries: Temporaries
     ) -> None:
-        self.spec, self.cut, self.temporaries, self._request = request.spec, cut, temporaries, request
+        self.spec, self.cut, self.temporaries, self.request = request.spec, cut, temporaries, request
         self._passes, self._main = tuple(passes), passes[main]
         self.plan, self.target, self.family = self._main.plan, self._main.target, self._main.family
 
@@ -224,12 +202,8 @@ class CompiledByHand(Compiled):
     family = "tile"
 
     def __init__(self, spec: Handwritten, built: tile.Built, call: Call) -> None:
-        self.spec, self.built, self.target, self._call = spec, built, built.program.target, call
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from bwgen.compiler import _rebuild
-
-        return _rebuild, (self.spec, self.target.name, self._call)
+        self.spec, self.built, self.target = spec, built, built.program.target
+        self.request = Request(spec, call)
 
     @property
     def plan(self) -> Plan:  # type: ignore[override]

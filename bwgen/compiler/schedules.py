@@ -70,7 +70,8 @@ def unknown_pass(kernel: str, passes: Sequence[Pass], name: str, span: Span | No
         f"`{kernel}` has no pass `{name}`",
         code="unknown-pass",
         labels=labels(span),
-        cause=f"a pass has the name of the first tensor that it writes, here {listed(names)}",
+        cause=f"a pass has the name of the first tensor that it writes, here {listed(names)}"
+        + f"; a target is {listed(TARGETS)}" * (span is not None),
         fix=f"write `{guess}`" if guess else "`bwgen explain` shows the passes",
     )
 
