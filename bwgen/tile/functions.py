@@ -88,6 +88,11 @@ def fma(x: X, y: X | Value, z: X | Value) -> X:
     return _instruction("fma.rn.f32", x, y, z)
 
 
+def divide(x: X, y: X | Value) -> X:
+    """Correctly rounded, unlike `/`. It calls a subroutine, round which ptxas serialises every wgmma."""
+    return _instruction("div.rn.f32", x, y)
+
+
 def exp2(x: X) -> X:
     """One instruction. A result below 2 ** -126 is 0."""
     return _instruction("ex2.approx.ftz.f32", x)

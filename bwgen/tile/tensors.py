@@ -134,11 +134,17 @@ class GlobalTensor:
         self.write_vector(indices, [value], guard, add)
 
     def write_vector(
-        self, indices: Sequence[Int], values: Sequence[Value], guard: Condition = True, add: bool = False
+        self,
+        indices: Sequence[Int],
+        values: Sequence[Value],
+        guard: Condition = True,
+        add: bool = False,
+        contended: bool = False,
     ) -> None:
         """Neighbours along the `adjacent` axis, from an index that is a multiple of their number.
 
         4- and 6-bit elements must fill whole bytes. The last byte of a row is padded with zero bits.
+        Elements are `contended` if another thread may write them too. Either value may then stay.
         """
         b, bits = trace().b, self.format.bits
         self.check_writable(add)
@@ -152,7 +158,14 @@ class GlobalTensor:
         words, address = codec.encode(b, self.format, held), self.address(indices)[0]
         for byte in range(0, len(values) * bits // 8, size):
             piece = words[byte // 4 :][: size // 4] or [words[byte // 4] >> byte % 4 * 8]
-            self.store(address + byte, piece, size, b.all(guard, self._has(indices, byte * 8 // bits)), add)
+            self.store(
+                address + byte,
+                piece,
+                size,
+                b.all(guard, self._has(indices, byte * 8 // bits)),
+                add,
+                contended,
+            )
 
     def read_vector(
         self, indices: Sequence[Int], count: int, guard: Condition = True, unchanged: bool = False
@@ -195,11 +208,21 @@ class GlobalTensor:
         """Whether it has that element of a vector."""
         return self.contains(self._moved(indices, number))
 
-    def store(self, address: Reg, words: Sequence[Reg], size: int, guard: Condition, add: bool) -> None:
+    def store(
+        self,
+        address: Reg,
+        words: Sequence[Reg],
+        size: int,
+        guard: Condition,
+        add: bool,
+        contended: bool = False,
+    ) -> None:
         b = trace().b
         self.check_writable(add)
         if not add:
-            b.store("global", address, *words, size=size, guard=guard)
+            b.store(
+                "global", address, *words, size=size, guard=guard, cache=".relaxed.gpu" if contended else ""
+            )
             return
         kind = {F32: "f32", I32: "s32"}.get(self.format) or f"noftz.{self.format}" + "x2" * (size > 2)
         vectors = [tuple(words)] if kind == "f32" else [(w if size > 2 else b.halves(w)[0],) for w in words]

@@ -11,7 +11,7 @@ from bwgen import tile
 from bwgen.kernels.common.formulas import FUNCTIONS, operation
 from bwgen.kernels.rows.nest import Axis, Loop, Place, Store, under
 from bwgen.kernels.rows.plan import RowsPlan
-from bwgen.lang.nodes import Apply, Expr, Number, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.tile import Condition, GlobalTensor, Int, Reg
 
 Point = Mapping[Axis, int]  # which of this thread's places it has along each axis
@@ -82,6 +82,8 @@ class Batch:
                 self._values[key] = self._read(expr, point)
             elif isinstance(expr, Place) or _is_linear(expr):
                 self._values[key] = tile.held(self._index(expr, point))
+            elif quotient := _rounded_quotient(expr):
+                self._values[key] = tile.divide(*(self.value(each, point) for each in quotient.children))
             else:
                 self._values[key] = operation(expr, lambda operand: self.value(operand, point))
         return self._values[key]
@@ -130,7 +132,17 @@ class Batch:
             )
             values = [self.value(store.value, each) for each in group]
             inside = tile.all_of(guard, self.is_inside(axes, point))
-            tensor.write_vector(self._indices(store.target, point), values, inside, store.adds)
+            tensor.write_vector(
+                self._indices(store.target, point), values, inside, store.adds, store.is_contended
+            )
+
+
+def _rounded_quotient(expr: Expr) -> Expr | None:
+    """`f32(x / y)` asks for the nearest f32, which a bare `/` may miss by two places."""
+    match expr:
+        case Cast(format=tile.F32, operand=Apply(function="/") as quotient):
+            return quotient
+    return None
 
 
 def _is_linear(expr: Expr) -> bool:

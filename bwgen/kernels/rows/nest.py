@@ -72,6 +72,7 @@ class Store:
     target: Read
     value: Expr
     adds: bool
+    is_contended: bool  # whether two points may write one element
 
 
 def under(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda expr: True) -> list[Expr]:
@@ -123,7 +124,13 @@ class Nest:
         *subscripts, value = (self._rewrite(root, axes) for root in equation.roots)
         target = Read(kind=value.kind, span=equation.span, tensor=equation.tensor, indices=tuple(subscripts))
         loop = self.column if any(axes[index].loop is self.column for index in equation.indices) else None
-        return Store(loop or self.grid, target, value, equation.adds)
+        return Store(
+            loop or self.grid,
+            target,
+            value,
+            equation.adds,
+            target.tensor.role == "inout" and not equation.is_plain,
+        )
 
     def _rewrite(self, expr: Expr, axes: Mapping[Index, Axis]) -> Expr:
         key = expr, *(axes[index] for index in sorted(free_indices(expr)))

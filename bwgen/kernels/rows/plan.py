@@ -1,4 +1,4 @@
-"""Who takes which points of a nest, and how many of them one access moves."""
+"""Which threads take which points of a nest."""
 
 from __future__ import annotations
 
@@ -11,21 +11,20 @@ from weakref import WeakKeyDictionary
 from bwgen import tile
 from bwgen.fuse.rows import Rows
 from bwgen.isa.targets import MOST_THREADS, Target
-from bwgen.kernels.rows.nest import Axis, Loop, Nest, Place
-from bwgen.kernels.rows.subscripts import Lines
+from bwgen.kernels.rows.nest import Axis, Loop, Nest
+from bwgen.kernels.rows.vectors import Vector, Vectors
 from bwgen.lang.nodes import Read
 from bwgen.signature import Call, spelled
-from bwgen.tile import ceil_div, power_dividing
+from bwgen.tile import ceil_div
 
 _LEAST_THREADS, _USUAL_THREADS = 128, 256
-_POINTS, _MOST_POINTS = 32, 64  # of a thread: the first keeps enough bytes in flight, and the second fits
+_POINTS = 32  # of a thread, at most. Half as many keep enough bytes in flight, and leave room for more CTAs.
 _HELD_BITS = 64 * 32  # that a thread loads before it uses any
 _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would not stay in cache
 _FEW_POINTS = 4096  # for each SM. The time is then one thread's, so each takes a single vector.
-_LONGEST_STEP = 4  # elements between points, beyond which a vector would be mostly gaps
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
-_HALVE = 1
-CTAS_PER_SM = 4  # that keep its loads in flight
+_CTAS_PER_SM = 8  # enough to even out, however they are placed
+_SQUARE = 8
 
 _nests: WeakKeyDictionary[Rows, Nest] = WeakKeyDictionary()
 
@@ -47,17 +46,6 @@ class Spread:
     @property
     def span(self) -> int:
         return self.points * self.threads
-
-
-@dataclass(frozen=True)
-class Vector:
-    """Each `group` of points has elements `step` apart, from `skip` elements into an access of `width`."""
-
-    axis: Axis
-    group: int
-    step: int
-    skip: int
-    width: int
 
 
 @dataclass(frozen=True)
@@ -114,63 +102,53 @@ def _power_below(number: int) -> int:
 
 
 class _Planner:
+    """`across` has the axes of the grid that run along memory. Without any, a row's own axes do."""
+
     def __init__(self, nest: Nest, call: Call) -> None:
         self.nest, self.call, self.arguments = nest, call, tile.Arguments(nest.tensors, call)
-        self.tensors = {tensor.name: tile.GlobalTensor(tensor, self.arguments) for tensor in nest.tensors}
-        self.targets = [store.target for store in nest.stores if store.target.indices]
-        self.accesses = [*self.targets, *nest.reads]
+        self.vectors = Vectors(nest, self.arguments)
+        self.streams = self.vectors.streams
         self.rows = list(nest.grid.children.values())
-        self.spreads = {axis: Spread() for loop in nest.loops for axis in loop.axes}
-        self.whole: list[Loop] = []
-        # An access that lacks an index of another is a small part of the traffic, or comes from cache.
-        self.streams: dict[Axis, list[Read]] = {}
-        for access in self.accesses:
-            if not any(access.axes < other.axes for other in self.accesses) and (axis := self._along(access)):
-                self.streams.setdefault(axis, []).append(access)
         self.across = [axis for axis in self.streams if axis.loop is nest.grid]
         bits = sum(r.tensor.format.bits for reads in self.streams.values() for r in reads if r in nest.reads)
         self.points = _power_below(min(_POINTS, _HELD_BITS // max(bits, 1), _OPERATIONS // nest.operations))
         most = max(prod(self._length(each) for each in loop.path) for loop in nest.loops)
-        self.is_small = most <= call.sms * _FEW_POINTS
+        self.usual_points = self.points // 4 * (1 if most <= call.sms * _FEW_POINTS else 3)
+        self.vectors.choose(self.points)
+        self.spreads = {
+            axis: Spread(length, together=self.arguments.divisor(axis.size, length))
+            for axis, length in self.vectors.lengths.items()
+        }
+        self.whole: list[Loop] = []
 
     def plan(self, target: Target) -> RowsPlan:
-        self._choose_vectors()
-        team, lanes = self._team()
-        threads = max(team * lanes, _LEAST_THREADS)
-        axes = [*self.across, *(axis for axis in self.nest.grid.axes[::-1] if axis not in self.across)]
-        # Both sides of a transpose need neighbouring lanes, so the first cannot have all.
-        first = lanes if self.across[1:] else threads
+        """From the lowest, a thread's digits are the first axis across, its place in its team, and the rest."""
+        grid, (team, lanes), is_transpose = self.nest.grid, self._team(), len(self.across) > 1
+        threads = max(team * lanes, _USUAL_THREADS if is_transpose else _LEAST_THREADS)
         for loop in self.rows:
             self._spread_row(loop, team)
-        held = self.points if team == MOST_THREADS else self._held(self.nest.grid)
-        self._fill(axes, threads // team, 1 if self.is_small else _power_below(self.points // held), first)
-        position = 1 if self.across else team
-        for axis in axes:
-            self.spreads[axis] = replace(self.spreads[axis], stride=position)
-            position *= self.spreads[axis].threads * (team if axis in self.across[:1] else 1)
+        axes = [*self.across, *(axis for axis in grid.axes[::-1] if axis not in self.across)]
+        repeats = 1 if team == MOST_THREADS else _power_below(self.usual_points // self._held(grid))
+        self._fill(axes, threads // team, repeats, lanes if is_transpose else threads)
         stride = self.spreads[axes[0]].threads if self.across else 1
+        self._number(axes[1:] if self.across else axes, stride * team)
         for loop in self.nest.loops[1:]:
-            for axis in loop.axes:
-                self.spreads[axis] = replace(self.spreads[axis], stride=self.spreads[axis].stride * stride)
-        vectors = tuple((access, vector) for access in self.accesses if (vector := self._vector(access)))
-        for tensor in self.tensors.values():
-            if tensor.declared.blocked and tensor.declared.role == "out":
-                tensor.alignment(4)  # of the words that clear its padding
-        layouts = (*self.arguments.adjacent.values(), *sorted(self.arguments.int64))
-        return RowsPlan(
-            self.nest,
-            target,
-            threads,
-            (team, stride),
-            tuple(self.spreads.items()),
-            vectors,
-            tuple(self.whole),
-            self._ctas(),
-            (*layouts, *self.arguments.requirements),
-            self.arguments,
+            inner = prod(
+                self.spreads[a].threads for child in [*loop.children.values()][:1] for a in child.axes
+            )
+            self._number(self._fastest_first(loop), stride * inner)
+        vectors = self.vectors.of_accesses()
+        for tensor in self.nest.tensors:
+            if tensor.blocked and tensor.role == "out":
+                self.arguments.alignment(tensor, 4)  # of the words that clear its padding
+        answers = (
+            *self.arguments.adjacent.values(),
+            *sorted(self.arguments.int64),
+            *self.arguments.requirements,
         )
-
-    # Sizes
+        items = tuple(self.spreads.items()), tuple(vectors.items())
+        shape = threads, (team, stride), *items, tuple(self.whole), self._ctas()
+        return RowsPlan(self.nest, target, *shape, answers, self.arguments)
 
     def _vectors(self, axis: Axis) -> int:
         return max(ceil_div(self.call.size(axis.size), self.spreads[axis].vector), 1)
@@ -193,103 +171,22 @@ class _Planner:
     def _held_through(self, loop: Loop) -> int:
         return self._held(loop) * prod(self.spreads[a].points for each in loop.path[:-1] for a in each.axes)
 
-    # Vectors
-
-    def _along(self, access: Read) -> Axis | None:
-        """The axis along which it visits neighbours, or nearly."""
-        adjacent = self.tensors[access.tensor.name].adjacent
-        subscript = access.indices[-1 if adjacent is None else adjacent]
-        lines = {a: Lines(a, 2, self.arguments.divisor).of(subscript) for a in self._inner_first(access)}
-        steps = {
-            a: abs(line.step) for a, line in lines.items() if line and 0 < abs(line.step) <= _LONGEST_STEP
-        }
-        return min(steps, key=steps.__getitem__, default=None)
-
-    def _inner_first(self, access: Read) -> list[Axis]:
-        return [axis for axis in reversed(self.spreads) if axis in access.axes]
-
-    def _choose_vectors(self) -> None:
-        least = {  # a thread writes whole bytes
-            axis: 8 // power_dividing(target.tensor.format.bits, 8)
-            for target in sorted(
-                self.targets, key=lambda target: -power_dividing(target.tensor.format.bits, 8)
-            )
-            if (axis := self._along(target))
-        }
-        for axis, accesses in self.streams.items():
-            bits = [access.tensor.format.bits for access in accesses]
-            wanted = max(128 // _power_above(max(bits)), *(32 // power_dividing(each, 32) for each in bits))
-            wanted = self.arguments.divisor(axis.size, min(wanted, self.points))
-            # Where a store is narrower than a thread's vector, each instruction leaves gaps in its sectors.
-            widths = {access: self._width(access, axis, wanted) for access in accesses}
-            stored = [2 * width for access, width in widths.items() if access in self.targets]
-            self._set_vector(axis, min(max(widths.values()), wanted, *stored))
-        for loop in self.nest.loops:
-            axes = [axis for each in loop.path for axis in each.axes]
-            while prod(self.spreads[axis].vector for axis in axes) > min(2 * self.points, _MOST_POINTS):
-                longest = max(reversed(axes), key=lambda axis: self.spreads[axis].vector)
-                self._set_vector(longest, self.spreads[longest].vector // 2)
-        for axis, count in least.items():
-            self._set_vector(axis, max(self.spreads[axis].vector, count))
-
-    def _set_vector(self, axis: Axis, count: int) -> None:
-        self.spreads[axis] = Spread(count, together=self.arguments.divisor(axis.size, count))
-
-    def _width(self, access: Read, axis: Axis, group: int) -> int:
-        """The elements that one instruction would move."""
-        vector, tensor = self._vector_along(access, axis, group), self.tensors[access.tensor.name]
-        if vector is None or vector.width * tensor.format.bits % 8:
-            return 1
-        size = tensor.access_size(vector.width)[0]
-        return min(size * 8 // power_dividing(tensor.format.bits, 32), vector.width)
-
-    def _vector(self, access: Read) -> Vector | None:
-        found = [self._vector_along(access, a, self.spreads[a].vector) for a in self._inner_first(access)]
-        best = max(filter(None, found), key=lambda vector: (vector.width, vector.group), default=None)
-        if best:
-            self._width(access, best.axis, best.group)  # so that its questions are among the plan's answers
-        return best
-
-    def _vector_along(self, access: Read, axis: Axis, group: int) -> Vector | None:
-        if group == 1:
-            return None
-        tensor, lines = self.tensors[access.tensor.name], Lines(axis, group, self.arguments.divisor)
-        moving = [number for number, index in enumerate(access.indices) if not lines.is_constant(index)]
-        if not moving and access not in self.targets:
-            return Vector(axis, group, 0, 0, 1)
-        if moving == [tensor.adjacent] and not tensor.declared.sparse:
-            subscript, size = access.indices[moving[0]], access.tensor.shape[moving[0]]
-            line = lines.of(subscript)
-            if line and access.tensor.role == "in" and abs(line.step) <= _LONGEST_STEP and line.power > 1:
-                width = min(line.power, group)
-                return Vector(axis, group, line.step, line.first % width, width)
-            # Any other tensor's neighbouring elements may be another thread's.
-            ends_alike = isinstance(subscript, Place) and size == axis.size
-            is_exact = line and line.step == 1 and line.divisor >= group
-            if is_exact and (ends_alike or self.arguments.divisor(axis.size, group) == group):
-                return Vector(axis, group, 1, 0, group)
-        return self._vector_along(access, axis, group // 2)
-
-    # Threads
-
     def _team(self) -> tuple[int, int]:
         """The threads along a row, and those across rows that must be neighbours."""
         longest = max(self.rows, key=self._work, default=None)
         work = self._work(longest) if longest else 1
-        is_revisited = longest in self.nest.revisited
+        most = MOST_THREADS if longest in self.nest.revisited else _USUAL_THREADS
         if self.across:
-            vector = self.spreads[self.across[0]].vector
-            lanes = min(
-                32 if vector < 4 else 16 if vector < 8 else 8, _power_above(self._vectors(self.across[0]))
-            )
-            most = max((MOST_THREADS if is_revisited else _USUAL_THREADS) // lanes, 16)
-            return min(_power_above(work // 4), most) if work > _SERIAL else 1, lanes
+            lanes = min(max(8 * _SQUARE // self.spreads[self.across[0]].vector, _SQUARE), 32)
+            lanes = min(lanes, _power_above(self._vectors(self.across[0])))
+            return min(_power_above(work // 4), max(most // lanes, 16)) if work > _SERIAL else 1, lanes
         if longest is None:
             return 1, 1
         vector = self._held_through(longest)
-        repeats = max((8 if self.is_small else self.points) // vector, 1)
-        team = max(_power_above(ceil_div(work, repeats)), min(_power_above(work), 8 if vector > 2 else 32))
-        return min(team, MOST_THREADS if is_revisited else _USUAL_THREADS), 1
+        if work * vector <= self.points * MOST_THREADS // 2:  # so that an SM can hold two such rows
+            most = min(most, MOST_THREADS // 2)
+        coalesced = min(work, 8 if vector > 2 else 32)
+        return min(_power_above(max(ceil_div(work, max(self.usual_points // vector, 1)), coalesced)), most), 1
 
     def _work(self, loop: Loop) -> int:
         """The most threads that a loop along a row could keep busy."""
@@ -304,23 +201,18 @@ class _Planner:
         inner = [self._work(child) for child in loop.children.values() if {*child.axes} & {*self.streams}]
         return min(_power_above(max(inner, default=1)), 32)
 
+    def _fastest_first(self, loop: Loop) -> list[Axis]:
+        return sorted(loop.axes, key=lambda axis: axis in self.streams)[::-1]
+
     def _spread_row(self, loop: Loop, threads: int) -> None:
-        lanes = min(self._lanes(loop), threads)
+        lanes, axes = min(self._lanes(loop), threads), self._fastest_first(loop)
         for child in loop.children.values():
             self._spread_row(child, lanes)
-        most_threads = threads == MOST_THREADS  # which leaves each half as many registers
-        repeats = _power_below(self.points // (1 + most_threads * _HALVE) // self._held_through(loop))
-        axes = sorted(loop.axes, key=lambda axis: axis in self.streams)[::-1]
+        points = self.points // 2 if threads == MOST_THREADS else self.points  # as it has half the registers
+        most = _power_below(points // self._held_through(loop))
         needed = ceil_div(prod(map(self._vectors, axes)), threads // lanes)
-        grain = max(repeats // 4, 1) if needed > 4 else 1
-        self._fill(
-            axes,
-            threads // lanes,
-            min(repeats, _power_above(needed) if axes[1:] else ceil_div(needed, grain) * grain),
-        )
-        for axis in axes:
-            self.spreads[axis] = replace(self.spreads[axis], stride=lanes)
-            lanes *= self.spreads[axis].threads
+        grain = _power_above(needed) if axes[1:] else _power_above(ceil_div(needed, 4))
+        self._fill(axes, threads // lanes, min(ceil_div(needed, grain) * grain, most))
         fits = all(self.call.size(axis.size) <= self.spreads[axis].span for axis in axes)
         if fits and (loop in self.nest.revisited or all(axis.size.dim is None for axis in axes)):
             self.whole.append(loop)
@@ -340,14 +232,19 @@ class _Planner:
             self.spreads[axis] = replace(self.spreads[axis], threads=own, repeats=again)
             threads, repeats = threads // own, repeats // again
 
+    def _number(self, axes: Sequence[Axis], stride: int) -> None:
+        for axis in axes:
+            self.spreads[axis] = replace(self.spreads[axis], stride=stride)
+            stride *= self.spreads[axis].threads
+
     def _ctas(self) -> int:
-        """A row is cut if it is long, and rows are few. Its column and its reductions cannot both be."""
-        nest, wanted = self.nest, self.call.sms * CTAS_PER_SM
-        spans = {loop: prod(self.spreads[axis].span for axis in loop.axes) for loop in self.rows}
-        laps = max((self._length(loop) // spans[loop] for loop in self.rows), default=0)
+        """A row is cut if it is long, and rows are few. Each part of a column repeats the row's reductions."""
+        nest, wanted = self.nest, self.call.sms * _CTAS_PER_SM
+        laps = {x: self._length(x) // prod(self.spreads[axis].span for axis in x.axes) for x in self.rows}
         groups = prod(ceil_div(self.call.size(axis.size), self.spreads[axis].span) for axis in nest.grid.axes)
-        reduces = any(reduction.loop.parent is nest.grid for reduction in nest.reductions)
-        is_shared = reduces or any(
-            s.loop is nest.grid and s.target.tensor in nest.outputs_read for s in nest.stores
-        )
-        return wanted if laps >= 4 and groups < wanted and not (nest.column and is_shared) else 0
+        if nest.column:
+            repeated = [laps[r.loop] for r in nest.reductions if r.loop in laps]
+            stored = {store.target.tensor for store in nest.stores if repeated or store.loop is nest.grid}
+            if max(repeated, default=0) > 1 or stored & nest.outputs_read:
+                return 0
+        return wanted if max(laps.values(), default=0) >= 4 and groups < wanted // 2 else 0

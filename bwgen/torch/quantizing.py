@@ -1,0 +1,73 @@
+"""`formats.quantize` as one kernel. It gives the same bytes as the arrays' own arithmetic."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from bwgen.errors import DeviceError
+from bwgen.runtime.cuda import driver, nvrtc
+from bwgen.torch.operators import run
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+
+_SPEC = """kernel quantize {{
+  dim M = 128, K = 128
+  in x: {type}[M, K]; {given}
+  out y: {element}[M, K]; out scale: {scale}[M, K / {block}]
+  let peak[m, b] = max(i < {block}, abs(x[m, {block} * b + i]))
+  {divided}
+  {scaled}
+  scale[m, b] = where(peak[m, b] < inf and usable[m, b], fitted[m, b], inf - inf)
+  y[m, k] = where(scale[m, k / {block}] > 0, scaled[m, k], 0)
+}}"""
+_AS_IT_IS = "let usable[m, b] = 1; let top[m, b] = peak[m, b]; let value[m, k] = x[m, k]"
+_OVER_GLOBAL_SCALE = """let positive[m, b] = g[m, b] > 0 and g[m, b] < inf
+  let usable[m, b] = positive[m, b] or (g[m, b] == 0 and peak[m, b] == 0)
+  let by[m, b] = where(positive[m, b], g[m, b], 1)
+  let top[m, b] = f32(peak[m, b] / by[m, b])
+  let value[m, k] = f32(x[m, k] / by[m, k / {block}])"""
+# The OCP rule rounds down, and `e8m0` up. A quotient that overflowed counts as 2 ** 128.
+_BY_POWER_OF_TWO = """let above[m, b] = e8m0(top[m, b])
+  let halves[m, b] = where(top[m, b] == inf, 4, where(above[m, b] <= top[m, b], 2, 1))
+  let fitted[m, b] = above[m, b] * (halves[m, b] * {half_step!r})
+  let scaled[m, k] = value[m, k] * f32(1 / scale[m, k / 32])"""
+_BY_E4M3 = """let fitted[m, b] = maximum(f32(top[m, b] / {largest!r}), 0.001953125)
+  let scaled[m, k] = f32(value[m, k] / scale[m, k / 16])"""
+
+
+@torch.compiler.assume_constant_result
+def spec_of(type: str, element: str, largest: float, block: int, has_global_scale: bool) -> str:
+    half_step = 0.5 ** (int(math.log2(largest)) + 1)
+    return _SPEC.format(
+        type=type,
+        element=element,
+        block=block,
+        scale="e8m0" if block == 32 else "e4m3",
+        given=f"in g: f32[M, K / {block}]" * has_global_scale,
+        divided=(_OVER_GLOBAL_SCALE if has_global_scale else _AS_IT_IS).format(block=block),
+        scaled=(_BY_POWER_OF_TWO if block == 32 else _BY_E4M3).format(half_step=half_step, largest=largest),
+    )
+
+
+@torch.compiler.assume_constant_result
+def has_kernels(ordinal: int) -> bool:
+    try:
+        nvrtc._library()
+        return driver.gpus()[ordinal].target is not None
+    except DeviceError:
+        return False
+
+
+def quantized(
+    x: torch.Tensor, global_scales: torch.Tensor | None, element: str, largest: float, block: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values and the scales. `global_scales` broadcasts to the shape of those."""
+    x = x if x.dtype in _TYPES else x.float()
+    leading, count = x.shape[:-1], (x.shape[-1] + block - 1) // block
+    inputs = [x.reshape(-1, x.shape[-1])]
+    if global_scales is not None:
+        inputs.append(global_scales.expand(*leading, count).reshape(-1, count))
+    values, scales = run(spec_of(_TYPES[x.dtype], element, largest, block, global_scales is not None), inputs)
+    return values.view(*leading, values.shape[-1]), scales.view(*leading, count)
