@@ -57,7 +57,9 @@ def quantize(x: Array, format: str, *, global_scale: float | Array = 1.0) -> Qua
     xp, element, length = library_of(x), _ELEMENTS[format], x.shape[-1]
     block, scale_format = (16, E4M3) if format == "nvfp4" else (32, E8M0)
     count = blocks_of(length, block)
-    blocks = padded(x, count * block).reshape(*x.shape[:-1], count, block)
+    if xp is not np and x.is_cuda and x.numel() and (result := _by_kernel(x, element, block, global_scale)):
+        return result
+    blocks = _blocks(x, block)
     divisors, usable = _divisors(global_scale, blocks)
     usable = usable & xp.isfinite(blocks).all(-1)
     blocks = divided(xp.where(usable[..., None], blocks, 0), divisors)
@@ -80,9 +82,23 @@ def quantize(x: Array, format: str, *, global_scale: float | Array = 1.0) -> Qua
     return Quantized(values, viewed(scales, scale_format.dtype_name))
 
 
+def _by_kernel(x: Array, element: Format, block: int, global_scale: float | Array) -> Quantized | None:
+    """None on a GPU that bwgen cannot compile for."""
+    from bwgen.torch import quantizing
+
+    if not quantizing.has_kernels(x.device.index):
+        return None
+    is_number, scales = isinstance(global_scale, int | float), None
+    if not is_number or global_scale != 1:
+        scales = _global_scales(global_scale, x, (*x.shape[:-1], blocks_of(x.shape[-1], block)))
+        if not is_number and is_readable(scales) and not _is_positive(scales).all():
+            _divisors(global_scale, _blocks(x, block))  # which refuses all but a zero for zeros
+    return Quantized(*quantizing.quantized(x, scales, element.name, _LARGEST[element.name], block))
+
+
 def nvfp4_global_scale(x: Array) -> Array:
     """The `global_scale` with which the largest block of `x` gets the largest scale, as an f32 scalar."""
-    x = _floats(x, "nvfp4_global_scale")
+    x = converted(_floats(x, "nvfp4_global_scale"), "float32")
     xp = library_of(x)
     finite = xp.where(xp.isfinite(x), xp.abs(x), 0).reshape(-1)
     largest = xp.amax(padded(finite, finite.shape[0] + 1), 0, keepdims=True)
@@ -94,21 +110,33 @@ def _floats(x: Array, function: str) -> Array:
     x = checked(x, function, 1)
     if "float" not in dtype_name(x):
         raise bad_argument(f"`{function}` takes floating-point numbers, not {dtype_name(x)}")
-    return converted(x, "float32")
+    return x
+
+
+def _blocks(x: Array, block: int) -> Array:
+    count = blocks_of(x.shape[-1], block)
+    return padded(converted(x, "float32"), count * block).reshape(*x.shape[:-1], count, block)
+
+
+def _global_scales(global_scale: float | Array, beside: Array, shape: tuple[int, ...]) -> Array:
+    if isinstance(global_scale, int | float) and not 2.0**-150 < global_scale < 2.0**128 - 2.0**103:
+        raise bad_argument(f"`global_scale` must be positive and finite as an f32, not {global_scale}")
+    try:
+        given = array_of(global_scale, "float32", beside)
+    except (TypeError, ValueError):
+        raise bad_argument(f"`global_scale` takes a number or an array, not {global_scale!r}") from None
+    return _for_each_block(given, shape)
+
+
+def _is_positive(scales: Array) -> Array:
+    return (scales > 0) & library_of(scales).isfinite(scales)
 
 
 def _divisors(global_scale: float | Array, blocks: Array) -> tuple[Array, Array]:
     """`global_scale` as what to divide the blocks by, and which blocks it can stand for."""
-    is_number = isinstance(global_scale, int | float)
-    if is_number and not 2.0**-150 < global_scale < 2.0**128 - 2.0**103:
-        raise bad_argument(f"`global_scale` must be positive and finite as an f32, not {global_scale}")
-    try:
-        given = array_of(global_scale, "float32", blocks)
-    except (TypeError, ValueError):
-        raise bad_argument(f"`global_scale` takes a number or an array, not {global_scale!r}") from None
-    xp, scales = library_of(blocks), _for_each_block(given, blocks.shape[:-1])
-    positive = (scales > 0) & xp.isfinite(scales)
-    if is_number:
+    xp, scales = library_of(blocks), _global_scales(global_scale, blocks, blocks.shape[:-1])
+    positive = _is_positive(scales)
+    if isinstance(global_scale, int | float):
         return scales, positive
     usable = positive | ((scales == 0) & (blocks == 0).all(-1))  # a row of zeros has no other magnitude
     if is_readable(usable) and (index := first_of(~usable)) is not None:

@@ -158,7 +158,7 @@ class Cta(Holder):
         """A place in shared memory, in the PTX's own words."""
         kernel = self.gpu.kernel
         start = kernel.layout.dynamic_start
-        spans = [(start + low, start + high, name) for low, high, name in kernel.module.shared_names]
+        spans = [(start + low, start + high, name) for low, high, name in kernel.entry.shared_names]
         spans.sort(key=lambda span: span[1] - span[0])
         for low, high, name in spans:
             if low <= offset < high and barrier:

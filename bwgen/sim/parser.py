@@ -29,12 +29,18 @@ TARGETS = ("sm_90", "sm_90a", "sm_100", "sm_100a", "sm_100f", "sm_103", "sm_103a
 _SPACES = {"reg", "param", "shared", "local", "const", "global"}
 _LINKAGE = {".visible", ".extern", ".weak", ".common"}
 _IDENTIFIER = re.compile(r"[A-Za-z_$%][\w$.]*", re.A)
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)", re.A)
 _SHARED_NAME = re.compile(r"//[ \t]*shared[ \t]+(0x[0-9a-fA-F]{1,8})\.\.(0x[0-9a-fA-F]{1,8})[ \t]+(\S+)")
 
 
 def parse(text: str) -> Module:
     module = _Parser(text).module()
-    module.shared_names = [(int(a, 16), int(b, 16), name) for a, b, name in _SHARED_NAME.findall(text)]
+    headings = _ENTRY.split(text) if len(module.entries) > 1 else [text, *module.entries]
+    for heading, symbol in zip(headings[::2], headings[1::2], strict=False):
+        if entry := module.entries.get(symbol):
+            entry.shared_names = [
+                (int(a, 16), int(b, 16), name) for a, b, name in _SHARED_NAME.findall(heading)
+            ]
     return module
 
 

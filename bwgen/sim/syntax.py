@@ -129,6 +129,7 @@ class Entry:
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)  # reqntid, maxnreg and the like
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
+    shared_names: list[tuple[int, int, str]] = field(default_factory=list)  # start, end, name: from comments
 
     @property
     def name(self) -> str:
@@ -140,7 +141,6 @@ class Module:
     target: str = ""
     variables: list[Variable] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
-    shared_names: list[tuple[int, int, str]] = field(default_factory=list)  # start, end, name: from comments
     mentions: dict[str, set[str]] = field(default_factory=dict)  # the words of each entry and function
 
     def variables_of(self, entry: Entry) -> list[Variable]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import torch
 
@@ -53,11 +54,17 @@ def spec_of(type: str, element: str, largest: float, block: int, has_global_scal
 
 @torch.compiler.assume_constant_result
 def has_kernels(ordinal: int) -> bool:
+    return _has_kernels(ordinal)
+
+
+@cache
+def _has_kernels(ordinal: int) -> bool:
+    """Whether bwgen has a target for that GPU, and NVRTC to assemble for it."""
     try:
-        nvrtc._library()
-        return driver.gpus()[ordinal].target is not None
+        nvrtc.cubin_of("", driver.target_on(driver.gpus()[ordinal], None))
     except DeviceError:
         return False
+    return True
 
 
 def quantized(

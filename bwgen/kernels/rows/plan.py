@@ -122,7 +122,7 @@ class _Planner:
         self.whole: list[Loop] = []
 
     def plan(self, target: Target) -> RowsPlan:
-        """From the lowest, a thread's digits are the first axis across, its place in its team, and the rest."""
+        """From the lowest, a thread's digits are for the first axis across, its team, and the rest."""
         grid, (team, lanes), is_transpose = self.nest.grid, self._team(), len(self.across) > 1
         threads = max(team * lanes, _USUAL_THREADS if is_transpose else _LEAST_THREADS)
         for loop in self.rows:
@@ -238,7 +238,7 @@ class _Planner:
             stride *= self.spreads[axis].threads
 
     def _ctas(self) -> int:
-        """A row is cut if it is long, and rows are few. Each part of a column repeats the row's reductions."""
+        """A row is cut if it is long, and rows are few. Each part of a column repeats its reductions."""
         nest, wanted = self.nest, self.call.sms * _CTAS_PER_SM
         laps = {x: self._length(x) // prod(self.spreads[axis].span for axis in x.axes) for x in self.rows}
         groups = prod(ceil_div(self.call.size(axis.size), self.spreads[axis].span) for axis in nest.grid.axes)

@@ -1,0 +1,49 @@
+"""The kernel behind `formats.quantize` gives NumPy's bytes. CPU tensors take it in the simulator."""
+
+import numpy as np
+import pytest
+import torch
+
+from bwgen import formats
+from bwgen.torch import quantizing
+from bwgen.torch.operators import kernel_of
+from tests.torch.test_traced_formats import as_bytes, in_numpy
+
+FORMATS = {
+    "nvfp4": ("e2m1", 6.0, 16),
+    "mxfp8": ("e4m3", 448.0, 32),
+    "mxfp8_e5m2": ("e5m2", 57344.0, 32),
+    "mxfp6": ("e3m2", 28.0, 32),
+    "mxfp6_e2m3": ("e2m3", 7.5, 32),
+    "mxfp4": ("e2m1", 6.0, 32),
+}
+
+
+def every_magnitude(rows, length):
+    """Rows from subnormal to nearly overflowing, of few bits so that many quotients are ties."""
+    random = np.random.default_rng(0)
+    x = random.integers(-255, 256, (rows, length)) * np.exp2(np.linspace(-149, 119, rows).round())[:, None]
+    x[1], x[2, :2], x[3, 5], x[4, -1] = 0, (-0.0, 3e38), -np.inf, np.nan
+    x[5] = np.nextafter(np.float32(2.0**-118), np.float32(0))
+    return torch.tensor(x, dtype=torch.float32)
+
+
+@pytest.mark.parametrize(("length", "global_scale"), [(64, None), (77, 0.3), (96, 3.0)])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_kernel_gives_the_bytes_that_numpy_does(device, name, length, global_scale):
+    x = every_magnitude(90 if device == "cpu" else 9000, length).to(device)
+    scales = global_scale and torch.tensor(global_scale, device=device)
+    with np.errstate(over="ignore"):
+        wanted = in_numpy(x, name, global_scale or 1.0)
+    assert as_bytes(quantizing.quantized(x, scales, *FORMATS[name])) == wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantize_takes_the_kernel_on_a_gpu_for_any_view(name):
+    x, scales = torch.randn(50, 3, 200).half().transpose(0, 1)[..., 1:], torch.rand(3, 1, 1)
+    kernel_of.cache_clear()
+    found = formats.quantize(x.cuda(), name, global_scale=scales)
+    wanted = formats.quantize(x, name, global_scale=scales)
+    assert kernel_of.cache_info().currsize == 1 and as_bytes(found) == as_bytes(wanted)
+    assert [(each.dtype, each.shape) for each in found] == [(each.dtype, each.shape) for each in wanted]
