@@ -28,8 +28,15 @@ def every_magnitude(rows, length):
     return torch.tensor(x, dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("length", "global_scale"), [(64, None), (77, 0.3), (96, 3.0)])
-@pytest.mark.parametrize("name", FORMATS)
+QUICK = {("mxfp8", 64), ("mxfp6", 77), ("nvfp4", 96)}
+CASES = [
+    pytest.param(name, length, scale, marks=() if (name, length) in QUICK else pytest.mark.exhaustive)
+    for name in FORMATS
+    for length, scale in ((64, None), (77, 0.3), (96, 3.0))
+]
+
+
+@pytest.mark.parametrize(("name", "length", "global_scale"), CASES)
 def test_the_kernel_gives_the_bytes_that_numpy_does(device, name, length, global_scale):
     x = every_magnitude(90 if device == "cpu" else 9000, length).to(device)
     scales = global_scale and torch.tensor(global_scale, device=device)

@@ -212,6 +212,8 @@ class _Planner:
         most = _power_below(points // self._held_through(loop))
         needed = ceil_div(prod(map(self._vectors, axes)), threads // lanes)
         grain = _power_above(needed) if axes[1:] else _power_above(ceil_div(needed, 4))
+        if self.across and axes[0].size.dim is not None and loop not in self.nest.revisited:
+            grain = most  # it is likely a number of rows, which changes from call to call
         self._fill(axes, threads // lanes, min(ceil_div(needed, grain) * grain, most))
         fits = all(self.call.size(axis.size) <= self.spreads[axis].span for axis in axes)
         if fits and (loop in self.nest.revisited or all(axis.size.dim is None for axis in axes)):
