@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bwgen.formats import Compressed
+from bwgen.formats.sparsity import Compressed
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.arguments import Arguments
 from bwgen.runtime.arrays.sizes import shape_of

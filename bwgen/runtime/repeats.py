@@ -9,7 +9,7 @@ from numbers import Real
 from operator import itemgetter
 from typing import Any
 
-from bwgen.formats import Compressed
+from bwgen.formats.sparsity import Compressed
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.arguments import Arguments, overlap
 from bwgen.runtime.arrays.libraries import Probe

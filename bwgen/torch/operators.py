@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bwgen.errors import ArgumentError
-from bwgen.formats import Compressed
+from bwgen.formats.sparsity import Compressed
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec, load
 from bwgen.runtime.arrays.arguments import named, stored_form

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bwgen import formats
+from bwgen.formats.packing import pack
+from bwgen.formats.sparsity import Compressed
 from bwgen.ir.launch import Address
 from bwgen.isa.formats import E2M1, E8M0, F32, I32
 from bwgen.runtime.arrays.leading import folded, leading_of
@@ -69,7 +70,7 @@ def number_of(tensor: Tensor, value: Any) -> float | int:
 def take(tensor: Tensor, value: Any) -> tuple[dict[Address, Stored], Shaped | None]:
     """An argument's arrays, with their types checked, and its shape unless that is hidden by blocks."""
     here = Address(tensor.name)
-    if tensor.sparse != isinstance(value, formats.Compressed):
+    if tensor.sparse != isinstance(value, Compressed):
         message = (
             f"`{tensor.name}` is {'sparse, and was not' if tensor.sparse else 'dense, and was'} compressed"
         )
@@ -201,7 +202,7 @@ def _packed(stored: Stored) -> Stored:
         message = f"`{tensor.name}` has one element to a byte, and only an input in host memory may"
         raise refusal(tensor, "type", message, fix="pass what `bwgen.formats.pack` returns")
     axis = len(view.shape) - 1 if view.adjacent_axis is None or min(view.shape) < 2 else view.adjacent_axis
-    rows = formats.pack(np.moveaxis(view.array().view(view.dtype), axis, -1))
+    rows = pack(np.moveaxis(view.array().view(view.dtype), axis, -1))
     pitch = rows.shape[-1] + -rows.shape[-1] % ALIGNMENT
     room = aligned_bytes(prod(rows.shape[:-1]) * pitch).reshape(*rows.shape[:-1], pitch)[
         ..., : rows.shape[-1]
