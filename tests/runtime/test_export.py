@@ -50,6 +50,18 @@ def test_names_that_c_uses_are_safe_in_an_export(tmp_path):
     nvcc(tmp_path, bwgen.compile(text), "-c")
 
 
+def test_passes_and_temporaries_may_have_the_names_that_an_export_uses(tmp_path):
+    text = """kernel names {
+      dim M = 64, K = 64
+      in x: bf16[M, K]; in w: bf16[K, K]; out launch: bf16[M, K]
+      let bytes[m, k] = x[m, k] / max(c, x[m, c])
+      launch[m, n] = sum(k, bytes[m, k] * w[n, k])
+    }"""
+    compiled = bwgen.compile(text)
+    assert [each.name for each in compiled.passes] == ["bytes", "launch"]
+    nvcc(tmp_path, compiled, "-c")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", [None, {"split_k": 2, "cluster": (2, 1)}])
 def test_an_export_runs_from_c_and_checks_what_its_plan_assumed(tmp_path, schedule):

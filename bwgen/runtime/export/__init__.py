@@ -80,6 +80,8 @@ def _field(tensor: Tensor) -> _Field:
 
 
 def cuda_file(compiled: Launchable) -> str:
+    entry = f"bwk_{identifier(compiled.spec.name)}"
+    declared = {f"{entry}_{name}" for name in ("args", "launch", "workspace", "host")}
     temporaries = {each.tensor.name: each for each in compiled.temporaries.placed}
     fields = {tensor.name: _field(tensor) for tensor in compiled.spec.tensors}
 
@@ -92,7 +94,7 @@ def cuda_file(compiled: Launchable) -> str:
             case Dim(name):
                 return f"args.dim_{name}"
             case Address(tensor) if tensor in temporaries:
-                return f"temporary_{tensor}"
+                return f"address_{tensor}"
             case Address(tensor, metadata):
                 return f"(int64_t)args.{f'metadata_{tensor}' if metadata else fields[tensor].name}"
             case Stride(tensor, axis):
@@ -108,7 +110,8 @@ def cuda_file(compiled: Launchable) -> str:
     template = environment().get_template("export.cu.jinja")
     return template.render(
         launches=[each.launch for each in compiled.passes],
-        entry=f"bwk_{identifier(compiled.spec.name)}",
+        entry=entry,
+        symbol=lambda launch: "pass_" * (launch.entry in declared) + launch.entry,
         target=compiled.target,
         kernel_source=compiled.kernel_source.rstrip(),
         dims=list(compiled.spec.dims),
