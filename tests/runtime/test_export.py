@@ -54,7 +54,7 @@ def test_passes_and_temporaries_may_have_the_names_that_an_export_uses(tmp_path)
     text = """kernel names {
       dim M = 64, K = 64
       in x: bf16[M, K]; in w: bf16[K, K]; out launch: bf16[M, K]
-      let bytes[m, k] = x[m, k] / max(c, x[m, c])
+      let bytes[m, k] = tanh(x[m, k] + max(c, x[m, c]))
       launch[m, n] = sum(k, bytes[m, k] * w[n, k])
     }"""
     compiled = bwgen.compile(text)
