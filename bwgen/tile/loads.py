@@ -82,13 +82,16 @@ def load(
 
 
 def prepare_load(name: str, layout: SharedLayout | BlockLayout, source: Window, via: Transport) -> None:
-    """Works out, ahead of a loop along the columns, what stays the same in it, such as a gather's indices."""
+    """Works out, ahead of a loop or a wait, what need not be in it, such as a gather's indices."""
     if isinstance(layout, BlockLayout):
         if isinstance(via, Tma):
             block_coordinates(name, source, via)
-    elif isinstance(via, CpAsync) and not layout.transposed and _unrolls(layout, via.size):
+    elif isinstance(via, CpAsync) and _unrolls(layout, via.size):
         for line, _ in _pieces(layout, via.size):
-            source.matrix.tensor.address(source.element(line, 0)[0])
+            if not layout.transposed:
+                source.matrix.tensor.address(source.element(line, 0)[0])
+            elif source.matrix.walks[Side.COLUMNS].axis is None:
+                source.indices(source.corner[0], source.corner[1] + line)
     for side in Side:
         source.shift(side)
 

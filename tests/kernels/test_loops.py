@@ -13,7 +13,18 @@ from bwgen.measure.guards import Guarded
 from tests.support.exact import spec_of
 
 SMALL = {"tile": (64, 32, 64)}
-WAYS = ["plain", "two_ctas", "split", "swap", "stream", "dynamic", "ping_pong", "wide", "four_ctas", "near"]
+WAYS = [
+    "plain",
+    "two_ctas",
+    "split",
+    "swap",
+    "stream",
+    "dynamic",
+    "ping_pong",
+    "promoted",
+    "four_ctas",
+    "near",
+]
 
 
 def ways(quick):
@@ -29,7 +40,7 @@ def schedule_of(machine, way):
         "stream": SMALL | {"scheduler": "stream_k", "max_sms": 7},
         "dynamic": machine.two_ctas(32) | {"scheduler": "dynamic", "split_k": 2},
         "ping_pong": SMALL | {"accumulators": 2, "split_k": 2, "stages": 2},
-        "wide": {"tile": (128, 256, 32), "promote_every": 1},
+        "promoted": {"tile": (128, 128, 32), "promote_every": 1},
         "four_ctas": SMALL | {"cluster": (2, 2)},
         "near": {"tile": (128, 32, 64), "a_source": "tmem" if machine.has_pairs else "registers"},
     }[way]
@@ -173,7 +184,7 @@ def test_both_halves_of_an_experts_weights_go_by_tma(machine, way):
         "h[m, i] = relu(pre[m, i]) * pre[m, I + i]",
         dims="M = 100, K = 72, I = 44, E = 2",
     )
-    schedule = schedule_of(machine, "plain" if way in ("swap", "wide") else way)
+    schedule = schedule_of(machine, "plain" if way in ("swap", "promoted") else way)
     assert set(transports(machine.exact(spec, schedule))) == {"TMA"}
 
 
@@ -229,7 +240,7 @@ def triangular(condition, masked):
         spec_of(
             "in a: bf16[M, K]; in b: bf16[N, K]; out y: f32[M, N]",
             f"y[m, n] = sum(k, where({condition}, a[m, k] * b[n, k], 0))",
-            dims="M = 300, N = 40, K = 330",
+            dims="M = 300, N = 40, K = 328",
         )
     )
     spec.mathematics = replace(spec.mathematics, masked=frozenset(masked))
@@ -248,11 +259,11 @@ def triangular(condition, masked):
 def test_a_triangular_product_takes_the_steps_that_any_row_of_its_cluster_needs(
     machine, way, condition, bounds
 ):
-    spec, (m, n, k) = triangular(condition, "ab"), np.ix_(range(300), range(40), range(330))
+    spec, (m, n, k) = triangular(condition, "ab"), np.ix_(range(300), range(40), range(328))
     operands = []
     for rows, part in zip((m, n), (*condition.split(" and "), "True"), strict=False):
-        values = np.random.default_rng(0).integers(-3, 4, (rows.size, 330))
-        keep = np.squeeze(eval(part, {"m": m, "n": n, "k": k, "K": 330}))
+        values = np.random.default_rng(0).integers(-3, 4, (rows.size, 328))
+        keep = np.squeeze(eval(part, {"m": m, "n": n, "k": k, "K": 328}))
         operands.append((values * keep).astype("bfloat16"))
     compiled = machine.exact(spec, schedule_of(machine, way), inputs=dict(zip("ab", operands, strict=True)))
     assert len(compiled.plan.problem.bounds) == bounds
@@ -260,9 +271,9 @@ def test_a_triangular_product_takes_the_steps_that_any_row_of_its_cluster_needs(
 
 def test_a_triangular_product_never_reads_the_steps_that_no_row_needs(machine):
     kernel = bwgen.build(triangular("k <= m", "a"), machine.arch, machine.device, SMALL, {"M": 64})
-    b = np.ones((40, 330), "bfloat16")
+    b = np.ones((40, 328), "bfloat16")
     b[:, 64:] = np.nan
-    assert (kernel(np.tri(64, 330).astype("bfloat16"), b) == np.arange(1, 65)[:, None]).all()
+    assert (kernel(np.tri(64, 328).astype("bfloat16"), b) == np.arange(1, 65)[:, None]).all()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from bwgen.fuse.problem import Apply, Axis, Operand, Problem
+from bwgen.fuse.problem import Apply, Axis, Operand, Problem, Read
 from bwgen.isa.mma import K_BYTES, MAX_N
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
@@ -69,6 +69,7 @@ class Rows:
     straddling: float  # the share of 128-byte loads that touch two lines
     converted: bool
     run_ends: int  # how many times a run may stop short of a tile's end
+    gathered: bool = False  # so that the CTAs of a cluster cannot share a load
     batches: int = 1  # that only this side has, and that so share the other's rows
 
 
@@ -76,13 +77,23 @@ class Rows:
 class Workload:
     m: Rows
     n: Rows
-    k: int
+    depths: tuple[int, ...]  # of the first product, as far as a tile is likely to go, and of each addend
+    laps: int  # along the first, for the outer indices
+    is_uneven: bool  # tiles differ in their steps
     batches: int
     products: int
     finishing: float  # the epilogue's work for each sum, where a plain store is 1
     sms: int
     mma: MmaConfig
     in_tmem: bool
+
+    @property
+    def k(self) -> int:
+        return self.depths[0] * self.laps + sum(self.depths[1:])
+
+    def steps(self, k: int) -> int:
+        first, *others = (-(-depth // k) for depth in self.depths)
+        return first * self.laps + sum(others)
 
     @property
     def straddles(self) -> bool:
@@ -98,16 +109,25 @@ class Workload:
                 1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
                 conversion is not Conversion.KEEP,
                 call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
+                any(
+                    isinstance(node, Read)
+                    for index in operand.read.indices
+                    if index.axes & {axis, Axis.K}
+                    for node in index.walk()
+                ),
                 max(prod(call.size(problem.sizes[b]) for b in batches if problem.side_of(b) is axis), 1),
             )
 
         values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
         functions = {x for value in values for x in value.walk() if isinstance(x, Apply) and x.axes}
         stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
+        depth, *others = map(call.size, problem.depths)
         return Workload(
             rows(problem.a, Axis.M, mma.a.conversion),
             rows(problem.b[0], Axis.N, mma.b.conversion),
-            max(call.size(problem.sizes[Axis.K]), 1),
+            (max(round(depth * _share(problem, call)), 1), *others),
+            max(prod(call.size(problem.sizes[axis]) for axis in problem.outer_axes), 1),
+            any(bound.value.axes for bound in problem.bounds),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
             len(problem.b),
             (stored + sum(0.25 if f.function in _OPERATORS else 1.5 for f in functions)) / len(problem.b),
@@ -115,6 +135,16 @@ class Workload:
             mma,
             target.has_tmem,
         )
+
+
+def _share(problem: Problem, call: Call) -> float:
+    """Of K, that a tile is likely to sum: its batch's part of a partition, or half for a triangle."""
+    ends = [
+        {axis for b in problem.exact_bounds if b.is_end == is_end for axis in b.value.axes}
+        for is_end in (False, True)
+    ]
+    parts = prod(call.size(problem.sizes[axis]) for axis in ends[0] & ends[1])
+    return (0.5 if any(bound.side for bound in problem.bounds) else 1) / max(parts, 1)
 
 
 class Estimate:
@@ -129,7 +159,7 @@ class Estimate:
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
         reachable = load.sms if self.size <= 2 else load.sms * 10 // 11  # a cluster lies within one GPC
         self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
-        self.steps = -(-load.k // k)
+        self.steps = load.steps(k)
         rows, columns = m // group, n * load.products
         self.sums = rows * columns
         self.cycles = self._cycles(rows, columns, k, group)
@@ -144,7 +174,7 @@ class Estimate:
             )
         )
         a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
-        self.l2_bytes = a / y + b / pairs
+        self.l2_bytes = a / (1 if load.m.gathered else y) + b / (1 if load.n.gathered else pairs)
         of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1) / load.n.batches
         of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1) / load.m.batches
         if (m * pairs < load.m.count or load.m.batches > 1) and not load.m.run_ends:
@@ -208,12 +238,12 @@ class Estimate:
 
     def divisions(self) -> Iterator[tuple[str, int, float]]:
         schedule = self.schedule
-        plain = schedule.scheduler or ("dynamic" if self.load.in_tmem else "static")
+        plain = schedule.scheduler or ("dynamic" if self.load.in_tmem or self.load.is_uneven else "static")
         yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
         if schedule.split_k is None and plain != "stream_k":
             filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
             yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
-            if schedule.scheduler is None and not self.load.in_tmem and self.units > self.clusters:
+            if schedule.scheduler is None and plain == "static" and self.units > self.clusters:
                 yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
 
     def best_division(self) -> tuple[float, dict[str, object]]:

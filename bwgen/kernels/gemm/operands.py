@@ -50,6 +50,11 @@ class Load:
         """The steps that share one load."""
         return self.buffer.layout.cadence if isinstance(self.buffer.layout, BlockLayout) else 1
 
+    @property
+    def gathers_steps(self) -> bool:
+        """Whether cp.async brings its lines from places along K that must be looked up."""
+        return isinstance(self.via, tile.CpAsync) and self.matrix.walks[Side.COLUMNS].axis is None
+
     def row(self, work: tile.Work) -> tile.Int:
         return (
             (work.row, work.column)[self.side] + tile.times(tile.cta().half, self.half_rows) + self.first_row

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -43,16 +44,23 @@ def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: t
             for segment in range(len(plan.problem.depths)):
                 stretch = Stretch(plan, work, segment)
                 own = {duty: hint for duty, hint in hints.items() if duty.load.segment == segment}
-                start = Place(dict.fromkeys(plan.problem.outer_axes, 0), 0)
-                for duty in (duty for duty in own if duty.via is duty.load.via):
-                    buffer = duty.load.buffer
-                    tile.prepare_load(
-                        buffer.name, buffer.layout, _window(stretch, duty.load, start), duty.via
-                    )
+                gathers = [duty for duty in own if duty.load.gathers_steps]
+                _prepare(
+                    stretch,
+                    [duty for duty in own if duty not in gathers],
+                    Place(dict.fromkeys(plan.problem.outer_axes, 0), 0),
+                )
                 for step in steps_of(plan, work, segment):
+                    if gathers:  # so that their indices travel while the role waits for a stage
+                        _prepare(stretch, gathers, stretch.place(step))
                     with operands.produce() as stage:
                         for duty, hint in own.items():
                             _load(stretch, duty, step, stage, hint)
+
+
+def _prepare(stretch: Stretch, duties: Iterable[Duty], place: Place) -> None:
+    for load in (duty.load for duty in duties if duty.via is duty.load.via):
+        tile.prepare_load(load.buffer.name, load.buffer.layout, _window(stretch, load, place), load.via)
 
 
 def _load(stretch: Stretch, duty: Duty, step: tile.Int, stage: tile.Slot, hint: tile.Condition) -> None:
