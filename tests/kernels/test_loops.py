@@ -222,7 +222,8 @@ def test_threads_mask_a_stretch_that_is_gathered_or_lies_along_the_lines(machine
 def test_an_empty_stretch_sums_to_zero_even_if_it_is_divided_by_its_length(machine, rows):
     spec, inputs = narrowed(condition="k < end[e]", after="/ end[e]"), {"end": np.zeros(2, np.int32)}
     inputs["a"] = np.full((rows, 40), np.nan, "bfloat16")
-    machine.exact(spec, SMALL, {"K": rows, "E": 2}, inputs=inputs)
+    kernel = machine.build(spec, SMALL, {"K": rows, "E": 2})
+    assert not kernel(**kernel.example_inputs() | inputs).any()
 
 
 @pytest.mark.parametrize("transposed", ["", "ab"])

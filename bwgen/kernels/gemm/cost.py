@@ -36,11 +36,12 @@ class Costs:
     filled_byte: float = 0.00511  # past a tensor's edge
     l2_byte: float = 5.91e-05
     straddle: float = 2.05  # a factor: the extra cost of a row that lies across two lines of L2
+    gathering_step: float = 500.0  # the least that a step takes, if threads gather an operand
     dram_byte: float = 0.00031
     twice: float = 0.166  # a factor: that of bytes which several clusters fetch at once
     uneven_dram: float = 0.204  # a factor: on just over half of the SMs, loads are slower than on half or all
     uneven_l2: float = 0.511
-    overlap: float = 4.52  # the exponent with which these four times are added
+    overlap: float = 4.52  # the exponent with which these times are added
     exposed_sum: float = 0.0319
     swapped_sum: float = 0.031  # more, for a store of short rows
     meeting: float = 1120.0
@@ -55,6 +56,7 @@ _BLACKWELL = replace(
     dram_byte=HOPPER.dram_byte * 0.42,
     l2_byte=HOPPER.l2_byte / 2,
     sm_byte=HOPPER.sm_byte / 1.5,
+    gathering_step=HOPPER.gathering_step / 2,
     uneven_dram=0,
     uneven_l2=0,
 )
@@ -216,6 +218,7 @@ class Estimate:
         bounds = (
             steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
             steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
+            steps * costs.gathering_step * (load.m.gathered or load.n.gathered),
             all_steps * self.l2_bytes * costs.l2_byte * l2_factor,
             self.dram_bytes * costs.dram_byte * (1 + costs.uneven_dram * uneven),
         )
