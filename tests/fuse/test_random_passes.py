@@ -6,6 +6,7 @@ import pytest
 from bwgen.fuse import passes_of
 from bwgen.lang import load
 from bwgen.lang.printer import text_of
+from bwgen.lang.products import product_of
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.signature import Call, extent
@@ -55,6 +56,26 @@ def check_work(layer, spec, seed):
     assert sum(passes.work(call)) <= 2 * layer.need(LARGE), (passes.work(call), layer.need(LARGE))
 
 
+def check_as_written(layer, spec, seed):
+    """Term by term, with no sum rearranged. Only a scaled operand, which may be rounded, stays in a product."""
+
+    def scaled_product(total, tf32):
+        product = product_of(total, tf32)
+        return (
+            product
+            if product and any(side.operand and side.operand.scale for side in product.sides)
+            else None
+        )
+
+    inputs = example_inputs(spec, spec.dims, seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bwgen.lang.reductions._as_products", lambda *_: None)
+        patch.setattr("bwgen.reference.scope.product_of", scaled_product)
+        outputs = stored(load(layer.text), spec.dims, inputs)
+    verdict = judge(spec, spec.dims, inputs, outputs)
+    assert verdict.passed, verdict.text
+
+
 def check_text(layer, spec, seed):
     inputs = example_inputs(spec, spec.dims, seed)
     np.testing.assert_equal(
@@ -75,3 +96,8 @@ def test_the_passes_do_at_most_twice_the_work_that_is_needed(seeds):
 @pytest.mark.parametrize("seeds", BATCHES, ids=str)
 def test_the_printed_spec_has_the_same_values(seeds):
     each_layer(seeds, check_text)
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=str)
+def test_sums_taken_as_products_have_the_values_of_their_terms(seeds):
+    each_layer(seeds, check_as_written)

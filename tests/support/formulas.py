@@ -93,7 +93,8 @@ class Formulas:
     def group(self, index):
         if index.size not in self._ends:
             self._ends[index.size] = self.declare("in", "i32", ["E"])
-        return Value(f"group({index.name}, {self._ends[index.size]})")
+        search = {self.name("search"): (index, Index("run", "E"))}
+        return Value(f"group({index.name}, {self._ends[index.size]})", search)
 
     def axis(self, index):
         """Mostly the index itself."""
@@ -118,7 +119,7 @@ class Formulas:
             return known
         if len(indices) == 1 and self.chance(0.15):
             other = self.element(self.rng.choice(COMMON), [(self.group(indices[0]), "E")])
-            return self.rng.choice([other, Value(f"{other.text} * ({indices[0].name} % 3 - 1)")])
+            return self.rng.choice([other, written(f"{{}} * ({indices[0].name} % 3 - 1)", other)])
         format = self.rng.choice(NARROW if self.chance(0.2) else COMMON)
         axes, storage = self.shuffled([self.axis(index) for index in indices]), ""
         if len(axes) >= 2 and self.chance(0.06):

@@ -98,6 +98,7 @@ class _Writer(Formulas):
             self.declare(role, format, [i.size for i in indices], "blocked" * blocked), tuple(indices)
         )
         self.readable += [named] * (role == "inout")
+        self.work |= {self.name("copy"): named.indices} if role == "inout" else {}
         self.equation(Value(_element(named.name, indices)), "=", self.value(indices, 3), indices)
         self.readable += [named] * (role == "out")
 
