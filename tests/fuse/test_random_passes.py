@@ -57,7 +57,7 @@ def check_work(layer, spec, seed):
 
 
 def check_as_written(layer, spec, seed):
-    """Term by term, with no sum rearranged. Only a scaled operand, which may be rounded, stays in a product."""
+    """Term by term, with no sum rearranged. Only scaled operands, which may be rounded, still multiply."""
 
     def scaled_product(total, tf32):
         product = product_of(total, tf32)

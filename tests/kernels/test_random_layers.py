@@ -1,15 +1,23 @@
 """Random specs from the whole grammar compile, and pass the judge."""
 
+import random
+
 import pytest
 
+from tests.support.exact import dense
+from tests.support.random_cases import random_views
 from tests.support.random_layers import random_layer
 
 QUICK, ALL = 12, 400
 SEEDS = [seed if seed < QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(ALL)]
 
 
+def views(seed):
+    return random_views(random.Random(seed)) if seed % 3 == 2 else dense
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_layer_passes_the_judge(machine, seed):
     layer = random_layer(seed, machine.arch)
     print(layer.text, layer.schedule)
-    machine.judged(layer.text, layer.schedule, seed=seed)
+    machine.judged(layer.text, layer.schedule, seed=seed, place=views(seed))

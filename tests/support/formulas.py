@@ -156,14 +156,14 @@ class Formulas:
             if used is None:
                 by = self.rng.choice(indices) if indices and form < 9 else Index("0", "1")
                 subscript = self.element("i32", [by]) if by.name != "0" else Value("0")
-                work = _moved(work, own, by, subscript.text)
+                work = moved(work, own, by, subscript.text)
             elif form == 0:
                 subscript = self.at(used, self.rng.choice(["{} + 1", "{} - 1"]))
-                work = _moved(work, own, Index("", "1"), subscript.text[-3:]) | _moved(work, own, used)
+                work = moved(work, own, Index("", "1"), subscript.text[-3:]) | moved(work, own, used)
             else:
                 turned = f"({used.name} + 3) % ({used.size})", f"{used.size} - 1 - {used.name}"
                 subscript = Value(turned[form - 1]) if form < 3 and "/" not in used.size else self.at(used)
-                work = _moved(work, own, used)
+                work = moved(work, own, used)
             is_ranged = used is None or not named.let or own in named.let.ranged
             subscripts.append(subscript if is_ranged else Value(subscript.text))
         element = written(f"{named.name}[{', '.join(['{}'] * len(pairs))}]", *subscripts)
@@ -234,6 +234,10 @@ class Formulas:
                 return written("{} != 1", self.group(last))
         return written("{} > 0.25", self.leaf([*rows, last]))
 
+    def masked(self, function, indices, term):
+        identity = {"sum": "0", "min": "inf"}.get(function, "-inf")
+        return written(f"where({{}}, {{}}, {identity})", self.condition(indices), term)
+
     def reduced(self, function, index, body, indices):
         """With a bound if nothing else gives the index its range."""
         self.reductions_left -= 1
@@ -249,8 +253,7 @@ class Formulas:
         body = self.value([*indices, index], depth)
         self.reductions_left += 1
         if function != "mean" and self.chance(0.25):
-            identity = {"sum": "0", "min": "inf"}.get(function, "-inf")
-            body = written(f"where({{}}, {{}}, {identity})", self.condition([*indices, index]), body)
+            body = self.masked(function, [*indices, index], body)
         if function == "mean" and 0 in self.dims.values():
             function = "sum"
         total = self.reduced(function, index, body, indices)
@@ -274,7 +277,7 @@ class Formulas:
         left = [index for index in [*batch, m, *summed] if index]
         right = [*self.some(batch), n, *summed]
         self.reductions_left -= 1
-        if self.chance(0.45) or len(left) > 3:
+        if self.chance(0.5) or len(left) > 3 or self.reductions_left < 0:
             x, y = self.stored_sides(left, right, m)
         else:
             x, y = self.formula_sides(left, right, depth)
@@ -337,7 +340,7 @@ class Formulas:
         return (written("0.0002 * {}", x), y) if kind == "int8" else (x, y)
 
 
-def _moved(work, own, used, tag=None):
+def moved(work, own, used, tag=None):
     """The work of a `let` that is read at another index. With a tag it is not that of any other read."""
     return {
         (key, tag) if tag and own in indices else key: tuple(

@@ -5,9 +5,15 @@ import random
 import re
 from dataclasses import dataclass
 
-from tests.support.formulas import COMMON, NARROW, Formulas, Named, Value, written
+from tests.support.formulas import COMMON, NARROW, Formulas, Index, Named, Value, moved, written
 
 _SIZES = (1, 2, 3, 7, 8, 16, 17, 24, 32, 40, 64, 72)
+_BLOCK_FORMATS = (
+    ("e4m3", 448, "e8m0", 32),
+    ("e2m1", 6, "e4m3", 16),
+    ("e4m3", 448, "f32", 128),
+    ("i8", 127, "bf16", 8),
+)
 LARGE = {"M": 3072, "N": 2048, "K": 1024, "R": 512, "B": 4, "E": 8}
 
 
@@ -40,12 +46,109 @@ class _Writer(Formulas):
         self.statements, self.work = [], {}
 
     def layer(self):
+        self.rng.choice([self.anything, self.round_a_product] if self.multiplies else [self.anything])()
+        return self.finished()
+
+    def anything(self):
         for _ in range(self.rng.choice([0, 1, 1, 2])):
             self.rng.choice([self.let] * 5 + [self.adding_let])()
         for _ in range(self.rng.choice([1, 1, 2, 2, 3])):
             self.reductions_left = max(self.reductions_left, self.rng.randrange(2))
             special = [self.adding, self.adding, self.placing, self.quantising, self.gating, self.by_runs]
             self.rng.choice([self.defining] * 8 + special[: 6 if self.multiplies else 4])()
+
+    def round_a_product(self):
+        """What one kernel might do, which formulas drawn freely seldom are."""
+        self.dims |= {dim: self.rng.choice([128, 136, 200, 264]) for dim in "MNK" if self.chance(0.3)}
+        indices = [self.index(size) for size in self.rng.choice(["MN"] * 5 + ["BMN"])]
+        self.reductions_left, value = self.rng.randrange(3), None
+        for _ in range(self.rng.choice([1, 1, 1, 2, 3])):
+            term = self.product(indices, 1)
+            if self.chance(0.2):
+                term = written("{} * {}", self.rng.choice([self.scalar(), self.leaf(indices[-2:-1])]), term)
+            value = (
+                written(self.rng.choice(["{} + {}", "{} - {}", "silu({}) * {}"]), value, term)
+                if value
+                else term
+            )
+        self.let(indices, written(self.rng.choice(["{}", "{}", "{} + 0.5", "gelu({})"]), value))
+        product = self.readable[-1]
+        for _ in range(self.rng.choice([1, 1, 2, 3])):
+            self.reductions_left = 0
+            uses = [
+                self.storing,
+                self.storing,
+                self.summarising,
+                self.summarising,
+                self.turning,
+                self.attending,
+            ]
+            self.rng.choice(uses + [self.sending, self.scaling] * (len(indices) == 2))(product)
+
+    def taken(self, product, indices):
+        return self.read(product, list(zip(product.indices, indices, strict=True)), indices)
+
+    def output(self, indices, value, format=None):
+        name = self.declare("out", format or self.format(), [index.size for index in indices])
+        self.equation(Value(_element(name, indices)), "=", value, indices)
+
+    def storing(self, product):
+        indices = self.fresh(product)
+        form = self.rng.choice(["{} + {}", "{} * {}", "where({} > 0, 1, {})"])
+        self.output(
+            self.shuffled(indices),
+            written(form, self.taken(product, indices), self.value(self.some(indices), 1)),
+        )
+
+    def fresh(self, product):
+        return [self.index(index.size) for index in product.indices]
+
+    def summarising(self, product):
+        indices, function = self.fresh(product), self.rng.choice(["sum", "max", "min", "logsumexp", "argmax"])
+        over = self.rng.choice([*indices, indices[-1]])
+        kept, term = [index for index in indices if index is not over], self.taken(product, indices)
+        if self.chance(0.3):
+            term = self.masked(function, [*kept, over], term)
+        total = self.reduced(function, over, term, kept)
+        if self.chance(0.3):
+            pairs = [(own, None if i is over else i) for own, i in zip(product.indices, indices, strict=True)]
+            total = written("{} - {}", total, self.read(product, pairs, kept))
+        self.output(kept, total, "i32" if function == "argmax" else self.rng.choice(COMMON))
+
+    def turning(self, product):
+        """With the column that lies some way off, as rotary embeddings have it."""
+        *rows, n = indices = self.fresh(product)
+        half, at = (
+            self.rng.choice([1, 4, 32]),
+            product.name + "[" + "".join(f"{i.name}, " for i in rows) + "{}]",
+        )
+        others = (at.format(f"{n.name} {sign} {half}") for sign in "+-")
+        turned = "where({} % {} < {}, -{}, {})".format(n.name, 2 * half, half, *others)
+        self.work |= moved(product.let.work, product.indices[-1], Index("", str(half)), half)
+        self.output(
+            indices, written(f"{{}} + {turned} * {{}}", self.taken(product, indices), self.leaf(indices))
+        )
+
+    def attending(self, product):
+        *rows, n = indices = self.fresh(product)
+        scores, column = self.taken(product, indices), self.index("R")
+        scores = self.masked("max", indices, scores) if self.chance(0.5) else scores
+        values = self.element(self.rng.choice(["bf16", "f16", "e4m3"]), [*rows[:-1], n, column])
+        term = written(f"softmax({n.name}, {{}}) * {{}}", scores, values)
+        self.work[self.name("softmax")] = tuple(indices)
+        self.output([*rows, column], self.reduced("sum", n, term, [*rows, column]))
+
+    def sending(self, product):
+        m, n = indices = self.fresh(product)
+        role, operator = self.rng.choice([("out", "+="), ("inout", "+="), ("inout", "=")])
+        name = self.declare(role, self.rng.choice(COMMON), [size := self.rng.choice("MR"), "N"])
+        left = written(f"{name}[{{}}, {n.name}]", self.element("i32", [m]))
+        self.work[self.name("clearing")] = (self.index(size), n)
+        self.equation(
+            left, operator, written("{} * {}", self.taken(product, indices), self.leaf([m])), indices
+        )
+
+    def finished(self):
         body = [*self.declarations, *self.statements]
         dims = [dim for dim in self.dims if any(re.search(rf"\b{dim}\b", line) for line in body)] or ["M"]
         self.declarations += [f"in size_{dim}: f32[{dim}]" for dim in dims if dim not in self.given]
@@ -126,19 +229,14 @@ class _Writer(Formulas):
         self.scattering("inout", "=")
 
     def quantising(self):
-        m, n = indices = [self.index("M"), self.index("N")]
-        value = self.formula(indices, 2)
-        h, (elements, top, scales, block) = (
-            self.let(indices, value),
-            self.rng.choice(
-                [
-                    ("e4m3", 448, "e8m0", 32),
-                    ("e2m1", 6, "e4m3", 16),
-                    ("e4m3", 448, "f32", 128),
-                    ("i8", 127, "bf16", 8),
-                ]
-            ),
-        )
+        indices = [self.index("M"), self.index("N")]
+        self.let(indices, self.formula(indices, 2))
+        self.scaling(self.readable[-1])
+
+    def scaling(self, named):
+        m, n = indices = self.fresh(named)
+        h, value = named.name, named.let
+        elements, top, scales, block = self.rng.choice(_BLOCK_FORMATS)
         blocked = "blocked" * (scales[0] == "e" and self.chance(0.5))
         scale, y = (
             self.declare("out", scales, ["M", f"N / {block}"], blocked),
