@@ -84,6 +84,14 @@ def contracted(x: Values, y: Values, masks: Sequence[Values] = ()) -> Values:
     return sums
 
 
+def zero_unless_selected(sums: Values, masks: Sequence[Values]) -> Values:
+    """A sum of no terms is 0, though a factor that was taken out of it is not finite."""
+    if not masks or np.isfinite(sums).all():
+        return sums
+    ones = np.ones((len(masks[0]), *[1] * (masks[0].ndim - 1)))
+    return np.where(contracted(ones, ones, masks) > 0, sums, 0)
+
+
 def _multiplied(x: Values, y: Values) -> Values:
     axes = range(1, x.ndim)
     rows = [axis for axis in axes if x.shape[axis] != 1 and y.shape[axis] == 1]

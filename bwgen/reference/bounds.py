@@ -13,7 +13,7 @@ from bwgen.isa.formats import F32
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.products import MatrixProduct
 from bwgen.lang.terms import Reduce
-from bwgen.reference.arrays import contracted, reduced
+from bwgen.reference.arrays import contracted, reduced, zero_unless_selected
 from bwgen.reference.intervals import (
     ULP,
     Interval,
@@ -134,7 +134,7 @@ class Bounds:
         x, y, masks = scope.operands(product)
         sums = contracted(x, y, masks)
         assert scope.parent
-        scope.parent.keep(total, scope.parent.scaled(total, sums))
+        scope.parent.keep(total, scope.parent.scaled(total, sums, masks))
         radii = [self._radius(product, number, values) for number, values in enumerate((x, y))]
         count, doubt = np.asarray(len(x)), np.zeros(())
         masks = masked_keys(product, x, y) + [self.terms(side.mask).high != 0 for side in sides if side.mask]
@@ -155,7 +155,7 @@ class Bounds:
         for function, others in (("*", product.multipliers), ("/", product.divisors)):
             for other in others:
                 interval = bounded(function, [interval, self.of(other)])
-        return interval
+        return Interval(*(zero_unless_selected(end, masks) for end in interval))
 
     def _whole_product(self, total: Reduce, product: MatrixProduct, sums: Interval) -> Interval:
         factors = [sums, *map(self.of, product.multipliers)]

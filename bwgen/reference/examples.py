@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bwgen import formats
+from bwgen.formats.scales import block_scales
+from bwgen.formats.sparsity import compress
 from bwgen.isa.formats import E8M0, F32, I32
 from bwgen.lang import Spec
 from bwgen.reference.numbers import Values, range_of
@@ -45,8 +46,8 @@ class _Draw:
         if tensor.by_value:
             return array.item()
         if tensor.sparse:
-            return formats.compress(array)
-        return formats.block_scales(array) if tensor.blocked else array
+            return compress(array)
+        return block_scales(array) if tensor.blocked else array
 
     def _floats(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
         if tensor.format == E8M0 or tensor in self.uses.factors or not shape:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from bwgen.lang.nodes import Expr
 from bwgen.lang.terms import Index, Position, Reduce, free_indices
+from bwgen.reference.context import Context
 from bwgen.reference.numbers import Values
 from bwgen.reference.patterns import reads_outside_reductions
 from bwgen.signature import extent
 
-if TYPE_CHECKING:
-    from bwgen.reference.scope import Scope
-
 MOST_ELEMENTS = 1 << 22
 
 
-def cut_of(scope: Scope, total: Reduce) -> tuple[Index, list[Values]] | None:
+def cut_of(
+    total: Reduce, context: Context, grid: Mapping[Index, Values], value: Callable[[Expr], Values]
+) -> tuple[Index, list[Values]] | None:
     """An outer index, and sets of its positions. None if the reduction is best taken whole."""
-    context = scope.context
     bound, product, spans = context.bound_by(total), context.product(total), context.spans(total)
-    lengths = {index: positions.size for index, positions in scope.grid.items()}
+    lengths = {index: positions.size for index, positions in grid.items()}
     lengths |= {index: extent(size, context.dims) for index, size in bound.items()}
     largest = max(range(len(spans)), key=lambda at: math.prod(lengths[index] for index in spans[at]))
     elements = math.prod(lengths[index] for index in spans[largest])
@@ -34,7 +32,7 @@ def cut_of(scope: Scope, total: Reduce) -> tuple[Index, list[Values]] | None:
     shared = [index for index in outer if product and all(index in span for span in spans)]
     for index in shared:
         assert product
-        runs = _runs(scope, product.sides[largest].value, index)
+        runs = _runs(product.sides[largest].value, index, lengths[index], value)
         if len(runs) > 1:
             return index, runs
         if runs:
@@ -50,7 +48,7 @@ def cut_of(scope: Scope, total: Reduce) -> tuple[Index, list[Values]] | None:
     )
 
 
-def _runs(scope: Scope, side: Expr, index: Index) -> list[Values]:
+def _runs(side: Expr, index: Index, length: int, value: Callable[[Expr], Values]) -> list[Values]:
     """Sets of positions along which the side is constant, as an expert's weight is along its rows."""
     subscripts = (each for read in reads_outside_reductions(side) for each in read.indices)
     keys = [
@@ -58,7 +56,7 @@ def _runs(scope: Scope, side: Expr, index: Index) -> list[Values]:
     ]
     if not keys or _varies_despite(side, index, keys):
         return []
-    rows = np.stack([np.broadcast_to(scope.value(key).ravel(), scope.grid[index].size) for key in keys], 1)
+    rows = np.stack([np.broadcast_to(value(key).ravel(), length) for key in keys], 1)
     distinct, run = np.unique(rows, axis=0, return_inverse=True)
     return [np.flatnonzero(run.ravel() == number) for number in range(len(distinct))]
 

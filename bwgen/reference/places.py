@@ -10,8 +10,9 @@ import numpy as np
 
 from bwgen.lang.terms import Equation, Index
 from bwgen.reference.bounds import Bounds
+from bwgen.reference.context import Context
 from bwgen.reference.numbers import Values
-from bwgen.reference.scope import Context, Scope
+from bwgen.reference.scope import Scope
 from bwgen.signature import extent
 
 Grid = list[Values]  # rising positions along each axis

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from bwgen import formats
+from bwgen.formats.packing import unpack
+from bwgen.formats.scales import unblock_scales
+from bwgen.formats.sparsity import decompress
 from bwgen.isa.formats import E8M0, Format
 from bwgen.lang import Spec
 from bwgen.lang.terms import Equation
 from bwgen.reference.arrays import gathered, reduced
+from bwgen.reference.context import Context
 from bwgen.reference.numbers import Values, rounded, saturated, wrapped
 from bwgen.reference.places import Grid, places_of, reaching
-from bwgen.reference.scope import Context, Scope
+from bwgen.reference.scope import Scope
 from bwgen.signature import Tensor, extent
 
 __all__ = ["Scope", "Selection", "elements", "gathered", "reduced", "reference", "scopes"]
@@ -46,12 +49,12 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     shape, format = tuple(extent(size, dims) for size in tensor.shape), tensor.format
     if tensor.by_value:
         return np.asarray(argument).astype(format.dtype_name)
-    array = np.asarray(formats.decompress(argument) if tensor.sparse else argument)
+    array = np.asarray(decompress(argument) if tensor.sparse else argument)
     if tensor.blocked and array.itemsize == 1:
-        array = formats.unblock_scales(array, shape)
+        array = unblock_scales(array, shape)
     if format.bits < 8 and array.dtype == np.uint8 and shape:
         axis = next((axis for axis, length in enumerate(shape) if array.shape[axis] != length), -1)
-        array = np.moveaxis(formats.unpack(np.moveaxis(array, axis, -1), format.name, shape[axis]), -1, axis)
+        array = np.moveaxis(unpack(np.moveaxis(array, axis, -1), format.name, shape[axis]), -1, axis)
     elif array.dtype in (np.uint8, np.bool_) or array.dtype.name.startswith("void"):
         array = array.view(format.dtype_name)
     return array.reshape(shape)

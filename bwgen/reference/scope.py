@@ -9,50 +9,18 @@ from typing import Any
 import numpy as np
 
 from bwgen.isa.formats import F32
-from bwgen.lang.conditions import guarded
 from bwgen.lang.factors import is_widened
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind, Number, Read
-from bwgen.lang.products import MatrixProduct, Side, product_of
+from bwgen.lang.products import MatrixProduct, Side
 from bwgen.lang.terms import Group, Index, Position, Reduce, free_indices
-from bwgen.reference.arrays import contracted, gathered, reduced
+from bwgen.reference.arrays import contracted, gathered, reduced, zero_unless_selected
+from bwgen.reference.context import Context
 from bwgen.reference.numbers import Values, applied, rounded, wrapped
 from bwgen.reference.parts import cut_of
 from bwgen.reference.patterns import is_softmax, runs_of
-from bwgen.signature import Size, extent
+from bwgen.signature import extent
 
 _TYPES: dict[Kind, type] = {"f32": np.float64, "i32": np.int64, "bool": np.bool_}
-
-
-class Context:
-    """What every scope of one evaluation shares."""
-
-    def __init__(self, arrays: dict[str, Values], dims: Mapping[str, int], tf32: bool) -> None:
-        self.arrays, self.dims, self.tf32 = arrays, dims, tf32
-        self._products: dict[Reduce, MatrixProduct | None] = {}
-
-    def product(self, total: Reduce) -> MatrixProduct | None:
-        if total not in self._products:
-            self._products[total] = product_of(total, self.tf32)
-        return self._products[total]
-
-    def bound_by(self, total: Reduce) -> Mapping[Index, Size]:
-        product = self.product(total)
-        return product.summed if product else {total.index: total.size}
-
-    def condition(self, total: Reduce) -> Expr | None:
-        """On integers alone, which a sum's terms must meet."""
-        product = self.product(total)
-        condition = product.condition if product else guarded(total)[0] if total.function == "sum" else None
-        return None if condition and any(node.kind == "f32" for node in condition.walk()) else condition
-
-    def spans(self, total: Reduce) -> list[frozenset[Index]]:
-        """The indices of each array that the reduction is made from."""
-        product = self.product(total)
-        if product is None:
-            return [free_indices(total.body) | {total.index}]
-        x, y = (free_indices(side.value) | set(product.summed) for side in product.sides)
-        masked = free_indices(product.condition) if product.condition else frozenset()
-        return [x, y | masked] if len(masked - y) < len(masked - x) else [x | masked, y]
 
 
 class Scope:
@@ -128,7 +96,7 @@ class Scope:
 
     def in_parts(self, total: Reduce, evaluate: Callable[[Scope], Iterable[Values]]) -> list[Values] | None:
         """`evaluate` on parts of this scope, joined. None if the reduction is small enough as it is."""
-        cut = cut_of(self, total)
+        cut = cut_of(total, self.context, self.grid, self.value)
         if cut is None:
             return None
         index, parts = cut
@@ -171,9 +139,10 @@ class Scope:
         product = self.context.product(total)
         if product is None:
             return self.in_runs(total, reduced(total.function, inside.terms(inside.value(total.body))))
-        return self.scaled(total, contracted(*inside.operands(product)))
+        x, y, masks = inside.operands(product)
+        return self.scaled(total, contracted(x, y, masks), masks)
 
-    def scaled(self, total: Reduce, value: Values) -> Values:
+    def scaled(self, total: Reduce, value: Values, masks: list[Values]) -> Values:
         """A product, from the sum of its sides' products."""
         product = self.context.product(total)
         assert product
@@ -182,7 +151,7 @@ class Scope:
         for function, others in (("*", product.multipliers), ("/", product.divisors)):
             for other in others:
                 value = applied(function, value, self.value(other))
-        return self.in_runs(total, value)
+        return self.in_runs(total, zero_unless_selected(value, masks))
 
     def _operand(self, side: Side, other: Side) -> Values:
         if side.operand is None:

@@ -70,7 +70,7 @@ def check_as_written(layer, spec, seed):
     inputs = example_inputs(spec, spec.dims, seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bwgen.lang.reductions._as_products", lambda *_: None)
-        patch.setattr("bwgen.reference.scope.product_of", scaled_product)
+        patch.setattr("bwgen.reference.context.product_of", scaled_product)
         outputs = stored(load(layer.text), spec.dims, inputs)
     verdict = judge(spec, spec.dims, inputs, outputs)
     assert verdict.passed, verdict.text

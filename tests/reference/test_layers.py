@@ -188,6 +188,14 @@ def test_nan_in_a_term_that_is_not_selected_has_no_effect(condition):
     assert judge(spec, dims, inputs, {"d": d + 0.01}).wrong == np.isfinite(d).sum()
 
 
+def test_a_mean_of_no_selected_terms_is_zero():
+    mean = "d[m, n] = sum(k, where(k < end[m], a[m, k] * b[n, k] / end[m], 0))"
+    spec, dims, inputs = case(f"in end: i32[M]; out d: f32[M, N]; {mean}", end=[0, 1, 2, 0, 12])
+    d = reference(spec, dims, inputs)["d"]
+    assert not d[[0, 3]].any() and d[[1, 2, 4]].all()
+    assert judge(spec, dims, inputs, {"d": d + 1}).wrong == d.size
+
+
 def test_masked_keys_may_hold_nan():
     spec = load(ATTENTION)
     clean = example_inputs(spec, spec.dims) | {"length": 30}

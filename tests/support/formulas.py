@@ -57,7 +57,7 @@ class Formulas:
         self.rng, self.dims, self.is_blackwell = rng, dims, TARGETS[target_name].unit == "tcgen05"
         self.declarations, self.readable, self.given = [], [], set()
         self.reductions_left, self.multiplies = rng.choice([1, 2, 3, 4]), rng.random() < 0.8
-        self.precision, self._numbers, self._ends = None, itertools.count(), {}
+        self.precision, self._numbers, self._ends, self._products = None, itertools.count(), {}, set()
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -149,7 +149,10 @@ class Formulas:
         return None
 
     def read(self, named, pairs, indices):
-        """A `let` is needed once, and again only for the positions that may lie outside its range."""
+        """A `let`'s product is needed once, and again only where it may be read outside its range.
+
+        Any other reduction is needed again for each way that it is read.
+        """
         work, subscripts = dict(named.let.work if named.let else {}), []
         for own, used in pairs:
             form = self.rng.randrange(14)
@@ -166,8 +169,17 @@ class Formulas:
                 work = moved(work, own, used)
             is_ranged = used is None or not named.let or own in named.let.ranged
             subscripts.append(subscript if is_ranged else Value(subscript.text))
+        if any(
+            used is None or subscript.text != used.name
+            for (_, used), subscript in zip(pairs, subscripts, strict=True)
+        ):
+            way = self.name("way")
+            work = {key if self.is_product(key) else (key, way): indices for key, indices in work.items()}
         element = written(f"{named.name}[{', '.join(['{}'] * len(pairs))}]", *subscripts)
         return replace(element, work=work) if pairs or not named.let else Value(named.name, work)
+
+    def is_product(self, key):
+        return self.is_product(key[0]) if isinstance(key, tuple) else key in self._products
 
     def value(self, indices, depth):
         if depth <= 0:
@@ -287,6 +299,7 @@ class Formulas:
             term = written("{} * {}", term, written("tanh({})", self.leaf(self.some(indices))))
         if self.chance(0.2):
             term = written("where({}, {}, 0)", self.condition([*self.some(indices), summed[-1]]), term)
+        self._products |= {index.name for index in summed if m}
         total = self.reduced("sum", summed[-1], term, [*indices, *summed[:-1]])
         return self.reduced("sum", summed[0], total, indices) if summed[1:] else total
 
