@@ -15,7 +15,7 @@ from bwgen.isa.mma import BLOCK_SCALES, KINDS, legal_n
 from bwgen.isa.targets import MOST_THREADS, NAMED_BARRIERS, SM_90A
 
 Space = Literal["global", "shared"]
-Cache = Literal["", ".cg", ".relaxed.gpu"]
+Cache = Literal["", ".cg", ".cs", ".relaxed.gpu"]
 CtaGroup = Literal[1, 2]
 TmemShape = Literal["32x32b", "16x128b", "16x256b"]
 Word = Annotated[Reg, Type.I32, Type.F32]

@@ -88,9 +88,10 @@ def fma(x: X, y: X | Value, z: X | Value) -> X:
     return _instruction("fma.rn.f32", x, y, z)
 
 
-def divide(x: X, y: X | Value) -> X:
+def divide(x: X, y: X) -> X:
     """Correctly rounded, unlike `/`. It calls a subroutine, round which ptxas serialises every wgmma."""
-    return _instruction("div.rn.f32", x, y)
+    is_zero = x == 0.0  # which would take the subroutine's slow path
+    return where(is_zero, x * (0.0 / y), _instruction("div.rn.f32", where(is_zero, 1.0, x), y))
 
 
 def exp2(x: X) -> X:

@@ -34,6 +34,15 @@ class GlobalTensor:
 
     declared: Tensor
     arguments: Arguments = field(compare=False, repr=False)
+    cache: ops.Cache = ""  # of the accesses that threads make
+
+    def contended(self) -> GlobalTensor:
+        """The same tensor, for stores to elements that others may store to as well. Either value may stay."""
+        return replace(self, cache=".relaxed.gpu")
+
+    def streamed(self) -> GlobalTensor:
+        """The same tensor, for elements that will not be used again soon. The caches evict them first."""
+        return replace(self, cache=".cs")
 
     @property
     def name(self) -> str:
@@ -134,17 +143,11 @@ class GlobalTensor:
         self.write_vector(indices, [value], guard, add)
 
     def write_vector(
-        self,
-        indices: Sequence[Int],
-        values: Sequence[Value],
-        guard: Condition = True,
-        add: bool = False,
-        contended: bool = False,
+        self, indices: Sequence[Int], values: Sequence[Value], guard: Condition = True, add: bool = False
     ) -> None:
         """Neighbours along the `adjacent` axis, from an index that is a multiple of their number.
 
         4- and 6-bit elements must fill whole bytes. The last byte of a row is padded with zero bits.
-        Elements are `contended` if another thread may write them too. Either value may then stay.
         """
         b, bits = trace().b, self.format.bits
         self.check_writable(add)
@@ -158,14 +161,7 @@ class GlobalTensor:
         words, address = codec.encode(b, self.format, held), self.address(indices)[0]
         for byte in range(0, len(values) * bits // 8, size):
             piece = words[byte // 4 :][: size // 4] or [words[byte // 4] >> byte % 4 * 8]
-            self.store(
-                address + byte,
-                piece,
-                size,
-                b.all(guard, self._has(indices, byte * 8 // bits)),
-                add,
-                contended,
-            )
+            self.store(address + byte, piece, size, b.all(guard, self._has(indices, byte * 8 // bits)), add)
 
     def read_vector(
         self, indices: Sequence[Int], count: int, guard: Condition = True, unchanged: bool = False
@@ -184,7 +180,14 @@ class GlobalTensor:
         words: list[Reg] = []
         for byte in range(0, count * bits // 8, size):
             inside = b.all(guard, self._has(indices, byte * 8 // bits))
-            words += b.load("global", address + byte, size, guard=inside, type=register_type(self.format))
+            words += b.load(
+                "global",
+                address + byte,
+                size,
+                guard=inside,
+                type=register_type(self.format),
+                cache=self.cache,
+            )
         values = codec.unpack(b, self.format, words, min(8 * size, 32), count)
         if is_ragged or self.format is E8M0:
             return [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(values)]
@@ -208,21 +211,11 @@ class GlobalTensor:
         """Whether it has that element of a vector."""
         return self.contains(self._moved(indices, number))
 
-    def store(
-        self,
-        address: Reg,
-        words: Sequence[Reg],
-        size: int,
-        guard: Condition,
-        add: bool,
-        contended: bool = False,
-    ) -> None:
+    def store(self, address: Reg, words: Sequence[Reg], size: int, guard: Condition, add: bool) -> None:
         b = trace().b
         self.check_writable(add)
         if not add:
-            b.store(
-                "global", address, *words, size=size, guard=guard, cache=".relaxed.gpu" if contended else ""
-            )
+            b.store("global", address, *words, size=size, guard=guard, cache=self.cache)
             return
         kind = {F32: "f32", I32: "s32"}.get(self.format) or f"noftz.{self.format}" + "x2" * (size > 2)
         vectors = [tuple(words)] if kind == "f32" else [(w if size > 2 else b.halves(w)[0],) for w in words]
@@ -255,7 +248,12 @@ class GlobalTensor:
                 low_sign, sign = (b.compute("shr.s32", Type.I32, half, 31) for half in (low, high))
                 return b.held(b.select(high == low_sign, low, sign ^ LARGEST_I32))
             (word,) = b.load(
-                "global", address, max(bits // 8, 1), guard=guard, type=register_type(self.format)
+                "global",
+                address,
+                max(bits // 8, 1),
+                guard=guard,
+                type=register_type(self.format),
+                cache=self.cache,
             )
             if bits == 6:
                 word = word | b.load("global", address + 1, 1, guard=b.all(guard, shift > 2))[0] << 8
