@@ -28,6 +28,7 @@ class Batch:
 
     def __init__(self, plan: RowsPlan, tensors: Mapping[str, GlobalTensor]) -> None:
         self.plan, self.tensors = plan, tensors
+        self.is_last_visit = False  # to a long row, whose elements should then make room in L2 for others'
         self._places: dict[Axis, _Places] = {}
         self._values: dict[tuple[object, ...], Reg] = {}
 
@@ -105,8 +106,12 @@ class Batch:
     def _indices(self, access: Read, point: Point) -> list[Int]:
         return [self._index(index, point) for index in access.indices]
 
+    def _tensor(self, access: Read) -> GlobalTensor:
+        tensor = self.tensors[access.tensor.name]
+        return tensor.streamed() if self.is_last_visit and access.axes >= self._places.keys() else tensor
+
     def _read(self, read: Read, point: Point) -> Reg:
-        tensor, vector = self.tensors[read.tensor.name], self.plan.vectors.get(read)
+        tensor, vector = self._tensor(read), self.plan.vectors.get(read)
         if read.tensor.by_value:
             return tensor[()]
         number = point[vector.axis] % vector.group if vector else 0
@@ -120,7 +125,8 @@ class Batch:
         return tensor.read_vector(indices, vector.width, inside, unchanged=True)[element]
 
     def store(self, store: Store, guard: Condition) -> None:
-        tensor, vector = self.tensors[store.target.tensor.name], self.plan.vectors.get(store.target)
+        tensor, vector = self._tensor(store.target), self.plan.vectors.get(store.target)
+        tensor = tensor.contended() if store.is_contended else tensor
         axes = [axis for loop in store.loop.path for axis in loop.axes]
         for point in self.points(axes):
             if vector and point[vector.axis] % vector.group:
@@ -132,9 +138,7 @@ class Batch:
             )
             values = [self.value(store.value, each) for each in group]
             inside = tile.all_of(guard, self.is_inside(axes, point))
-            tensor.write_vector(
-                self._indices(store.target, point), values, inside, store.adds, store.is_contended
-            )
+            tensor.write_vector(self._indices(store.target, point), values, inside, store.adds)
 
 
 def _rounded_quotient(expr: Expr) -> Expr | None:

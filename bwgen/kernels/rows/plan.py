@@ -24,7 +24,6 @@ _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would n
 _FEW_POINTS = 4096  # for each SM. The time is then one thread's, so each takes a single vector.
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
 _CTAS_PER_SM = 8  # enough to even out, however they are placed
-_SQUARE = 8
 
 _nests: WeakKeyDictionary[Rows, Nest] = WeakKeyDictionary()
 
@@ -177,7 +176,7 @@ class _Planner:
         work = self._work(longest) if longest else 1
         most = MOST_THREADS if longest in self.nest.revisited else _USUAL_THREADS
         if self.across:
-            lanes = min(max(8 * _SQUARE // self.spreads[self.across[0]].vector, _SQUARE), 32)
+            lanes = min(max(64 // self.spreads[self.across[0]].vector, 8), 32)
             lanes = min(lanes, _power_above(self._vectors(self.across[0])))
             return min(_power_above(work // 4), max(most // lanes, 16)) if work > _SERIAL else 1, lanes
         if longest is None:

@@ -93,15 +93,12 @@ class _Kernel:
 
     def _store_column(self, column: Loop) -> None:
         """A row that is read again goes backwards, since L2 is likelier to have its end."""
-        laps, roots = (
-            tile.integer(self._laps(column), "laps"),
-            _roots(s for s in self.nest.stores if s.loop is column),
-        )
-        lanes = (
-            self.teams[self.plan.team_of(next(iter(column.children.values())))] if column.children else None
-        )
+        laps = tile.integer(self._laps(column), "laps")
+        roots = _roots(store for store in self.nest.stores if store.loop is column)
+        lanes = next((self.teams[self.plan.team_of(inner)] for inner in column.children.values()), None)
+        self.batch.is_last_visit = column in self.nest.revisited and column not in self.plan.whole
         for lap in tile.loop(self.part, laps, self.parts, name="lap"):
-            corner = self._corner(column, laps - 1 - lap if column in self.nest.revisited else lap)
+            corner = self._corner(column, laps - 1 - lap if self.batch.is_last_visit else lap)
             with self.batch.at(column, corner, column in self.plan.whole):
                 self._prepare(column, roots)
                 if lanes and self.nest.outputs_read:
@@ -143,8 +140,9 @@ class _Kernel:
                 partials = [self._terms(reduction, point) for (reduction, _), point in wanted.items()]
             if is_single:
                 totals = partials
-            for total, partial in zip(totals, partials, strict=True) if not is_single else ():
-                total.add(partial)
+            else:
+                for total, partial in zip(totals, partials, strict=True):
+                    total.add(partial)
         return zip(wanted, self.teams[self.plan.team_of(loop)].merged(totals), strict=True)
 
     def _corners(self, reduction: Reduction, is_cut: bool) -> Iterator[list[Int]]:
@@ -167,10 +165,8 @@ class _Kernel:
 
     def _terms(self, reduction: Reduction, outer: Point) -> Partial:
         batch, merge, axes = self.batch, MERGES[reduction.function], reduction.loop.axes
-        points, nothing = (
-            [{**outer, **point} for point in batch.points(axes)],
-            merge.identities(_format(reduction))[0],
-        )
+        points = [{**outer, **point} for point in batch.points(axes)]
+        nothing = merge.identities(_format(reduction))[0]
         values = [
             tile.where(batch.is_inside(axes, p), batch.value(reduction.body, p), nothing) for p in points
         ]
