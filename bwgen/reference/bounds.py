@@ -26,7 +26,6 @@ from bwgen.reference.intervals import (
     widened,
 )
 from bwgen.reference.numbers import Values, rounded
-from bwgen.reference.patterns import is_stored_dot
 from bwgen.reference.scope import Scope, masked_keys
 from bwgen.reference.sums import TF32_LOSS, f32_sum_error, operand_error, rounding_of, summation_error
 
@@ -123,10 +122,6 @@ class Bounds:
         if total.function != "sum":
             return interval
         magnitudes = terms.magnitude.sum(0)
-        if is_stored_dot(total):  # it may go to the tensor cores, as a batch of products
-            cut = 2 * TF32_LOSS * magnitudes if self.scope.context.tf32 else 0
-            errors = (summation_error(len(low), magnitudes, end, self.sum_bits) + cut for end in interval)
-            return widened(interval, *errors)
         return widened(interval, *(f32_sum_error(len(low), magnitudes, end) for end in interval))
 
     def _product(self, total: Reduce, product: MatrixProduct) -> Interval:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from bwgen.lang.conditions import guarded
 from bwgen.lang.nodes import Expr
-from bwgen.lang.products import MatrixProduct, product_of
+from bwgen.lang.products import MatrixProduct
 from bwgen.lang.terms import Index, Reduce, free_indices
 from bwgen.reference.numbers import Values
+from bwgen.reference.patterns import product_or_dot
 from bwgen.signature import Size
 
 
@@ -19,7 +20,7 @@ class Context:
 
     def product(self, total: Reduce) -> MatrixProduct | None:
         if total not in self._products:
-            self._products[total] = product_of(total, self.tf32)
+            self._products[total] = product_or_dot(total, self.tf32)
         return self._products[total]
 
     def bound_by(self, total: Reduce) -> Mapping[Index, Size]:

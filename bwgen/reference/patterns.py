@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bwgen.errors import SpecError
-from bwgen.lang.factors import factors_of
+from bwgen.lang.factors import Operand, factors_of
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
-from bwgen.lang.terms import Group, Reduce, free_indices
+from bwgen.lang.products import MatrixProduct, Side, product_of
+from bwgen.lang.terms import Graph, Group, Reduce, free_indices
 
 
 def factors_in(expr: Expr) -> list[Expr]:
@@ -54,13 +55,26 @@ def is_softmax(side: Expr) -> bool:
     return False
 
 
-def is_stored_dot(total: Reduce) -> bool:
-    """Whether it sums the products of two different stored elements."""
+def product_or_dot(total: Reduce, tf32: bool) -> MatrixProduct | None:
+    """A dot of two stored operands widens them as a matrix product does, and may go to the tensor cores."""
+    if (product := product_of(total, tf32)) or total.kind != "f32":
+        return product
     try:
-        x, y = factors_of(total).operands
+        factors = factors_of(total)
     except SpecError:
-        return False
-    return x.read is not y.read
+        return None
+    x, y = factors.operands
+    outside = (*factors.multipliers, *factors.divisors)
+    if x.read is y.read or any(total.index in free_indices(each) for each in outside):
+        return None
+    sides = _stored_side(x), _stored_side(y)
+    return MatrixProduct({total.index: total.size}, sides, factors.multipliers, factors.divisors, None)
+
+
+def _stored_side(operand: Operand) -> Side:
+    graph, read, scale = Graph(), operand.read, operand.scale
+    value = graph.apply("*", graph.convert(read, "f32"), scale, span=read.span) if scale else read
+    return Side(value, operand, read.tensor.format)
 
 
 def reads_outside_reductions(expr: Expr) -> Iterator[Read]:

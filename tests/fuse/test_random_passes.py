@@ -6,9 +6,9 @@ import pytest
 from bwgen.fuse import passes_of
 from bwgen.lang import load
 from bwgen.lang.printer import text_of
-from bwgen.lang.products import product_of
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
+from bwgen.reference.patterns import product_or_dot
 from bwgen.signature import Call, extent
 from tests.reference.layers import stored
 from tests.support.random_layers import LARGE, random_layer
@@ -60,7 +60,7 @@ def check_as_written(layer, spec, seed):
     """Term by term, with no sum rearranged. Only scaled operands, which may be rounded, still multiply."""
 
     def scaled_product(total, tf32):
-        product = product_of(total, tf32)
+        product = product_or_dot(total, tf32)
         return (
             product
             if product and any(side.operand and side.operand.scale for side in product.sides)
@@ -70,7 +70,7 @@ def check_as_written(layer, spec, seed):
     inputs = example_inputs(spec, spec.dims, seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bwgen.lang.reductions._as_products", lambda *_: None)
-        patch.setattr("bwgen.reference.context.product_of", scaled_product)
+        patch.setattr("bwgen.reference.context.product_or_dot", scaled_product)
         outputs = stored(load(layer.text), spec.dims, inputs)
     verdict = judge(spec, spec.dims, inputs, outputs)
     assert verdict.passed, verdict.text

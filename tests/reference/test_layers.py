@@ -196,6 +196,14 @@ def test_a_mean_of_no_selected_terms_is_zero():
     assert judge(spec, dims, inputs, {"d": d + 1}).wrong == d.size
 
 
+def test_one_picked_column_of_a_product_widens_its_weight_as_the_whole_does():
+    weights = "in w: i4[N, K]; in s: f32[N, K / 4]; let h[m, n] = sum(k, a[m, k] * w[n, k] * s[n, k / 4])"
+    picked = "in p: i32[M]; out d: f32[M, N]; out r: f32[M]; d[m, n] = h[m, n]; r[m] = h[m, p[m]]"
+    spec, dims, inputs = case(f"{weights}; {picked}")
+    d, r = reference(spec, dims, inputs).values()
+    np.testing.assert_allclose(r, d[np.arange(5), inputs["p"]], rtol=1e-12)
+
+
 def test_masked_keys_may_hold_nan():
     spec = load(ATTENTION)
     clean = example_inputs(spec, spec.dims) | {"length": 30}
