@@ -42,7 +42,11 @@ class Operands:
         if isinstance(expr, Reduce):
             value = self._reduction(expr, scope)
             return self._reductions.setdefault(self.temporaries.patterns.of(value), value)
-        return self._chained(expr, scope) or folded(expr.with_children(lambda x: self._rewrite(x, scope)))
+        if chained := self._chained(expr, scope):
+            return chained
+        expr = expr.with_children(lambda operand: self._rewrite(operand, scope))
+        is_quotient = isinstance(expr, Cast) and getattr(expr.operand, "function", "") == "/"
+        return expr if is_quotient else folded(expr)  # rows rounds `f32(x / y)` correctly
 
     def _reduction(self, total: Reduce, scope: Scope) -> Expr:
         if narrowed := self.scatters.narrowed(total, scope):
@@ -151,7 +155,9 @@ class Operands:
         if side.format.bits == 16:  # which the tensor cores take either way round
             axes = _as_read(value, axes)
         reason = _COPY if operand else _FORMULA
-        read = self.temporaries.store(value, axes, "operand", reason, side.format, whole=True)
+        read = self.temporaries.store(
+            value, axes, "operand", reason, side.format, whole=True, like=side.value
+        )
         if side.mask:
             self.products.masked.add(read.tensor.name)
         return [graph.substitute(read, tuple((run, group) for group, run in runs.items())), *scale]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
@@ -10,11 +10,12 @@ from math import prod
 from bwgen.fuse.problem import Axis, Problem
 from bwgen.fuse.problems import problem_of
 from bwgen.fuse.rows import Rows
-from bwgen.fuse.temporaries import tensors_read
+from bwgen.fuse.temporaries import Scope, inside, own_scope, tensors_read
 from bwgen.lang import Spec
 from bwgen.lang.check import Mathematics
+from bwgen.lang.conditions import guarded, stretch_of
 from bwgen.lang.nodes import Expr, Read
-from bwgen.lang.terms import Equation, Reduce
+from bwgen.lang.terms import Equation, free_indices, outermost_reductions
 from bwgen.signature import Call, Size, Tensor
 
 
@@ -28,14 +29,18 @@ class Pass:
     reason: str  # why the spec is cut here
 
     def work(self, call: Call) -> int:
-        """The multiplications of a product, or else the elements that are visited."""
-        if self.rows is None:
-            return sum(prod(map(call.size, sizes)) for sizes in multiplications(problem_of(self.spec)))
-        return max(
-            prod(map(call.size, equation.indices.values()))
-            * max((call.size(node.size) for node in equation.walk() if isinstance(node, Reduce)), default=1)
-            for equation in self.rows.equations
-        )
+        """The multiplications of a product, or else the elements and terms that are visited.
+
+        A loop that a condition narrows counts as whole, unless it takes one run of the terms each time.
+        """
+        if self.rows:
+            scopes = (scope for each in self.rows.equations for scope in _loops(each.roots, each.indices))
+            return max(prod(map(call.size, scope.values())) for scope in scopes)
+        problem = problem_of(self.spec)
+        whole = sum(prod(map(call.size, sizes)) for sizes in multiplications(problem))
+        runs = {axis for bound in problem.exact_bounds for axis in bound.value.axes}
+        is_cut = len(problem.exact_bounds) > 1
+        return whole // max(prod(call.size(problem.sizes[axis]) for axis in runs if is_cut), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,19 @@ class Passes:
 
     def work(self, call: Call) -> list[int]:
         return [each.work(call) for each in self.passes]
+
+
+def _loops(roots: Sequence[Expr], scope: Scope) -> Iterator[Scope]:
+    yield scope
+    for total in dict.fromkeys(total for root in roots for total in outermost_reductions(root)):
+        first, end, _ = stretch_of(guarded(total)[0], total.index)
+        is_run = first and end and any(isinstance(node, Read) for node in end.walk())
+        own = {
+            i: size
+            for i, size in own_scope(total, scope).items()
+            if not (is_run and end and i in free_indices(end))
+        }
+        yield from _loops([total.body], inside(own, total))
 
 
 def multiplications(problem: Problem) -> list[list[Size]]:

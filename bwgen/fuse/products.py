@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from bwgen.errors import SpecError
 from bwgen.fuse.analysis import analyse
 from bwgen.fuse.passes import multiplications, part_of
-from bwgen.fuse.problem import Problem
+from bwgen.fuse.problem import Axis, Problem
 from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import F32
@@ -20,6 +20,7 @@ from bwgen.lang.products import nest_of, product_of
 from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Call, Size, Tensor
 
+_SHORT = 64  # a K that fills less than one stage
 _MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
 
@@ -61,8 +62,21 @@ class Products:
         if key not in self._taken:
             result = Tensor("", "out", F32, tuple(axes.values()), total.span)
             problem = self.problem([self.temporaries.define(result, axes, total)])
-            self._taken[key] = problem is not None and not problem.reductions
+            self._taken[key] = bool(
+                problem and not problem.reductions and not self._suits_threads(total, problem)
+            )
         return self._taken[key]
+
+    def _suits_threads(self, total: Reduce, problem: Problem) -> bool:
+        """A batch of matrices by vectors that are short or gathered, such as the experts' combine."""
+        if not problem.batch_axes or Size(None) not in (problem.sizes[Axis.M], problem.sizes[Axis.N]):
+            return False
+        reads = (operand.read for operand in (problem.a, *problem.b))
+        gathers = (x for read in reads for index in read.indices for x in index.walk() if isinstance(x, Read))
+        depths = [each.size for each in nest_of(total)]
+        return any(Axis.K in x.axes for x in gathers) or self.questions.ask(
+            lambda call: volume(call, depths) < _SHORT
+        )
 
     def uses(self, equations: Iterable[Equation]) -> list[Use]:
         found: dict[tuple[object, ...], Use] = {}

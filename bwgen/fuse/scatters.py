@@ -58,7 +58,7 @@ class Scatters:
         return [define(tensor, axes, graph.read(total, *places, span=span))]
 
     def narrowed(self, total: Reduce, scope: Scope) -> Expr | None:
-        """A sum over the terms whose key is an index, without trying every term for every index."""
+        """A sum over the terms whose key is some place, without trying every term for every place."""
         if total.function != "sum":
             return None
         nest = nest_of(total)
@@ -67,41 +67,47 @@ class Scatters:
         keyed = {part: found for part in parts for found in self._keys(part, nest)}
         if not keyed:
             return None
-        keys = {index: (part, key) for part, (key, index) in keyed.items()}
-        used = [part for part, _ in keys.values()]
-        rest = all_of(part for part in parts if part not in used)
-        value, within = self.graph.masked(rest, term), {**scope, **summed}
-        is_apart = all(
-            keys.keys().isdisjoint(free_indices(x)) for x in (value, *(k for _, k in keys.values()))
-        )
-        if is_apart and not product_of(total) and not (self.deterministic and total.kind == "f32"):
+        keys = {
+            place.index: (part, key) for part, (key, place) in keyed.items() if isinstance(place, Position)
+        }
+        rest = all_of(part for part in parts if part not in dict(keys.values()))
+        value, is_product = self.graph.masked(rest, term), product_of(total) is not None
+        sources = (value, *(key for _, key in keys.values()))
+        is_apart = bool(keys) and all(keys.keys().isdisjoint(free_indices(each)) for each in sources)
+        if is_apart and not is_product and not (self.deterministic and total.kind == "f32"):
             return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
-        if is_apart and outermost_reductions(term) and not product_of(total):
+        part, (key, place) = next(iter(keyed.items()))
+        if free_indices(total) <= free_indices(part):
+            return None  # sorting would compare as often
+        if (
+            free_indices(term).isdisjoint(free_indices(place))
+            and outermost_reductions(term)
+            and not is_product
+        ):
             term = self.temporaries.store(
                 term, {**summed, **scope}, "terms", "They are summed in another order."
             )
-        part, (key, index) = next(iter(keyed.items()))
-        along = max(
-            (each for each in nest if each.index in free_indices(key)), key=lambda each: bool(each.size.dim)
-        )
+        along = max((x for x in nest if x.index in free_indices(key)), key=lambda each: bool(each.size.dim))
         body = self.graph.masked(all_of(other for other in parts if other is not part), term)
-        result = self._sorted(replace(along, body=body), key, index, within)
+        result = self._sorted(replace(along, body=body), key, place, {**scope, **summed})
         for each in reversed([each for each in nest if each is not along]):
             result = self.graph.add(replace(each, body=result))
         return result
 
-    def _keys(self, part: Expr, nest: list[Reduce]) -> Iterator[tuple[Expr, Index]]:
-        """Of `key == index`, where the key varies along the sum in a way that cannot be solved for."""
-        if not (isinstance(part, Apply) and part.function == "==" and part.operands[0].kind == "i32"):
-            return
+    def _keys(self, part: Expr, nest: list[Reduce]) -> Iterator[tuple[Expr, Expr]]:
+        """Of `key == place`, where only the key varies along the sum, in a way that cannot be solved for."""
         summed = {each.index for each in nest}
-        if any(stretch_of(part, index).rest is None for index in summed):
-            return
-        for key, place in (part.operands, part.operands[::-1]):
-            is_index = isinstance(place, Position) and place.index not in summed | free_indices(key)
-            if is_index and free_indices(key) & summed and not isinstance(key, Group):
-                assert isinstance(place, Position)
-                yield key, place.index
+        is_equality = isinstance(part, Apply) and part.function == "==" and part.operands[0].kind == "i32"
+        if is_equality and all(stretch_of(part, index).rest for index in summed):
+            for key, place in (part.children, part.children[::-1]):
+                own = free_indices(place)
+                if (
+                    own
+                    and own.isdisjoint(summed)
+                    and free_indices(key) & summed
+                    and not isinstance(key, Group)
+                ):
+                    yield key, place
 
     def _added(self, total: Reduce, scope: Scope, summed: Scope, keys: dict[Index, Expr], term: Expr) -> Read:
         graph, span, axes = self.graph, total.span, own_scope(total, scope)
@@ -117,7 +123,7 @@ class Scatters:
         ]
         return graph.read(tensor, *places, span=span)
 
-    def _sorted(self, total: Reduce, key: Expr, index: Index, scope: Scope) -> Expr:
+    def _sorted(self, total: Reduce, key: Expr, place: Expr, scope: Scope) -> Expr:
         """A term's place in the order is the count of those before it, so this is quadratic in the terms."""
         graph, span, temporaries = self.graph, total.span, self.temporaries
         scope, own, other = inside(scope, total), graph.position(total.index, span), graph.fresh("j")
@@ -136,9 +142,8 @@ class Scatters:
         axes = own_scope(key, scope)
         order = temporaries.declare("order", I32, axes.values(), span, _SORTED)
         places = [graph.position(each, span) for each in axes]
-        subscripts = tuple(rank if place is own else place for place in places)
+        subscripts = tuple(rank if each is own else each for each in places)
         temporaries.equations[order].append(Equation(order, axes, own, span, subscripts))
-        place = graph.position(index, span)
         first, end = (counted(compared(r, others, place), n) for r, n in (("<", "firsts"), ("<=", "lasts")))
         condition, term = guarded(total)
         moved = ((total.index, graph.read(order, *places, span=span)),)

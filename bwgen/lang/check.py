@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from bwgen.diagnostics import quoted, suggest
 from bwgen.errors import Label, Span
-from bwgen.isa.formats import F32
 from bwgen.lang import limits
 from bwgen.lang.calls import REDUCTIONS
 from bwgen.lang.declarations import Declarations
 from bwgen.lang.expressions import BoundedGraph, Let, Statement, check_rank
+from bwgen.lang.folding import without_idle_casts
 from bwgen.lang.nodes import Cast, Expr, Kind, Read
 from bwgen.lang.reductions import arriving
 from bwgen.lang.refusal import refusal
@@ -154,8 +154,8 @@ class _Definitions:
         subscripts = statement.subscripts(left, list(tensor.shape), tensor.span)
         value = statement.value(item.parts[-1])
         indices = {index: statement.size_of(index, name.span) for index, name in names.items()}
-        while isinstance(value, Cast) and value.format is F32 and value.operand.kind == "f32":
-            value = value.operand
+        if isinstance(bare := without_idle_casts(value), Reduce):
+            value = bare
         if tensor.is_bool and not _is_0_or_1(value):
             value = graph.convert(value, "bool")
         if value.kind == "bool":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from typing import cast
 
 from bwgen.diagnostics import quoted, suggest
 from bwgen.errors import Label, Span, SpecError
@@ -41,6 +42,8 @@ class BoundedGraph(Graph):
         self.place: Span | None = None  # the statement that is being read
 
     def add(self, expr: E) -> E:
+        if any(child not in self._depths for child in expr.children):  # made outside this graph
+            expr = cast(E, expr.with_children(self.add))
         expr = super().add(expr)
         if expr not in self._depths:
             self._depths[expr] = 1 + max((self._depths[child] for child in expr.children), default=0)

@@ -28,10 +28,16 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 }
 
 
+def without_idle_casts(expr: Expr) -> Expr:
+    """`f32(x)` of an f32 says only what an operand is rounded to."""
+    while isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind == "f32":
+        expr = expr.operand
+    return expr
+
+
 def folded(expr: Expr) -> Expr:
     """`expr` as a Number if it is f32 and has only Numbers under it. Integers are folded by `affine`."""
-    if isinstance(expr, Cast) and expr.format == F32 and expr.operand.kind == "f32":
-        return expr.operand
+    expr = without_idle_casts(expr)
     values = [child.value for child in expr.children if isinstance(child, Number)]
     if expr.kind != "f32" or len(values) != len(expr.children):
         return expr

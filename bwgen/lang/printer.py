@@ -19,7 +19,7 @@ from bwgen.lang.check import Mathematics
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
 from bwgen.lang.patterns import Patterns
 from bwgen.lang.syntax import KEYWORDS
-from bwgen.lang.terms import Affine, Equation, Group, Index, Position, Reduce, affine, scaled
+from bwgen.lang.terms import Affine, Equation, Group, Index, Position, Reduce, affine, is_within, scaled
 from bwgen.signature import LARGEST_I32, Size, Tensor, spelled
 
 _LONGEST_REPEATED = 30  # characters of a value that is written at each use
@@ -81,8 +81,8 @@ _Scope = Mapping[Index, _Bound]
 def text_of(mathematics: Mathematics) -> str:
     """A spec with this mathematics, and no comments or schedules.
 
-    It parses back unless it outgrows the limits on a spec's size, or a `let` hid an axis from the checker, as
-    `let window[i, j] = x[i + j]` does for `window[m, 1]`.
+    It parses back unless it outgrows the limits on a spec's size, or a `let` hid an axis of another dim from
+    the checker, as `let window[i, j] = x[i + j]` does for `window[m, 1]`.
     """
     sections = [
         [f"dim {', '.join(f'{name} = {size}' for name, size in mathematics.dims.items())}"]
@@ -123,6 +123,7 @@ class _Statements:
         self._let_names = (name for number in itertools.count(1) if (name := f"t{number}") not in taken)
 
         self._lets: dict[int, _Let] = {}  # by pattern
+        self._aliases: dict[Tensor, str] = {}
         self._ranges: dict[Expr, dict[Index, _Range]] = {}
         self._forms: dict[Expr, Affine | None] = {}
         self._reductions_written = 0
@@ -177,7 +178,10 @@ class _Statements:
 
     def _can_be_named(self, expr: Expr, scope: _Scope) -> bool:
         """`s[k / 32]` with `s: f32[4]` cannot if k ranges over 100, since a `let` of it ranges over 128."""
-        return all(at.size == scope[index].size for index, at in self._ranges_in(expr).items())
+        return all(
+            at.size == scope[index].size or (not at.is_scaled and is_within(scope[index].size, at.size))
+            for index, at in self._ranges_in(expr).items()
+        )
 
     def _ranges_in(self, expr: Expr) -> dict[Index, _Range]:
         """The range that the expression alone gives to each index that it does not bind."""
@@ -192,6 +196,24 @@ class _Statements:
             free = self._instance(expr).indices
             self._ranges[expr] = {index: at for index, at in reversed(found) if index in free}
         return self._ranges[expr]
+
+    def _name_to_read(self, read: Read, scope: _Scope) -> str:
+        """Only a `let` can be read over part of an axis, so one stands for the tensor there."""
+        tensor, forms = read.tensor, (affine(subscript, self._forms) for subscript in read.indices)
+        sizes = [
+            (scaled(scope[form.index].size, form.times, form.over), axis)
+            for form, axis in zip(forms, tensor.shape, strict=True)
+            if form and form.index
+        ]
+        if not any(size != axis and is_within(size, axis) for size, axis in sizes):
+            return tensor.name
+        if tensor not in self._aliases:
+            names: _Scope = {}
+            for number, axis in enumerate(tensor.shape):
+                names = self._with(names, Index("ijklpqrs"[number]), axis)
+            self._aliases[tensor], axes = next(self._let_names), [bound.name for bound in names.values()]
+            self.lines.append(f"let {_element(self._aliases[tensor], axes)} = {_element(tensor.name, axes)}")
+        return self._aliases[tensor]
 
     def _agrees(self, total: Reduce) -> bool:
         """Whether every axis that the index is used on has its size."""
@@ -216,7 +238,7 @@ class _Statements:
                 return _Text(f"group({scope[expr.index].name}, {expr.ends.name})")
             case Read():
                 subscripts = (self._text(subscript, scope, True).text for subscript in expr.indices)
-                return _Text(_element(expr.tensor.name, subscripts))
+                return _Text(_element(self._name_to_read(expr, scope), subscripts))
             case Cast():
                 implied = expr.format.is_float and _widens(expr.operand)
                 operand = expr.operand.children[0] if implied else expr.operand

@@ -63,7 +63,7 @@ def _chained(graph: Graph, total: Reduce) -> Expr | None:
     inner = total.body
     if not isinstance(inner, Reduce) or product_of(total) or not (product := product_of(inner)):
         return None
-    if len(product.summed) > 1 or inner.kind != "f32":
+    if len(product.summed) > 1 or inner.kind != "f32" or not product.multipliers:
         return None
     span, sides = inner.span, (graph.convert(side.value, "f32") for side in product.sides)
     body: Expr = graph.add(

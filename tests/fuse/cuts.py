@@ -26,6 +26,10 @@ CUTS = {
         "rr",
     ),
     "group of a gathered row": (E + T + "out y: i32[M]; let run[m] = group(m, e); y[m] = run[t[m]]", "r"),
+    "weighted gather": (
+        D + "in p: i32[M, 4]; in w: f32[M, 4]; d[m, n] = sum(j, w[m, j] * c[p[m, j], n])",
+        "r",
+    ),
     # Operands
     "formula": (D + "d[m, n] = sum(k, relu(a[m, k]) * b[n, k])", "rg"),
     "two formulas": (D + "d[m, n] = sum(k, relu(a[m, k]) * exp(b[n, k]))", "rrg"),
