@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import bwgen
 from bwgen.errors import Error, SpecError
 from bwgen.fuse import problem_of, transposed_of
 from bwgen.lang import Setting, load, parse_setting
@@ -160,10 +161,10 @@ def test_a_mutated_spec_is_analysed_or_refused_at_a_place(count):
     assert len(codes) > 10
 
 
-def test_the_examples_of_the_language_page_are_analysed():
+def test_the_examples_of_the_language_page_compile():
     page = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
     examples = re.findall(r"```bwk\n(.*?)```", page, re.DOTALL)
-    assert examples and all(problem_of(load(example)).b for example in examples)
+    assert examples and all(bwgen.compile(example).passes for example in examples)
 
 
 def test_analysing_a_spec_does_not_import_numpy():
