@@ -29,10 +29,14 @@ class Sizes:
 
     @staticmethod
     def of(problem: Problem, call: Call) -> Sizes:
-        """A batch axis that neither operand has only shares out K, as the runs of a weight gradient do."""
+        """A batch axis of one operand is more of its rows. One that neither has shares out K, as runs do."""
         used = {axis for operand in (problem.a, *problem.b) for axis in operand.read.axes}
-        size = {axis: call.size(each) for axis, each in problem.sizes.items()}
-        batch = prod(size[axis] for axis in problem.batch_axes if axis in used or not problem.bounds)
+        size, batch = {axis: call.size(each) for axis, each in problem.sizes.items()}, 1
+        for axis in problem.batch_axes:
+            if side := problem.side_of(axis):
+                size[side] *= size[axis]
+            elif axis in used or not problem.bounds:
+                batch *= size[axis]
         depth = sum(map(call.size, problem.depths)) * prod(size[axis] for axis in problem.outer_axes)
         return Sizes(batch, size[Axis.M], size[Axis.N] * len(problem.b), depth)
 

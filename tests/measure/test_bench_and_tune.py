@@ -70,6 +70,18 @@ def test_bench_prints_time_rate_bandwidth_and_the_ratio(on_paper, command):
     assert re.search(r"stages += 3", text)
 
 
+@pytest.mark.parametrize(
+    ("sample", "sizes"),
+    [
+        ("rope_cache", ["200 x 256 x 256"]),
+        ("expert_grad", ["256 x 128 x 400"]),
+        ("lora", ["200 x 16 x 256", "200 x 384 x 272"]),
+    ],
+)
+def test_the_bare_products_have_the_multiplications_of_the_spec(card, sample, sizes):
+    assert [str(each) for _, each in subject_of(card, sample, {}).products] == sizes
+
+
 def test_bench_refuses_an_empty_problem(on_paper, command):
     status, text = command("bench", "gemm", "--dim", "M=0")
     assert status == 2 and "nothing to time" in text
