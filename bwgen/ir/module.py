@@ -26,10 +26,17 @@ class _Input:
 
 class Module:
     def __init__(
-        self, target: Target, launch: Launch, body: list[Op], shared: Reg, inputs: Sequence[Reg]
+        self,
+        target: Target,
+        launch: Launch,
+        body: list[Op],
+        shared: Reg,
+        inputs: Sequence[Reg],
+        ctas_per_sm: int = 1,
     ) -> None:
         """`shared` is the start of shared memory, and each of `inputs` a parameter of the launch."""
         self.target, self.launch, self.body, self._shared = target, launch, body, shared
+        self._ctas_per_sm = ctas_per_sm  # for which ptxas leaves registers
         self.parameters = dict(zip(inputs, launch.parameters, strict=True))
         self._declarations = name_registers((shared, *inputs), body)
         self._inputs = [
@@ -61,6 +68,7 @@ class Module:
             .render(
                 summary=[f"{self.launch.entry}, written by bwgen for {self.target}", *map(one_line, summary)],
                 opens=opens,
+                ctas_per_sm=self._ctas_per_sm,
                 target=self.target,
                 entry=self.launch.entry,
                 threads=self.launch.threads,
