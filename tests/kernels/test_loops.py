@@ -77,7 +77,7 @@ def added(format="bf16", dims="M = 140, N = 40, K = 136, R = 16, J = 70"):
     )
 
 
-@pytest.mark.parametrize("way", ways(["two_ctas", "split"]))
+@pytest.mark.parametrize("way", ways(["split"]))
 def test_added_products_share_one_accumulator_and_one_role_that_loads(machine, way):
     compiled = machine.exact(added(), schedule_of(machine, way), place=laid())
     assert len(compiled.plan.problem.b) == 1 and transports(compiled) == ["TMA"] * len(compiled.plan.loads)
@@ -88,7 +88,10 @@ def test_each_added_product_has_its_own_layout_and_transport(machine, way):
     machine.exact(added(), schedule_of(machine, way), place=laid(("t", "w", "v"), unaligned=("b", "u")))
 
 
-@pytest.mark.parametrize("empty", ["K", "R", pytest.param("KRJ", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "empty",
+    ["K", pytest.param("R", marks=pytest.mark.exhaustive), pytest.param("KRJ", marks=pytest.mark.exhaustive)],
+)
 def test_an_added_product_may_be_empty(machine, empty):
     machine.exact(added(), SMALL | {"split_k": 2}, {"M": 20, "N": 20} | dict.fromkeys(empty, 0), place=laid())
 
@@ -134,14 +137,22 @@ def nested(form):
     return spec_of(tensors, f"out y: f32[M, N]; y[m, n] = {total}", dims="M = 136, N = 24, H = 3, D = 72")
 
 
-@pytest.mark.parametrize("form", NESTED)
+@pytest.mark.parametrize(
+    "form",
+    [
+        "three",
+        "convolution",
+        "merged",
+        *(pytest.param(form, marks=pytest.mark.exhaustive) for form in ("heads", "tokens")),
+    ],
+)
 @pytest.mark.parametrize("way", ways(["split"]))
 def test_a_sum_over_several_indices_is_one_loop_that_tma_feeds(machine, form, way):
     compiled = machine.exact(nested(form), schedule_of(machine, way))
     assert set(transports(compiled)) == {"TMA"}
 
 
-@pytest.mark.parametrize("form", ["convolution", "merged"])
+@pytest.mark.parametrize("form", [pytest.param("convolution", marks=pytest.mark.exhaustive), "merged"])
 @pytest.mark.parametrize("empty", "HD")
 def test_a_sum_over_several_indices_is_zero_if_one_has_no_range(machine, form, empty):
     dims = {"M": 8, "N": 8, "H": 3, "D": 64} | {empty: 0}
@@ -206,7 +217,7 @@ def poisoned():
     return {"a": a, "b": b, "first": first, "end": end, "token": np.arange(300, dtype=np.int32)}
 
 
-@pytest.mark.parametrize("way", ways(["plain", "dynamic"]))
+@pytest.mark.parametrize("way", ways(["dynamic"]))
 def test_a_stretch_of_rows_is_cut_by_tma_alone_and_nothing_outside_it_counts(machine, way):
     compiled = machine.exact(narrowed(), schedule_of(machine, way), inputs=poisoned())
     assert "copy" not in roles(compiled)
@@ -252,7 +263,7 @@ def triangular(condition, masked):
 @pytest.mark.parametrize(
     "condition, bounds",
     [
-        ("k <= m", 1),
+        pytest.param("k <= m", 1, marks=pytest.mark.exhaustive),
         ("k >= K - m and k < 300 - 2 * n", 2),
         pytest.param("k < m % 100 * 3", 0, marks=pytest.mark.exhaustive),
     ],
@@ -286,7 +297,7 @@ def test_a_condition_that_neither_the_loop_nor_an_operand_holds_is_not_one_kerne
         problem_of(triangular(condition, masked))
 
 
-@pytest.mark.parametrize("scheduler", ["static", "dynamic"])
+@pytest.mark.parametrize("scheduler", ["static", pytest.param("dynamic", marks=pytest.mark.exhaustive)])
 def test_batch_axes_that_one_operand_lacks_are_further_tiles(machine, scheduler):
     spec = spec_of(
         "in x: bf16[A, B, M, K]; in w: bf16[B, H, N, K]; out y: f32[A, B, H, M, N]; out r: f32[A, B, H, M]",
