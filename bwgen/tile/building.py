@@ -72,7 +72,8 @@ def build(program: Program) -> Built:
         t.workspace_bytes["scratch"],
         tuple(program.arguments.requirements),
     )
-    module = Module(program.target, launch, t.b.root.body, t.shared, [register for _, register in used])
+    inputs = [register for _, register in used]
+    module = Module(program.target, launch, t.b.root.body, t.shared, inputs, program.ctas_per_sm)
     return Built(program, module, registers, t.sum_bits)
 
 

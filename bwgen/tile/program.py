@@ -44,6 +44,7 @@ class Program:
         self.cluster: Cluster = Cluster()
         self.fallback: Cluster | None = None
         self.grid: Term | None = None  # in clusters
+        self.ctas_per_sm = 1  # that ptxas leaves registers for; more only if no role holds tiles
         self.roles: list[Role] = []
         self.parts: list[Part] = []
         self.shared: list[Region] = []

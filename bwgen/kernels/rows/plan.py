@@ -22,6 +22,7 @@ _POINTS = 32  # of a thread, at most. Half as many keep enough bytes in flight, 
 _HELD_BITS = 64 * 32  # that a thread loads before it uses any
 _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would not stay in cache
 _FEW_POINTS = 4096  # for each SM. The time is then one thread's, so each takes a single vector.
+_LOADS = 16  # of one tensor in a lap, each of which may need an address of its own
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
 _CTAS_PER_SM = 8  # enough to even out, however they are placed
 
@@ -52,6 +53,7 @@ class RowsPlan:
     nest: Nest
     target: Target
     threads: int
+    ctas_per_sm: int  # that ptxas must leave registers for
     team: tuple[int, int]  # how many threads share a row, and the stride between them
     spread_items: tuple[tuple[Axis, Spread], ...]
     vector_items: tuple[tuple[Read, Vector], ...]
@@ -109,7 +111,9 @@ class _Planner:
         self.streams = self.vectors.streams
         self.rows = list(nest.grid.children.values())
         self.across = [axis for axis in self.streams if axis.loop is nest.grid]
-        bits = sum(r.tensor.format.bits for reads in self.streams.values() for r in reads if r in nest.reads)
+        self.bits = bits = sum(
+            r.tensor.format.bits for reads in self.streams.values() for r in reads if r in nest.reads
+        )
         self.points = _power_below(min(_POINTS, _HELD_BITS // max(bits, 1), _OPERATIONS // nest.operations))
         most = max(prod(self._length(each) for each in loop.path) for loop in nest.loops)
         self.usual_points = self.points // 4 * (1 if most <= call.sms * _FEW_POINTS else 3)
@@ -146,7 +150,7 @@ class _Planner:
             *self.arguments.requirements,
         )
         items = tuple(self.spreads.items()), tuple(vectors.items())
-        shape = threads, (team, stride), *items, tuple(self.whole), self._ctas()
+        shape = threads, self._ctas_per_sm(threads), (team, stride), *items, tuple(self.whole), self._ctas()
         return RowsPlan(self.nest, target, *shape, answers, self.arguments)
 
     def _vectors(self, axis: Axis) -> int:
@@ -174,7 +178,8 @@ class _Planner:
         """The threads along a row, and those across rows that must be neighbours."""
         longest = max(self.rows, key=self._work, default=None)
         work = self._work(longest) if longest else 1
-        most = MOST_THREADS if longest in self.nest.revisited else _USUAL_THREADS
+        is_wide = prod(self.spreads[axis].vector for axis in self.across) > 8  # in totals, for 64 registers
+        most = MOST_THREADS if longest in self.nest.revisited and not is_wide else _USUAL_THREADS
         if self.across:
             lanes = min(max(64 // self.spreads[self.across[0]].vector, 8), 32)
             lanes = min(lanes, _power_above(self._vectors(self.across[0])))
@@ -209,6 +214,8 @@ class _Planner:
             self._spread_row(child, lanes)
         points = self.points // 2 if threads == MOST_THREADS else self.points  # as it has half the registers
         most = _power_below(points // self._held_through(loop))
+        if loop not in self.nest.revisited:
+            most = min(most, _LOADS)
         needed = ceil_div(prod(map(self._vectors, axes)), threads // lanes)
         grain = _power_above(needed) if axes[1:] else _power_above(ceil_div(needed, 4))
         if self.across and axes[0].size.dim is not None and loop not in self.nest.revisited:
@@ -237,6 +244,11 @@ class _Planner:
         for axis in axes:
             self.spreads[axis] = replace(self.spreads[axis], stride=stride)
             stride *= self.spreads[axis].threads
+
+    def _ctas_per_sm(self, threads: int) -> int:
+        """A large CTA alone would leave memory idle while it reduces. Two fit if each thread holds little."""
+        words = self._held(self.nest.grid) * (32 + self.bits) // 32  # an f32 for each point, and its loads
+        return 2 if threads == MOST_THREADS // 2 and words <= 48 and self.nest.operations <= 64 else 1
 
     def _ctas(self) -> int:
         """A row is cut if it is long, and rows are few. Each part of a column repeats its reductions."""
