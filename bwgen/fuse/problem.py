@@ -165,6 +165,7 @@ class Problem:
     addends: tuple[Addend, ...] = ()  # with any, there is one B, and no outer axis or bound
     bounds: tuple[Bound, ...] = ()
     block: int = 1  # aligned columns that the epilogue takes together; see `columns`
+    heads: int = 1  # that lie side by side in a tile, each with its own B, stores and reductions
 
     @property
     def epilogue(self) -> list[Expr]:

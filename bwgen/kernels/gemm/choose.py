@@ -10,6 +10,7 @@ from typing import Any
 
 from bwgen.errors import Error, Label, ScheduleError, SpecError
 from bwgen.fuse import problem_of, transposed_of
+from bwgen.fuse.heads import heads_in, side_by_side
 from bwgen.fuse.problem import Problem
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.budgets import call_facts, make_plan
@@ -35,17 +36,27 @@ _ORIENTED = ("tile", "cluster", "fallback_cluster", "a_source")
 _BUDGETS = ("register-overflow", "tmem-overflow", "smem-overflow")
 _FIXES = 2
 
+_View = tuple[Problem, MmaConfig]
+_Timed = tuple[tuple[int, float], dict[str, object], _View, Schedule]
+
 
 class Planner:
     def __init__(self, spec: Spec, target: Target, settings: Mapping[str, Setting]) -> None:
         self.spec, self.target, self.settings = spec, target, settings
         self._plain = problem_of(spec), choose_mma(problem_of(spec), target)
+        self._by_heads: dict[int, _View] = {}
         self._outcomes: dict[tuple[Schedule, Hashable], Plan | Refusal] = {}
 
     @cached_property
-    def _swapped(self) -> tuple[Problem, MmaConfig] | None:
+    def _swapped(self) -> _View | None:
         problem = transposed_of(self.spec)
         return (problem, choose_mma(problem, self.target)) if problem else None
+
+    def _with_heads(self, heads: int) -> _View:
+        if heads not in self._by_heads:
+            problem = side_by_side(problem_of(self.spec), heads)
+            self._by_heads.setdefault(heads, (problem, choose_mma(problem, self.target)))
+        return self._by_heads[heads]
 
     @cached_property
     def wanted(self) -> Schedule:
@@ -85,20 +96,27 @@ class Planner:
         """Schedules with the wanted keys, from the fastest that the cost model predicts."""
         oriented = any(getattr(wanted, key) is not None for key in _ORIENTED)
         swaps = (wanted.swap,) if wanted.swap is not None else (0,) if oriented else (0, 1)
-        timed = []
+        timed: list[_Timed] = []
         for swap in swaps:
             if view := self._swapped if swap else self._plain:
-                load = Workload.of(*view, self.target, call)
-                for schedule, handicap in candidates(
-                    *view, self.target, wanted, swap, load.straddles
-                ).items():
-                    # A cluster that is larger than the GPU comes last. The simulator makes room for it.
-                    missing = max(prod(schedule.cluster or ()) - load.sms, 0)
-                    roomy = replace(load, sms=load.sms + missing) if missing else load
-                    time, division = Estimate(roomy, schedule).best_division()
-                    timed.append(((missing, time * handicap), division, view, schedule))
+                timed += self._timed(view, call, wanted, swap)
         timed.sort(key=lambda entry: entry[0])
         return ((*view, schedule.updated(division)) for _, division, view, schedule in timed)
+
+    def _timed(self, view: _View, call: Call, wanted: Schedule, swap: int) -> Iterator[_Timed]:
+        loads = {1: Workload.of(*view, self.target, call)}
+        for schedule, handicap in candidates(*view, self.target, wanted, swap, loads[1].straddles).items():
+            assert schedule.tile
+            m, n, k = schedule.tile
+            heads = heads_in(view[0], n)
+            own = self._with_heads(heads) if heads > 1 else view
+            load = loads[heads] = loads.get(heads) or Workload.of(*own, self.target, call)
+            # A cluster that is larger than the GPU comes last. The simulator makes room for it.
+            missing = max(prod(schedule.cluster or ()) - load.sms, 0)
+            roomy = replace(load, sms=load.sms + missing) if missing else load
+            of_a_head = replace(schedule, tile=(m, n // heads, k)) if heads > 1 else schedule
+            time, division = Estimate(roomy, of_a_head).best_division()
+            yield (missing, time * handicap), division, own, schedule
 
     def _search(self, call: Call, wanted: Schedule) -> Plan:
         refusals, facts = [], call_facts(problem_of(self.spec), call)

@@ -66,6 +66,7 @@ def plan_geometry(
 ) -> Geometry:
     assert schedule.tile and schedule.cta_group
     (m, n, k), products = schedule.tile, len(problem.b)
+    n //= problem.heads
     multiple = max(mma.k, 4 * mma.hardware_scale[1] if mma.hardware_scale else 0)
     if k % multiple or k > _MOST_K_BLOCKS * mma.k:
         reason = f"one instruction sums {mma.k}" + ", and scales travel in fours" * (multiple > mma.k)

@@ -32,7 +32,7 @@ class EpiloguePlan:
 
     columns: int  # of a slice
     depth: int  # slots of each kind, for each warp
-    outputs: tuple[tile.Output, ...]  # one for each store that has a value for each column
+    outputs: tuple[tile.Output, ...]  # for the stores of one head that have a value for each column
     inputs: tuple[Input, ...]  # every other read goes straight to global memory
     rows: int  # of a slice
     paired: tuple[Read, ...]  # which take two columns at once

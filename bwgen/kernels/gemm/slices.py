@@ -43,11 +43,13 @@ class EpiloguePlanner:
         ):
             tensor.alignment(4)  # on which clearing its padding relies
         masks = block > 1 and not self._divides_n(block)
+        staged = [
+            store for store in problem.stores[: len(problem.stores) // problem.heads] if store.every == 1
+        ]
         paired = tuple(filter(self._is_paired, self.reads))
         for columns, depth in self._buffers():
             is_large = block > 1 and len(problem.b) * columns > _MOST_LOADED
             rows = _FRAGMENT_ROWS if is_large else self.geometry.warp_rows
-            staged = (store for store in problem.stores if store.every == 1)
             outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
             inputs = tuple(self._inputs(rows, columns))
             yield (plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks))
