@@ -118,6 +118,11 @@ class _Analysis:
             accumulate=self._accumulator(),
             addends=self.loops[0][0],
             bounds=self.loops[0][1],
+            contended=frozenset(
+                each.tensor.name
+                for each in equations
+                if each.tensor.role == "inout" and not (each.is_plain or each.adds)
+            ),
         )
         return replace(problem, run=lowerable.only_run(problem))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from bwgen.errors import SpecError
-from bwgen.fuse.contraction import Contraction, contraction_of, is_contraction
+from bwgen.fuse.contraction import Contraction, contraction_of, goes_by_ones, is_contraction
 from bwgen.fuse.problem import BATCH_AXES, Axis, Coordinate, Expr, Operand, Read
 from bwgen.lang import limits
 from bwgen.lang.check import Mathematics
@@ -138,5 +138,9 @@ def _frame(anchor: Anchor, a: Operand, m: Index | None, n: Index | None) -> Fram
 
 def _row_indices(own: Read, other: Read) -> list[Index | None]:
     """The indices that only this operand has, the innermost first. A vector has none."""
-    ordered = [index for subscript in own.indices for index in sorted(indices_in(subscript))]
+    ordered = [
+        index
+        for subscript in own.indices
+        for _, index in sorted((goes_by_ones(subscript, each), each) for each in indices_in(subscript))
+    ]
     return [index for index in dict.fromkeys(reversed(ordered)) if index not in indices_in(other)] or [None]

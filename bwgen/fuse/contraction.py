@@ -82,14 +82,14 @@ def _fitness(
     return (
         len(uses) > 1 and all(rows.isdisjoint(positions_in(subscript)) for subscript, _ in uses),
         condition is not None and index in free_indices(condition),
-        sum(_goes_by_ones(subscript, index) for subscript, _ in uses),
+        sum(goes_by_ones(subscript, index) for subscript, _ in uses),
         sum(place for _, place in uses),
     )
 
 
-def _goes_by_ones(subscript: Expr, index: Index) -> bool:
+def goes_by_ones(subscript: Expr, index: Index) -> bool:
     if isinstance(subscript, Apply) and subscript.function in ("+", "-"):
-        return any(_goes_by_ones(operand, index) for operand in subscript.operands)
+        return any(goes_by_ones(operand, index) for operand in subscript.operands)
     return isinstance(subscript, Position) and subscript.index == index
 
 

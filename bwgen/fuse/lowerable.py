@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from bwgen.diagnostics import quoted
 from bwgen.errors import Label, Span, SpecError
-from bwgen.fuse.columns import InBlock
+from bwgen.fuse.columns import Across, InBlock, Periodic
 from bwgen.fuse.problem import BATCH_AXES, Axis, Coordinate, Expr, Extent, Number, Operand, Problem, Read, Run
 from bwgen.isa.formats import F32, I32
 from bwgen.isa.mma import MAX_N
@@ -16,7 +16,8 @@ from bwgen.lang.terms import Equation, Group, is_within, outermost_reductions, s
 from bwgen.signature import Size, Tensor
 
 _APART = "compute its parts in several kernels"
-_MOST_BLOCK_BITS = 128 * 48  # of the outputs, in one row
+# In one row of a block: of the registers of two threads, and of the outputs in shared memory.
+_MOST_BLOCK_WORDS, _MOST_BLOCK_BITS = 2 * 176, 128 * 48
 
 
 def check_equations(equations: Sequence[Equation]) -> None:
@@ -69,17 +70,43 @@ def _has_even_rows(problem: Problem, target: Read) -> bool:
     return _is_whole(last, *sides) and not any(last.axes & other.axes for other in others)
 
 
+def footprint(problem: Problem) -> float:
+    """About how many words the epilogue holds for each element of a block, beside the products.
+
+    The first output takes the place of a product. The weights are from what ptxas spills.
+    """
+    nodes = {node for expr in problem.epilogue for node in expr.walk()}
+    reads = (node for node in nodes if isinstance(node, Read) and Axis.N in node.axes)
+    formats = (each.target.tensor.format for each in problem.of_head(problem.stores, 0) if each.every == 1)
+    outputs = sorted(format.bits / 32 if format.bits >= 8 else 1 for format in formats)
+    return (
+        sum(_share_held(read, problem.block) for read in reads)
+        + sum(outputs[:-1])
+        + sum(4 / node.size for node in nodes if isinstance(node, Across) and node.size < problem.block)
+        + len(problem.reductions) / 4
+    )
+
+
+def _share_held(read: Read, block: int) -> float:
+    """A thread's rows share what varies only along N, and the parts of a block share `cos[m, d % 64]`."""
+    tables = [index.table.values for index in read.indices if isinstance(index, Periodic)]
+    distinct = len(set(tables[0])) / block if tables else 1
+    return max(distinct, 0.5) * (1 if Axis.M in read.axes else 0.25)
+
+
 def _check_blocks(problem: Problem) -> None:
     """A thread holds its share of a block of each product and each output at once."""
-    nodes = (node for expr in problem.epilogue for node in expr.walk())
+    nodes = [node for expr in problem.epilogue for node in expr.walk() if isinstance(node, InBlock)]
     formats = (store.target.tensor.format for store in problem.stores if store.every == 1)
     bits, size = sum(format.bits if format.bits >= 8 else 32 for format in formats), problem.sizes[Axis.N]
     is_even = size.over == 1 and size.times % problem.block == 0
     if (
-        not all(_is_whole(node.column, Axis.N) for node in nodes if isinstance(node, InBlock))
+        not all(_is_whole(node.column, Axis.N) for node in nodes)
         or (problem.run and problem.run.axis is Axis.N)
         or len(problem.b) * problem.block > MAX_N
+        or (len(problem.b) + footprint(problem)) * problem.block > _MOST_BLOCK_WORDS
         or bits * problem.block > _MOST_BLOCK_BITS
+        or any(isinstance(node, Across) and node.size * 8 < problem.block for node in nodes)
         or not (is_even or all(_ends_at(b.read, size) for b in problem.operands_along(Axis.N)))
     ):
         raise refusal("bad-block", "no tile holds these blocks of columns", problem.span, fix=_APART)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from typing import Literal, cast
+from typing import Literal, TypeVar, cast
 
 from bwgen.errors import Span
 from bwgen.isa.formats import Format
@@ -36,6 +36,8 @@ __all__ = [
     "Run",
     "Store",
 ]
+
+T = TypeVar("T")
 
 
 class Axis(Enum):
@@ -166,6 +168,11 @@ class Problem:
     bounds: tuple[Bound, ...] = ()
     block: int = 1  # aligned columns that the epilogue takes together; see `columns`
     heads: int = 1  # that lie side by side in a tile, each with its own B, stores and reductions
+    contended: frozenset[str] = frozenset()  # tensors in which two stores may meet
+
+    def of_head(self, items: Sequence[T], head: int) -> Sequence[T]:
+        count = len(items) // self.heads
+        return items[head * count :][:count]
 
     @property
     def epilogue(self) -> list[Expr]:

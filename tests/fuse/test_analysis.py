@@ -7,6 +7,7 @@ from bwgen.fuse import problem_of, transposed_of
 from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Number
 from bwgen.isa.formats import F32, I32
 from bwgen.lang import load
+from bwgen.lang.terms import free_indices
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.numbers import rounded
 from bwgen.reference.reference import reference, scopes
@@ -60,14 +61,10 @@ def test_every_value_in_an_exact_random_spec_is_an_f32():
     for seed in range(40):
         spec = load(random_spec(np.random.default_rng(seed), "sm_90a", exact=True))
         for equation, scope in scopes(spec, spec.dims, example_inputs(spec, spec.dims, seed, integers=True)):
-            bound = getattr(equation.value, "index", None)
-            for node in [equation.value] if bound else equation.value.walk():
-                if not any(hasattr(leaf, "index") and leaf.index.binder for leaf in node.walk()) or hasattr(
-                    node, "body"
-                ):
-                    assert np.array_equal(scope.value(node), rounded(scope.value(node), F32)), (
-                        spec.source.text
-                    )
+            for node in equation.value.walk():
+                if free_indices(node) <= set(equation.indices):
+                    value = scope.value(node)
+                    assert np.array_equal(value, rounded(value, F32)), spec.source.text
 
 
 def test_the_last_axis_of_the_output_is_n():

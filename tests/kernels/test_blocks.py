@@ -126,11 +126,11 @@ BLOCKS = {
     "pooled alone": (
         flat(
             FLAT,
-            "out at: i32[M, N / 8]; out low: f32[M, N / 128]; out r: f32[M]",
-            "at[m, g] = argmax(i < 8, p[m, 8 * g + i]); low[m, g] = min(i < 128, p[m, 128 * g + i] + i)",
+            "out at: i32[M, N / 8]; out low: f32[M, N / 64]; out r: f32[M]",
+            "at[m, g] = argmax(i < 8, p[m, 8 * g + i]); low[m, g] = min(i < 64, p[m, 64 * g + i] + i)",
             "r[m] = sum(n, p[m, n] - max(i < 8, p[m, n / 8 * 8 + i]))",
         ),
-        128,
+        64,
         1,
     ),
     "blocks of rows": (

@@ -55,6 +55,7 @@ def make_plan(
     geometry = plan_geometry(target, mma, problem, schedule, widest)
     arguments = tile.Arguments(problem.tensors, call)
     tensors = {tensor.name: tile.GlobalTensor(tensor, arguments) for tensor in problem.tensors}
+    tensors |= {name: tensors[name].contended() for name in problem.contended}
     operands = OperandPlanner(problem, tensors, target, mma, geometry, schedule).plan()
     joined = not target.has_tmem and not geometry.promote_every and _lie_end_to_end(operands[1:], widest)
     chosen = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bwgen import tile
 from bwgen.fuse.columns import FRAGMENT, Across, Moved, Periodic
-from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, Read
+from bwgen.fuse.problem import Apply, Axis, Cast, Coordinate, Expr, Read, Store
 from bwgen.kernels.common.formulas import MERGES, Point
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import Condition, Int, Layout, Reg, RegisterTile, Work
@@ -49,13 +49,12 @@ class Cells:
     def evaluated(self, formula: Expr) -> RegisterTile:
         return RegisterTile.of(self.layout, [point.value(formula) for point in self.points.values()])
 
-    def write_each(self, every: int, target: Read, formula: Expr, add: bool) -> None:
-        """One value for that many columns, from the thread that holds the first of them."""
-        for point in (point for point in self.points.values() if point.across % every == 0):
+    def write(self, store: Store) -> None:
+        """One value for several columns, from the thread that holds the first of them."""
+        tensor = self.origin.tensors[store.target.tensor.name]
+        for point in (point for point in self.points.values() if point.across % store.every == 0):
             guard = tile.all_of(point.owned, self.lane == 0)
-            self.origin.tensors[target.tensor.name].write(
-                point.indices(target), point.value(formula), guard, add
-            )
+            tensor.write(point.indices(store.target), point.value(store.value), guard, store.adds)
 
     def reduced(self, total: Across, down: int, across: int) -> Reg:
         first, merge = across // total.size * total.size, MERGES[total.function]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from bwgen.fuse.problem import Apply, Axis, Operand, Problem, Read
+from bwgen.fuse.columns import Moved, Periodic
+from bwgen.fuse.problem import Apply, Axis, Expr, Operand, Problem, Read
 from bwgen.isa.mma import K_BYTES, MAX_N
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
@@ -19,6 +20,7 @@ _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 _MOST_PARTS = 16
 _TAIL_PARTS = 4
+_WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
@@ -88,6 +90,7 @@ class Workload:
     sms: int
     mma: MmaConfig
     in_tmem: bool
+    gathering: float = 0  # as `finishing`, for reads that compete with the MMAs for L1, and so never hide
 
     @property
     def k(self) -> int:
@@ -123,6 +126,9 @@ class Workload:
         values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
         functions = {x for value in values for x in value.walk() if isinstance(x, Apply) and x.axes}
         stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
+        # In each tile, a reduction waits for a fence and an atomic, and an adding store for L2.
+        slow = [each.function in ("logsumexp", "argmax") or not problem.stores for each in problem.reductions]
+        waits = _WAIT * (sum(slow) + sum(store.adds for store in problem.stores))
         depth, *others = map(call.size, problem.depths)
         return Workload(
             rows(problem.a, Axis.M, mma.a.conversion),
@@ -132,11 +138,28 @@ class Workload:
             any(bound.value.axes for bound in problem.bounds),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
             len(problem.b),
-            (stored + sum(0.25 if f.function in _OPERATORS else 1.5 for f in functions)) / len(problem.b),
+            (stored + waits + sum(map(_expense, functions))) / len(problem.b),
             call.sms,
             mma,
             target.has_tmem,
+            _GATHER * len({x for value in values for x in value.walk() if _is_gathered(x)}) / len(problem.b),
         )
+
+
+def _expense(call: Apply) -> float:
+    """A choice by the place in a block takes no instruction, and nor does the sign of what it chooses."""
+    if isinstance(call.operands[0], Periodic) or (
+        call.function == "neg" and isinstance(call.operands[0], Moved)
+    ):
+        return 0
+    return 0.25 if call.function in _OPERATORS else 1.5
+
+
+def _is_gathered(expr: Expr) -> bool:
+    is_whole = isinstance(expr, Read) and expr.axes >= {Axis.M, Axis.N}
+    return is_whole and any(
+        isinstance(index, Periodic | Read) and index.axes & {Axis.M, Axis.N} for index in expr.children
+    )
 
 
 def _share(problem: Problem, call: Call) -> float:
@@ -225,7 +248,7 @@ class Estimate:
         time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
         hidden = load.in_tmem or self.schedule.accumulators == 2
         exposed = costs.exposed_sum + (costs.swapped_sum if self.schedule.swap else 0)
-        time += self.sums * exposed * load.finishing * (1 if hidden else waves)
+        time += self.sums * exposed * (load.finishing * (1 if hidden else waves) + load.gathering * waves)
         time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
         time += costs.clustered_launch * (self.size > 1)
         if parts > 1:

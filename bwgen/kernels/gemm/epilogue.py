@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain, product
+from itertools import product
 from math import gcd
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Expr, Read, Store
+from bwgen.fuse.problem import Axis, Expr, Read
 from bwgen.kernels.gemm.cells import Cells
 from bwgen.kernels.gemm.operands import AXES
 from bwgen.kernels.gemm.plan import Plan
@@ -29,11 +29,6 @@ class Epilogue:
         self.plan, self.scheduler, self.inputs, self.outputs = plan, scheduler, inputs, outputs
         self.layout, self.rows, self.columns = plan.geometry.layout, plan.epilogue.rows, plan.epilogue.columns
         self.slicing = tile.slicing_of(self.layout, self.columns, self.rows)
-        staged, count = (
-            [store for store in plan.problem.stores if store.every == 1],
-            len(plan.epilogue.outputs),
-        )
-        self.by_head = [staged[head * count :][:count] for head in range(plan.problem.heads)]
         self.reducers = {
             each: tile.Reducer(
                 scheduler,
@@ -66,7 +61,7 @@ class Epilogue:
         for down, across in map(self.slicing.corner, firsts):
             corner = work.row + down, work.column + across
             if self.outputs and scatters:
-                self.outputs.prepare(*self._windows(work, corner, self.by_head[0]))
+                self.outputs.prepare(*self._windows(work, corner, 0))
             for index, (row, _) in product(gathers, tile.coordinates(self.slicing.layout, *corner)):
                 self.plan.origin(work).at({Axis.M: row}).value(index)
 
@@ -105,23 +100,22 @@ class Epilogue:
         plan, corner = self.plan, (work.row + piece.row, work.column + piece.column)
         products = [each.held().values for each in piece.load()]
         cells = Cells(plan, work, piece.layout, corner, products, self._take(work, piece))
-        staged = (
-            (self._windows(work, corner, stores), [cells.evaluated(store.value) for store in stores])
-            for stores in self.by_head
-        )
-        first = next(staged)
-        for reduction, reducer in self.reducers.items():
-            reducer.add(piece, cells.evaluated(reduction.value))
-        for store in (store for store in plan.problem.stores if store.every > 1):
-            cells.write_each(store.every, store.target, store.value, store.adds)
-        if self.outputs:
-            heads = plan.problem.heads
-            for head, pairs in enumerate(chain([first], staged)):
+        heads = plan.problem.heads
+        for head in range(heads):
+            stores = plan.problem.of_head(plan.problem.stores, head)
+            windows = self._windows(work, corner, head)
+            values = [cells.evaluated(store.value) for store in stores if store.every == 1]
+            for reduction in plan.problem.of_head([*self.reducers], head):
+                self.reducers[reduction].add(piece, cells.evaluated(reduction.value))
+            for store in (store for store in stores if store.every > 1):
+                cells.write(store)
+            if self.outputs:
                 turn = None if len(self.slicing) * heads % plan.epilogue.depth else piece.index * heads + head
-                self.outputs.store(*zip(*pairs, strict=True), turn=turn)
+                self.outputs.store(*zip(windows, values, strict=True), turn=turn)
 
-    def _windows(self, work: Work, corner: tuple[Int, Int], stores: Sequence[Store]) -> list[tile.Window]:
-        origin, windows = self.plan.origin(work), []
+    def _windows(self, work: Work, corner: tuple[Int, Int], head: int) -> list[tile.Window]:
+        problem, origin, windows = self.plan.problem, self.plan.origin(work), []
+        stores = (store for store in problem.of_head(problem.stores, head) if store.every == 1)
         for store, output in zip(stores, self.plan.epilogue.outputs, strict=True):
             window = origin.window(store.target, output.matrix, AXES, corner)
             windows.append(window if output.tma else window.until(*work.end))

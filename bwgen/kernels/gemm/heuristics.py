@@ -65,6 +65,7 @@ _SHAPES = {
         Shape(128, 16, swap=1, handicap=1.4),
         Shape(128, 64, swap=1, handicap=1.45),
         Shape(128, 32, handicap=2),
+        Shape(64, 32, handicap=8),  # for wide blocks of columns whose totals are promoted
     ),
 }
 

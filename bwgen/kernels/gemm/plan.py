@@ -37,6 +37,7 @@ class EpiloguePlan:
     rows: int  # of a slice
     paired: tuple[Read, ...]  # which take two columns at once
     masks: bool  # a block may reach past N
+    registers: int  # that a thread is likely to need for a slice, beside its products and the usual addresses
 
 
 @dataclass(frozen=True)

@@ -151,11 +151,13 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
 
 def _held_registers(plan: Plan) -> int:
     """Of the threads that finish a tile. The plan must know before any role has run."""
-    geometry, products = plan.geometry, len(plan.problem.b)
-    sliced = plan.epilogue.rows * plan.epilogue.columns // 32 if plan.problem.block > 1 else 0
+    geometry, products, finishing = plan.geometry, len(plan.problem.b), plan.epilogue.registers
     totals, promotes = geometry.registers * products, geometry.promote_every
+    if plan.target.has_tmem and promotes:
+        return totals + max(16, finishing)
     if plan.target.has_tmem:
-        return totals + 16 if promotes else max(32 * min(products, 2), products * sliced)
+        sliced = plan.epilogue.rows * plan.epilogue.columns // 32 if plan.problem.block > 1 else 0
+        return max(32 * min(products, 2), products * sliced) + finishing
     a_blocks = promotes or geometry.k_blocks * geometry.rows // geometry.pass_rows
     fragments = 4 * a_blocks * plan.mma.a.pieces if plan.a.home is Home.REGISTERS else 0
-    return totals + fragments + (geometry.instruction_n // 2 if promotes else 0)
+    return totals + max(fragments + (geometry.instruction_n // 2 if promotes else 0), finishing)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import ceil
 
 from bwgen import tile
 from bwgen.fuse.columns import Periodic
+from bwgen.fuse.lowerable import footprint
 from bwgen.fuse.problem import Axis, Coordinate, Problem, Read, Store
 from bwgen.isa.targets import Target
 from bwgen.kernels.common.matrices import matrix_of
@@ -18,6 +20,7 @@ from bwgen.kernels.gemm.schedule import Refusal, Schedule
 _BUFFERS = ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1))  # columns and depth
 _FRAGMENT_ROWS = 16
 _MOST_LOADED = 64  # registers of a thread, from tensor memory at once
+_PLACES = 12  # registers for the addresses of a scatter's rows
 
 
 class EpiloguePlanner:
@@ -38,21 +41,18 @@ class EpiloguePlanner:
     def plans(self) -> Iterator[EpiloguePlan]:
         """From the roomiest down."""
         problem, block = self.problem, self.problem.block
-        for tensor in (
-            self.tensors[each.name] for each in problem.tensors if each.blocked and each.role == "out"
-        ):
-            tensor.alignment(4)  # on which clearing its padding relies
+        for padded in (each for each in problem.tensors if each.blocked and each.role == "out"):
+            self.tensors[padded.name].alignment(4)  # on which clearing its padding relies
         masks = block > 1 and not self._divides_n(block)
-        staged = [
-            store for store in problem.stores[: len(problem.stores) // problem.heads] if store.every == 1
-        ]
+        staged = [store for store in problem.of_head(problem.stores, 0) if store.every == 1]
         paired = tuple(filter(self._is_paired, self.reads))
         for columns, depth in self._buffers():
             is_large = block > 1 and len(problem.b) * columns > _MOST_LOADED
             rows = _FRAGMENT_ROWS if is_large else self.geometry.warp_rows
             outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
             inputs = tuple(self._inputs(rows, columns))
-            yield (plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks))
+            registers = self._registers(rows, columns, outputs)
+            yield (plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks, registers))
         if block > 1 and inputs:  # its slices can be no narrower
             yield replace(plan, inputs=())
 
@@ -88,6 +88,13 @@ class EpiloguePlanner:
             or (not wanted and columns <= widest and span % columns == 0 == columns % block)
         ] or [(block, 2), (block, 1)]
 
+    def _registers(self, rows: int, columns: int, outputs: tuple[tile.Output, ...]) -> int:
+        problem = self.problem
+        scatters = sum(not output.matrix.is_strided for output in outputs)
+        searches = sum(each.function == "argmax" for each in problem.reductions)
+        places = min(scatters * (1 + bool(problem.run)) + 2 * searches, 4) * _PLACES
+        return max(places, ceil(footprint(problem) * rows * columns / 32) if problem.block > 1 else 0)
+
     def _divides_n(self, block: int) -> bool:
         size = self.problem.sizes[Axis.N]
         if size.over == 1 and size.times % block == 0:
@@ -105,7 +112,8 @@ class EpiloguePlanner:
         target = store.target
         # Threads read an `inout` vector, so a store through another proxy would need a fence.
         tma = target.tensor.role != "inout" or target.axes >= set(AXES)
-        # TMA stores to no negative coordinate.
+        # TMA stores to no negative coordinate, and races with any other store.
+        tma &= target.tensor.name not in self.problem.contended
         tma &= all(isinstance(index, Coordinate) and index.plus >= 0 for index in target.indices)
         return tile.Output.of(
             self._matrix(target),
