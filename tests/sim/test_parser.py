@@ -7,6 +7,7 @@ import pytest
 
 import bwgen
 from bwgen import sim
+from bwgen.sim.parser import parse
 from bwgen.sim.tokens import MAX_CHARACTERS
 from tests.sim.kernels import STORE_R0, fault, kernel, line_of, run
 from tests.sim.test_tensor_cores import BLACKWELL, HOPPER, gemm
@@ -109,3 +110,9 @@ def test_mangled_ptx_runs_or_raises_an_error_of_ours(rounds):
         except bwgen.Error:
             refused += 1
     assert rounds / 3 < refused < rounds
+
+
+def test_names_of_shared_memory_belong_to_the_entry_that_follows_them():
+    entries = "".join(f"// shared 0x0..0x8 of_{name}\n.visible .entry {name}() {{ ret; }}\n" for name in "ab")
+    module = parse(f".version 8.8\n.target sm_90a\n.address_size 64\n{entries}")
+    assert [entry.shared_names for entry in module.entries.values()] == [[(0, 8, "of_a")], [(0, 8, "of_b")]]

@@ -17,7 +17,7 @@ from bwgen.lang.nodes import Read
 from bwgen.signature import Call, spelled
 from bwgen.tile import ceil_div
 
-_LEAST_THREADS, _USUAL_THREADS = 128, 256
+_LEAST_THREADS, _USUAL_THREADS, _MANY_THREADS = 128, 256, 512
 _POINTS = 32  # of a thread, at most. Half as many keep enough bytes in flight, and leave room for more CTAs.
 _HELD_BITS = 64 * 32  # that a thread loads before it uses any
 _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would not stay in cache
@@ -128,10 +128,10 @@ class _Planner:
         """From the lowest, a thread's digits are for the first axis across, its team, and the rest."""
         grid, (team, lanes), is_transpose = self.nest.grid, self._team(), len(self.across) > 1
         threads = max(team * lanes, _USUAL_THREADS if is_transpose else _LEAST_THREADS)
-        for loop in self.rows:
-            self._spread_row(loop, team)
+        for loop in self.rows:  # so many threads have 64 registers each
+            self._spread_row(loop, team, self.points // 2 if threads >= _MANY_THREADS else self.points)
         axes = [*self.across, *(axis for axis in grid.axes[::-1] if axis not in self.across)]
-        repeats = 1 if team == MOST_THREADS else _power_below(self.usual_points // self._held(grid))
+        repeats = 1 if threads >= _MANY_THREADS else _power_below(self.usual_points // self._held(grid))
         self._fill(axes, threads // team, repeats, lanes if is_transpose else threads)
         stride = self.spreads[axes[0]].threads if self.across else 1
         self._number(axes[1:] if self.across else axes, stride * team)
@@ -187,8 +187,8 @@ class _Planner:
         if longest is None:
             return 1, 1
         vector = self._held_through(longest)
-        if work * vector <= self.points * MOST_THREADS // 2:  # so that an SM can hold two such rows
-            most = min(most, MOST_THREADS // 2)
+        if vector == 1 or work * vector <= self.points * _MANY_THREADS:  # L2 has room for two to an SM
+            most = min(most, _MANY_THREADS)
         coalesced = min(work, 8 if vector > 2 else 32)
         return min(_power_above(max(ceil_div(work, max(self.usual_points // vector, 1)), coalesced)), most), 1
 
@@ -208,11 +208,10 @@ class _Planner:
     def _fastest_first(self, loop: Loop) -> list[Axis]:
         return sorted(loop.axes, key=lambda axis: axis in self.streams)[::-1]
 
-    def _spread_row(self, loop: Loop, threads: int) -> None:
+    def _spread_row(self, loop: Loop, threads: int, points: int) -> None:
         lanes, axes = min(self._lanes(loop), threads), self._fastest_first(loop)
         for child in loop.children.values():
-            self._spread_row(child, lanes)
-        points = self.points // 2 if threads == MOST_THREADS else self.points  # as it has half the registers
+            self._spread_row(child, lanes, points)
         most = _power_below(points // self._held_through(loop))
         if loop not in self.nest.revisited:
             most = min(most, _LOADS)
@@ -248,7 +247,8 @@ class _Planner:
     def _ctas_per_sm(self, threads: int) -> int:
         """A large CTA alone would leave memory idle while it reduces. Two fit if each thread holds little."""
         words = self._held(self.nest.grid) * (32 + self.bits) // 32  # an f32 for each point, and its loads
-        return 2 if threads == MOST_THREADS // 2 and words <= 48 and self.nest.operations <= 64 else 1
+        is_light = words <= 40 and self.nest.operations <= 64 and not self.across
+        return 2 if threads == _MANY_THREADS and is_light else 1
 
     def _ctas(self) -> int:
         """A row is cut if it is long, and rows are few. Each part of a column repeats its reductions."""
