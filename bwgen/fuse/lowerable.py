@@ -78,11 +78,13 @@ def footprint(problem: Problem) -> float:
     nodes = {node for expr in problem.epilogue for node in expr.walk()}
     reads = (node for node in nodes if isinstance(node, Read) and Axis.N in node.axes)
     formats = (each.target.tensor.format for each in problem.of_head(problem.stores, 0) if each.every == 1)
+    totals = [node for node in nodes if isinstance(node, Across)]
     outputs = sorted(format.bits / 32 if format.bits >= 8 else 1 for format in formats)
     return (
         sum(_share_held(read, problem.block) for read in reads)
         + sum(outputs[:-1])
-        + sum(4 / node.size for node in nodes if isinstance(node, Across) and node.size < problem.block)
+        + sum(4 / each.size for each in totals if each.size < problem.block)
+        + max(len(totals) // problem.heads + sum(each.function == "argmax" for each in totals) - 1, 0) / 2
         + len(problem.reductions) / 4
     )
 

@@ -13,6 +13,8 @@ from bwgen.tile import Condition, Int, Layout, Reg, RegisterTile, Work
 
 _ROW_LANES = (1, 2)  # the bits of a lane's number that go along a row of a fragment
 
+Pairs = dict[tuple[object, ...], Sequence[Reg]]  # by a tensor's name and the indices of the first
+
 
 class Cells:
     def __init__(
@@ -23,12 +25,13 @@ class Cells:
         corner: tuple[Int, Int],
         products: Sequence[Sequence[Reg]],
         loaded: Mapping[Expr, Sequence[Reg]],
+        fetched: Pairs,
     ) -> None:
         self.plan, self.layout, self.block = plan, layout, plan.problem.block
         self.origin, self.corner = plan.origin(work), corner
         self.points: dict[tuple[int, int], _Cell] = {}
         self._reduced: dict[tuple[Across, int, int], Reg] = {}
-        self._pairs: dict[tuple[object, ...], Sequence[Reg]] = {}
+        self.pairs = dict(fetched)
         for number, (row, column) in enumerate(tile.coordinates(layout, *corner)):
             # Past the end of a run, or of an axis that a tensor lacks, lie elements that others write.
             insides = tile.within(row, work.end[0]), tile.within(column, work.end[1])
@@ -67,9 +70,9 @@ class Cells:
 
     def pair(self, read: Read, first: _Cell) -> Sequence[Reg]:
         key = read.tensor.name, *first.indices(read)
-        if key not in self._pairs:
-            self._pairs[key] = self.origin.tensors[read.tensor.name].read_vector(first.indices(read), 2)
-        return self._pairs[key]
+        if key not in self.pairs:
+            self.pairs[key] = self.origin.tensors[read.tensor.name].read_vector(first.indices(read), 2)
+        return self.pairs[key]
 
 
 class _Cell(Point):

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
 from math import gcd
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Expr, Read
-from bwgen.kernels.gemm.cells import Cells
-from bwgen.kernels.gemm.operands import AXES
+from bwgen.fuse.problem import Axis, Expr, Product
+from bwgen.kernels.gemm.cells import Cells, Pairs
+from bwgen.kernels.gemm.operands import AXES, Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.reduction import rule_of, sink_of
 from bwgen.tile import Int, Reg, Slice, Work
 
 _COMBINED_COLUMNS = 32  # of a slice that has whole blocks
-_MOST_EARLY = 2  # slices whose indices stay in registers through the mainloop
 
 
 class Epilogue:
@@ -29,6 +27,7 @@ class Epilogue:
         self.plan, self.scheduler, self.inputs, self.outputs = plan, scheduler, inputs, outputs
         self.layout, self.rows, self.columns = plan.geometry.layout, plan.epilogue.rows, plan.epilogue.columns
         self.slicing = tile.slicing_of(self.layout, self.columns, self.rows)
+        self.fetched: Pairs = {}
         self.reducers = {
             each: tile.Reducer(
                 scheduler,
@@ -47,23 +46,36 @@ class Epilogue:
         if self.inputs and self.scheduler.most_parts == 1:
             with tile.when(self._has_work(work), "prefetch"):
                 self._request_first(work)
-        self._look_up(work)
+        if self._is_exposed():
+            self._read_ahead(work)
         for tensor in self.plan.tensors.values():
             if tensor.declared.blocked and tensor.declared.role == "out":
                 self._clear_padding(work, tensor)
 
-    def _look_up(self, work: Work) -> None:
-        """Reads which rows are gathered and scattered, so that the mainloop hides the wait for that."""
-        indices = (index for read in self.plan.epilogue.paired for index in read.indices)
-        gathers = [index for index in indices if isinstance(index, Read) and Axis.N not in index.axes]
-        scatters = any(not output.matrix.is_strided for output in self.plan.epilogue.outputs)
-        firsts = range(0, len(self.slicing), self.slicing.across)[:_MOST_EARLY] if gathers or scatters else ()
-        for down, across in map(self.slicing.corner, firsts):
-            corner = work.row + down, work.column + across
-            if self.outputs and scatters:
-                self.outputs.prepare(*self._windows(work, corner, 0))
-            for index, (row, _) in product(gathers, tile.coordinates(self.slicing.layout, *corner)):
-                self.plan.origin(work).at({Axis.M: row}).value(index)
+    def _is_exposed(self) -> bool:
+        """Whether the tensor cores wait for the epilogue, and the mainloop has registers to spare."""
+        plan, geometry = self.plan, self.plan.geometry
+        by_tma = all(isinstance(load.via, tile.Tma) for load in plan.loads)
+        is_lean = by_tma and all(operand.home is Home.STAGE for operand in plan.operands)
+        return is_lean and not (plan.target.has_tmem or geometry.ping_pong or geometry.promote_every)
+
+    def _read_ahead(self, work: Work) -> None:
+        """The first slice's scattered rows and gathered values, so that the mainloop hides their wait."""
+        plan = self.plan
+        scatters = any(not output.matrix.is_strided for output in plan.epilogue.outputs)
+        reads = [
+            read for read in plan.epilogue.paired if not any(isinstance(x, Product) for x in read.walk())
+        ]
+        if not (scatters or reads):
+            return
+        down, across = self.slicing.corner(0)
+        corner = work.row + down, work.column + across
+        if self.outputs and scatters:
+            self.outputs.prepare(*self._windows(work, corner, 0))
+        cells = Cells(plan, work, self.slicing.layout, corner, [], {}, {})
+        for read in reads if plan.problem.block > 1 else ():  # whose registers the plan has counted
+            cells.evaluated(read)
+        self.fetched = cells.pairs
 
     def _clear_padding(self, work: Work, tensor: tile.GlobalTensor) -> None:
         group, (down, across) = self.plan.geometry.cta_group, work.count
@@ -99,7 +111,7 @@ class Epilogue:
     def _slice(self, work: Work, piece: Slice) -> None:
         plan, corner = self.plan, (work.row + piece.row, work.column + piece.column)
         products = [each.held().values for each in piece.load()]
-        cells = Cells(plan, work, piece.layout, corner, products, self._take(work, piece))
+        cells = Cells(plan, work, piece.layout, corner, products, self._take(work, piece), self.fetched)
         heads = plan.problem.heads
         for head in range(heads):
             stores = plan.problem.of_head(plan.problem.stores, head)

@@ -19,7 +19,7 @@ from bwgen.kernels.gemm.schedule import Refusal, Schedule
 
 _BUFFERS = ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1))  # columns and depth
 _FRAGMENT_ROWS = 16
-_MOST_LOADED = 64  # registers of a thread, from tensor memory at once
+_MOST_LOADED = 64  # registers of a thread, for a slice of tensor memory
 _PLACES = 12  # registers for the addresses of a scatter's rows
 
 
@@ -47,7 +47,7 @@ class EpiloguePlanner:
         staged = [store for store in problem.of_head(problem.stores, 0) if store.every == 1]
         paired = tuple(filter(self._is_paired, self.reads))
         for columns, depth in self._buffers():
-            is_large = block > 1 and len(problem.b) * columns > _MOST_LOADED
+            is_large = block > 1 and (len(problem.b) + footprint(problem)) * columns > _MOST_LOADED
             rows = _FRAGMENT_ROWS if is_large else self.geometry.warp_rows
             outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
             inputs = tuple(self._inputs(rows, columns))
