@@ -9,19 +9,31 @@ from typing import Any
 
 from bwgen import tile
 from bwgen.compat import plans as released
-from bwgen.compiler.compiled import Compiled, CompiledByHand, CompiledPasses, CompiledRows, Request
+from bwgen.compat.chains import took_gemm_schedule
+from bwgen.compiler.compiled import (
+    Compiled,
+    CompiledAttention,
+    CompiledByHand,
+    CompiledPasses,
+    CompiledRows,
+    Request,
+)
 from bwgen.compiler.schedules import Schedules, unknown_pass
 from bwgen.errors import Error, ScheduleError, Source
 from bwgen.fuse import passes_of
+from bwgen.fuse.attention import Attention
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.isa.targets import TARGETS, Target
+from bwgen.kernels.attention.choose import plan_attention
+from bwgen.kernels.attention.plan import Plan as AttentionPlan
 from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of
+from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of, read_schedule
 from bwgen.kernels.rows.plan import plan_rows
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
+from bwgen.runtime.notices import notice
 from bwgen.runtime.temporaries import Temporaries, lay_out
 from bwgen.signature import Call
 
@@ -62,6 +74,9 @@ class Compiler:
             if each.rows:
                 rows = plan_rows(each.rows, self.target, inner)
                 compiled: Compiled = CompiledRows(each.spec, rows, request, name, self.target)
+            elif each.attention:
+                chain = self._attention_plan(each.attention, each.name, each is cut.passes[main], inner)
+                compiled = CompiledAttention(each.spec, chain, request, name)
             else:
                 plan = self._plan(each, each is cut.passes[main], inner, tuned)
                 compiled = Compiled(each.spec, plan, request, name)
@@ -78,6 +93,8 @@ class Compiler:
         part = next((each for each in cut.passes if each.name == name), None) if name else main
         if part is None:
             raise unknown_pass(self.spec.name, cut.passes, name)
+        if part.attention:
+            raise Error(f"`{part.spec.name}` is attention, which cannot be tuned", code="no-schedule")
         if part.rows:
             message = f"`{part.spec.name}` has no matrix product, so it has no schedule"
             raise Error(message, code="no-schedule", cause="its layout follows from its sizes")
@@ -112,6 +129,16 @@ class Compiler:
             planner = Planner(part.spec, self.target, self._schedules.of(part.name, is_main))
             self._planners.setdefault((part, is_main), planner)
         return self._planners[part, is_main]
+
+    def _attention_plan(self, problem: Attention, name: str, is_main: bool, call: Call) -> AttentionPlan:
+        wanted = read_schedule(self._schedules.of(name, is_main)).keys()
+        try:
+            return plan_attention(problem, self.target, call, wanted)
+        except ScheduleError as error:
+            if not (wanted and took_gemm_schedule(self.spec)):
+                raise
+            notice(f"`{self.spec.name}` runs as attention, with the default schedule: {error.message}")
+            return plan_attention(problem, self.target, call, {})
 
     def _plan(self, part: Pass, is_main: bool, call: Call, tuned: Tuned | None) -> Plan:
         planner = self._planner(part, is_main)
@@ -183,7 +210,7 @@ def _unpickle_released(self: Compiled, state: dict[str, Any]) -> None:
     vars(self).update(vars(compiled))
 
 
-for _kind in (Compiled, CompiledRows, CompiledPasses, CompiledByHand):
+for _kind in (Compiled, CompiledAttention, CompiledRows, CompiledPasses, CompiledByHand):
     copyreg.pickle(_kind, _pickled)
 Compiled.__setstate__ = _unpickle_released  # type: ignore[attr-defined]
 

@@ -13,6 +13,8 @@ from bwgen.fuse.passes import Passes
 from bwgen.handwritten import Handwritten
 from bwgen.ir.launch import Launch
 from bwgen.isa.targets import Target
+from bwgen.kernels.attention import program as attention
+from bwgen.kernels.attention.plan import Plan as AttentionPlan
 from bwgen.kernels.gemm import program as gemm
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import Schedule
@@ -68,7 +70,7 @@ class Compiled:
         return {
             key_of(each.name, key): value
             for each in self.passes
-            if each.family == "gemm"
+            if each.family in ("gemm", "attention")
             for key, value in each.plan.schedule.keys().items()
         }
 
@@ -155,6 +157,27 @@ class CompiledRows(Compiled):
 
     def _summary(self) -> list[str]:
         return self.built.summary()
+
+
+class CompiledAttention(Compiled):
+    """Two products with a formula between them."""
+
+    family = "attention"
+    plan: AttentionPlan  # type: ignore[assignment]
+
+    def __init__(self, spec: Spec, plan: AttentionPlan, request: Request, name: str) -> None:
+        self.spec, self.plan, self.target, self.name, self.request = spec, plan, plan.target, name, request
+
+    @cached_property
+    def built(self) -> tile.Built:
+        return tile.build(attention.declare(self.plan))
+
+    @property
+    def sum_bits(self) -> int:
+        return self.built.sum_bits
+
+    def _summary(self) -> list[str]:
+        return self.built.summary(*self.plan.describe())
 
 
 class CompiledPasses(Compiled):

@@ -36,7 +36,7 @@ def _kernel(compiler: Compiler | HandCompiler, compiled: Compiled, call: Call) -
     loads = stages = None
     if isinstance(compiled, CompiledRows):
         opening = [Section("Plan", [Listing("\n".join(compiled.plan.rows.describe()))])]
-    elif isinstance(compiler, Compiler):
+    elif compiled.family == "gemm" and isinstance(compiler, Compiler):
         plan, (planner, inner) = compiled.plan, compiler.planner_of(call, compiled.name)
         opening.insert(0, gemm.schedule(plan, planner.wanted))
         loads, stages = gemm.loads(plan), gemm.stages(plan, inner, planner.wanted)

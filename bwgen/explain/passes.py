@@ -33,7 +33,7 @@ def passes(compiled: CompiledPasses, call: Call) -> Section:
     text = f"A call launches {counted(len(compiled.passes), 'kernel')}."
     if kept:
         text += f" Its temporaries take {amount(evaluate(compiled.temporaries.size))} of its workspace."
-    if len(compiled.passes) > 1 and compiled.family == "gemm":
+    if len(compiled.passes) > 1 and compiled.family != "rows":
         text += f" A key that names no pass is for `{compiled.main.name}`, which has the most work."
     return Section(
         "Passes", [text, Table(("", "Pass", "Family", "Reads", "Stores", "Size", "Kept as"), rows), *details]

@@ -1,6 +1,7 @@
 """The rules by which a spec is cut into passes.
 
-1. Each matrix product gets two stored operands (`operands`), and each scatter a form that kernels have.
+1. A product that feeds another goes with it to attention (`chains`). Each other one gets two stored operands
+   (`operands`), and each scatter a form that kernels have.
 2. An equation is a gemm if it can be. What stands in the way is stored: a reduction, and at last a product.
 3. An equation with no product is rows, once the reductions that it would repeat are stored.
 4. Each equation joins the first pass that can take it. A product that two passes would compute is stored.
@@ -11,8 +12,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from bwgen.fuse.chains import Chains
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
+from bwgen.fuse.placing import attention_of
 from bwgen.fuse.products import Products, Use
 from bwgen.fuse.questions import Questions
 from bwgen.fuse.rows import Arranger, name_of
@@ -34,7 +37,7 @@ from bwgen.lang.terms import (
 )
 from bwgen.signature import Tensor
 
-_MOST_JOINED = {True: 4, False: 8}  # equations of a gemm, whose slices share its memory; and of rows
+_MOST_JOINED = {"gemm": 4, "attention": 8, "rows": 8}  # equations; a gemm's slices share its memory
 
 
 class _MustStore(Exception):
@@ -45,7 +48,7 @@ class _MustStore(Exception):
 @dataclass
 class _Draft:
     equations: list[Equation]
-    is_gemm: bool
+    family: str
 
 
 class Cutter:
@@ -55,6 +58,7 @@ class Cutter:
         self.graph, self.scatters = temporaries.graph, Scatters(temporaries, deterministic)
         self.products = Products(spec.mathematics, temporaries, questions)
         self.arranger = Arranger(temporaries, questions)
+        self.chains = Chains(temporaries, self.scatters, questions)
         self._stored: dict[int, tuple[list[int], str]] = {}  # kinds of product: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
@@ -107,7 +111,13 @@ class Cutter:
             for tensor in dict.fromkeys(equation.tensor for equation in equations)
             for write in self.scatters.writes(tensor, [each for each in equations if each.tensor == tensor])
         ]
-        return self._reached(writes, operands.rewritten)
+        self.chains.find(self._reached(writes, lambda equation: equation))
+
+        def rewritten(equation: Equation) -> Equation:
+            is_chain = equation.tensor in self.chains.results
+            return equation if is_chain else operands.rewritten(self.chains.rewritten(equation))
+
+        return self._reached(writes, rewritten)
 
     def _after_reads(self, equation: Equation) -> Equation:
         """What writes an `inout` reads none, so it can come last. The two join again where that is safe."""
@@ -126,6 +136,8 @@ class Cutter:
         return equation.with_roots(stored) if tensor.role == "inout" else equation
 
     def _lowered(self, equation: Equation) -> Equation:
+        if equation.tensor in self.chains.results:
+            return equation
         if equation.tensor not in self._holders:
             equation = self.temporaries.rewritten(equation, self._read_if_stored)
         for trial in self._trials(equation):
@@ -199,12 +211,13 @@ class Cutter:
                     earliest = max(earliest, place + 1)
                 elif other.tensor in reads[equation] or equation.tensor in reads[other]:
                     earliest = max(earliest, place)
-            is_gemm = bool(self.products.uses([equation]))
-            joins = (n for n in range(earliest, len(drafts)) if self._join(drafts[n], equation, is_gemm))
+            family = "gemm" if self.products.uses([equation]) else "rows"
+            family = "attention" if equation.tensor in self.chains.results else family
+            joins = (n for n in range(earliest, len(drafts)) if self._join(drafts[n], equation, family))
             places[equation] = next(joins, len(drafts))
             if places[equation] == len(drafts):
                 self._check_repeats(drafts, equation)
-                drafts.append(_Draft([equation], is_gemm))
+                drafts.append(_Draft([equation], family))
         return drafts
 
     def _ordered(self, equations: list[Equation], reads: dict[Equation, list[Tensor]]) -> Iterator[Equation]:
@@ -227,21 +240,26 @@ class Cutter:
             del before[equation]
             yield equation
 
-    def _join(self, draft: _Draft, equation: Equation, is_gemm: bool) -> bool:
-        if (is_gemm and not draft.is_gemm) or len(draft.equations) >= _MOST_JOINED[draft.is_gemm]:
+    def _join(self, draft: _Draft, equation: Equation, family: str) -> bool:
+        if family not in ("rows", draft.family) or len(draft.equations) >= _MOST_JOINED[draft.family]:
             return False
         forwarded = self._forwarded(equation, draft)
         together = [*draft.equations, forwarded]
         read = tensors_read(together)
         if any(each.tensor in read and (each.tensor.role == "out" or not each.is_plain) for each in together):
             return False
-        if draft.is_gemm:
-            is_related = not {*tensors_read([forwarded])}.isdisjoint(tensors_read(draft.equations))
-            fits = is_related and self.products.fit(together)
-        else:
-            fits = self.arranger.arranged(together) is not None
-        draft.equations[:] = together if fits else draft.equations
-        return fits
+        is_related = not {*tensors_read([forwarded])}.isdisjoint(tensors_read(draft.equations))
+        if (is_related or draft.family == "rows") and self._fit(draft.family, together):
+            draft.equations = together
+        return draft.equations is together
+
+    def _fit(self, family: str, equations: list[Equation]) -> bool:
+        if family == "gemm":
+            return self.products.fit(equations)
+        if family == "rows":
+            return self.arranger.arranged(equations) is not None
+        is_apart = {each.tensor for each in equations}.isdisjoint(tensors_read(equations))
+        return is_apart and attention_of(self.chains, equations) is not None
 
     def _forwarded(self, equation: Equation, draft: _Draft) -> Equation:
         """With the values that the pass stores in place of reads of them, where those are surely in range."""
@@ -283,11 +301,12 @@ class Cutter:
         return replace(equation, value=last.children[0]) if is_twice and not equation.adds else equation
 
     def _check_repeats(self, drafts: list[_Draft], equation: Equation) -> None:
-        own = self.products.uses([equation])
+        own = [] if equation.tensor in self.chains.results else self.products.uses([equation])
         for use in (use for use in own if use.kind not in self._stored):
             earlier = [
                 each
                 for draft in drafts
+                if draft.family == "gemm"
                 for each in self.products.uses(draft.equations)
                 if each.kind == use.kind
             ]
@@ -306,7 +325,7 @@ class Cutter:
             live = [
                 x for x in draft.equations if x.tensor in read or x.tensor not in self.temporaries.equations
             ]
-            if live and not (self.products.fit(live) if draft.is_gemm else self.arranger.arranged(live)):
+            if live and not self._fit(draft.family, live):
                 live = draft.equations
             draft.equations = live
             read |= {*tensors_read(live)}
@@ -319,13 +338,20 @@ class Cutter:
     def _pass(self, draft: _Draft, earlier: list[_Draft], taken: list[str], is_one_of_many: bool) -> Pass:
         stem = draft.equations[0].tensor.name
         name = next(n for n in (stem, *(f"{stem}_{i + 2}" for i in range(len(taken)))) if n not in taken)
-        rows = None if draft.is_gemm else self.arranger.arranged(draft.equations)
+        rows = self.arranger.arranged(draft.equations) if draft.family == "rows" else None
+        attention = attention_of(self.chains, draft.equations) if draft.family == "attention" else None
         scattered = {each.tensor for each in draft.equations if not each.is_plain}
         part = part_of(self.mathematics, rows.equations if rows else draft.equations, scattered)
         title = f"{self.spec.name}_{name}" if is_one_of_many else self.spec.name
         spec = self.spec.part(replace(part, name=title, masked=frozenset(self.products.masked)))
         rows = rows and replace(rows, name=title, tensors=part.tensors, equations=part.equations)
-        return Pass(spec, rows, name, self._reason(draft, earlier) * is_one_of_many)
+        return Pass(
+            spec,
+            rows,
+            name,
+            self._reason(draft, earlier) * is_one_of_many,
+            attention and replace(attention, name=title, tensors=part.tensors),
+        )
 
     def _reason(self, draft: _Draft, earlier: list[_Draft]) -> str:
         written = [each.tensor for each in draft.equations]

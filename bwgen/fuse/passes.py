@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
+from bwgen.fuse.attention import Attention
 from bwgen.fuse.problem import Axis, Problem
 from bwgen.fuse.problems import problem_of
 from bwgen.fuse.rows import Rows
@@ -24,9 +25,15 @@ class Pass:
     """One kernel. Its spec has the tensors that it uses, by the call's names, in the roles that it needs."""
 
     spec: Spec
-    rows: Rows | None  # None for gemm, which takes `problem_of(spec)`
+    rows: Rows | None
     name: str  # of the first tensor that it writes
     reason: str  # why the spec is cut here
+    attention: Attention | None = None
+
+    @property
+    def family(self) -> str:
+        """A gemm takes `problem_of(spec)`."""
+        return "rows" if self.rows else "attention" if self.attention else "gemm"
 
     def work(self, call: Call) -> int:
         """The multiplications of a product, or else the elements and terms that are visited.
@@ -36,6 +43,9 @@ class Pass:
         if self.rows:
             scopes = (scope for each in self.rows.equations for scope in _loops(each.roots, each.indices))
             return max(prod(map(call.size, scope.values())) for scope in scopes)
+        if chain := self.attention:
+            pairs = (size for axis, size in chain.sizes.items() if axis not in (Axis.N, chain.parts))
+            return prod(map(call.size, pairs)) * (call.size(chain.depth) + call.size(chain.sizes[Axis.N]))
         problem = problem_of(self.spec)
         whole = sum(prod(map(call.size, sizes)) for sizes in multiplications(problem))
         runs = {axis for bound in problem.exact_bounds for axis in bound.value.axes}

@@ -84,7 +84,7 @@ def run_check(target: Target, check: Check) -> Row:
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
     """For the main product, or without one, for the first and the last axis of the largest result."""
     call = Call(spec.dims, 1)
-    if products := [each for each in passes_of(spec, call).passes if each.rows is None]:
+    if products := [each for each in passes_of(spec, call).passes if each.family == "gemm"]:
         axes = problem_of(max(products, key=lambda each: each.work(call)).spec).sizes
     else:
         shape = max((tensor.shape for tensor in spec.tensors if tensor.role != "in"), key=len)

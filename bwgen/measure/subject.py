@@ -45,7 +45,7 @@ class Subject:
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
         call = Call(self.dims, card.sms)
-        problems = (problem_of(each.spec) for each in passes_of(spec, call).passes if each.rows is None)
+        problems = (problem_of(each.spec) for each in passes_of(spec, call).passes if each.family == "gemm")
         self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
         self.operations = sum(sizes.operations for _, sizes in self.products)
         self._examples = example_inputs(spec, self.dims)

@@ -48,9 +48,10 @@ class Arguments:
         self._require(extent(size) % divisor, f"{size.dim} is a multiple of {divisor}")
         return divisor
 
-    def limit(self, size: Size, most_elements: int) -> None:
+    def limit(self, size: Size, bound: Size | int) -> None:
         """Requires that a size is no greater. Only a planner, which plans each call afresh, can know that."""
-        self._require(most(extent(size) - most_elements, 0), f"{spelled(size)} is at most {most_elements}")
+        bound = Size(None, bound) if isinstance(bound, int) else bound
+        self._require(most(extent(size) - extent(bound), 0), f"{spelled(size)} is at most {spelled(bound)}")
 
     def hold_for(self, call: Call) -> bool:
         """Whether another call gives every answer that this one has."""

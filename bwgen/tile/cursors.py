@@ -29,14 +29,8 @@ class Cursor:
     def acquire(self, touches: bool = True) -> Int:
         """Waits for the next slot, and returns its number."""
         b, stages = self.b, self.ring.stages
-        self._check_threads()
         slot = self._first + (b.named("slot", b.held(self._slot)) if stages > 1 else 0)
-        if self._waits_on in self.ring.barriers:
-            barrier, passed = self._barrier(self._waits_on, slot), b.register(Type.PRED)
-            with b.loop(f"wait_{self.ring.name}_{self._waits_on}", until=passed, unroll=True):
-                b.emit(ops.TryWait((passed,), at(barrier), self._parity))
-            if touches and any(map(self.ring.fences_tmem, self.ends)):
-                b.emit(ops.FenceTmem("after"))
+        self._wait(slot, self._parity, touches)
         if stages == 1:
             b.update(self._parity, "xor.b32", self._parity, 1)
         else:
@@ -44,6 +38,26 @@ class Cursor:
             b.update(self._parity, "selp.b32", self._parity ^ 1, self._parity, wraps)
             b.update(self._slot, "selp.b32", 0, self._slot + 1, wraps)
         return slot
+
+    def look_ahead(self, slots: int) -> Int:
+        """Waits as `acquire` would after that many others, and takes nothing."""
+        b, stages = self.b, self.ring.stages
+        slot, parity = b.held(self._slot + slots) if stages > 1 else 0, self._parity
+        if slots:
+            wraps = slot >= stages
+            slot, parity = b.select(wraps, slot - stages, slot), b.select(wraps, parity ^ 1, parity)
+        self._wait(self._first + slot, parity, touches=True)
+        return self._first + slot
+
+    def _wait(self, slot: Int, parity: Reg, touches: bool) -> None:
+        b = self.b
+        self._check_threads()
+        if self._waits_on in self.ring.barriers:
+            barrier, passed = self._barrier(self._waits_on, slot), b.register(Type.PRED)
+            with b.loop(f"wait_{self.ring.name}_{self._waits_on}", until=passed, unroll=True):
+                b.emit(ops.TryWait((passed,), at(barrier), parity))
+            if touches and any(map(self.ring.fences_tmem, self.ends)):
+                b.emit(ops.FenceTmem("after"))
 
     def _check_threads(self) -> None:
         """Each thread counts slots for itself, so the same ones must come each time."""

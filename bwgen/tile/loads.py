@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bwgen.ir import ops
 from bwgen.ir.values import Condition, Int, Reg, Type, at, split
@@ -47,13 +48,24 @@ def load(
     """Fills a buffer, with zeros where it lies outside the matrix.
 
     By default it takes the fastest way that the role has declared and the argument allows. `evict_first`
-    tells L2 that TMA's lines will not be read again.
+    tells L2 that TMA's lines will not be read again. A `Tma` that was planned for fewer rows fills those.
     """
     check_kind(
         "the place of a load", destination, SharedTile | BlockTile, "for registers, use `load_registers`"
     )
     check_window(source)
     place, tensor = destination.place, source.matrix.tensor
+    if isinstance(via, Tma) and isinstance(destination, SharedTile) and not destination.layout.transposed:
+        first, (rows, columns) = destination.corner[0], destination.shape
+        if (
+            isinstance(first, int)
+            and rows < destination.layout.rows
+            and columns == destination.layout.columns
+        ):
+            place = replace(place, offset=place.offset + first * destination.layout.width)
+            place.touch(Access.TMA)
+            load_boxes(place, destination.layout, source, via, evict_first, rows)
+            return
     layout = destination.whole("a load") if isinstance(destination, SharedTile) else destination.layout
     if place.lease and not place.lease.fills:
         raise misuse("undeclared-access", f"only a producer of `{place.lease.pipeline}` loads into its slots")

@@ -148,6 +148,11 @@ class Pipeline(Ring):
         """
         return self._take("full", overlap)
 
+    def returned(self, ago: int = 1) -> Slot:
+        """Waits for the slot that a producer filled last, or `ago` times ago, to read what was left in it."""
+        check_count("ago", ago, self.stages)
+        return Slot(self.slots, self._cursor("empty").look_ahead(self.stages - ago))
+
     def skip(self, slots: Index) -> None:
         """Steps a consumer over slots that the role's other warpgroup takes."""
         self._cursor("full").skip(integer(slots))

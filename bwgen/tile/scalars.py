@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar, overload
 
-from bwgen.ir import launch
+from bwgen.ir import launch, ops
 from bwgen.ir.launch import Term
 from bwgen.ir.values import Condition, Int, Reg, Type, Value
 from bwgen.tile.origin import misuse
@@ -34,6 +34,20 @@ def named(name: str, value: T) -> T:
 def held(value: Value) -> Reg:
     """A number, or a variable as it is now, in a register that keeps it."""
     return trace().b.held(value)
+
+
+def from_first_lane(value: Int) -> Int:
+    """It also tells ptxas that the lanes agree, even on what they loaded, so loops on it stay uniform."""
+    return trace().b.shuffle("idx", value, 0) if isinstance(value, Reg) else value
+
+
+def in_any_lane(condition: Condition) -> Condition:
+    if not isinstance(condition, Reg):
+        return condition
+    b = trace().b
+    b.needs_warp("a vote")
+    b.emit(ops.Ballot((lanes := b.register(Type.I32),), condition))
+    return lanes != 0
 
 
 def comment(text: str) -> None:

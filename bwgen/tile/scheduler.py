@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from bwgen.ir.launch import Formula, Resident, Term, plain, product
-from bwgen.ir.values import Condition, Int, Reg
+from bwgen.ir.values import Condition, Int
 from bwgen.isa.targets import Target
 from bwgen.tile.cluster import Side
 from bwgen.tile.dispatch import WorkQueue
@@ -15,7 +15,18 @@ from bwgen.tile.origin import caller, check_count, check_kind, misuse
 from bwgen.tile.program import Part, set_grid
 from bwgen.tile.roles import Role
 from bwgen.tile.runs import Runs
-from bwgen.tile.scalars import ceil_div, choose, elected, integer, least, loop, most, named, times
+from bwgen.tile.scalars import (
+    ceil_div,
+    choose,
+    elected,
+    from_first_lane,
+    integer,
+    least,
+    loop,
+    most,
+    named,
+    times,
+)
 from bwgen.tile.splits import Split, SplitK, StreamK
 from bwgen.tile.tensors import GlobalTensor
 from bwgen.tile.trace import trace
@@ -77,6 +88,7 @@ class Scheduler(Part):
     tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
+    With `last_first` every strip starts at its last column, as where later tiles take longer.
     """
 
     def __init__(
@@ -93,6 +105,7 @@ class Scheduler(Part):
         runs: tuple[GlobalTensor, Side] | None = None,
         never_empty: bool = False,
         narrow: Callable[[Work], tuple[Int, Int]] | None = None,
+        last_first: bool = False,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -115,7 +128,7 @@ class Scheduler(Part):
             )
             raise misuse("scheduler", message, cause=cause)
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
-        self.narrow = narrow
+        self.narrow, self.last_first = narrow, last_first
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.strip_height = (
             split_k,
@@ -187,9 +200,7 @@ class Scheduler(Part):
     def _narrowed(self, work: Work) -> tuple[Work, Condition]:
         if self.narrow is None:
             return work, True
-        # The shuffles tell ptxas that the lanes agree, even on what they have loaded.
-        b = trace().b
-        first, count = (b.shuffle("idx", x, 0) if isinstance(x, Reg) else x for x in self.narrow(work))
+        first, count = map(from_first_lane, self.narrow(work))
         split, exists = work.split.among(first, count)
         return replace(work, split=split), exists
 
@@ -288,5 +299,5 @@ class _Decoder:
         strip = named("strip", unit // (across * height))
         inside, rows = unit - strip * height * across, least(down - strip * height, height)
         column = inside // rows
-        backwards = (strip & 1) == 1
+        backwards = self.scheduler.last_first or (strip & 1) == 1
         return strip * height + inside % rows, choose(backwards, across - 1 - column, column)

@@ -14,7 +14,7 @@ from bwgen.tile.origin import check_kind, misuse
 from bwgen.tile.places import Access, Place
 from bwgen.tile.regions import power_dividing
 from bwgen.tile.registers import RegisterTile, bounds_of, lane_corner, register_type, warp_corner
-from bwgen.tile.scalars import choose
+from bwgen.tile.scalars import choose, least, most
 from bwgen.tile.shared_layouts import SharedLayout
 from bwgen.tile.trace import trace
 
@@ -154,6 +154,18 @@ class SharedTile:
             pairs = zip(packed[v.other // length], packed[v.first // length], strict=True)
             chosen = [b.select(v.detours, *pair) for pair in pairs]
             b.store("shared", address + v.offset, *chosen, size=length * shared.bits // 8)
+
+    def keep_rows(self, first: Int, end: Int) -> None:
+        """Zeroes the other rows of a whole buffer, ahead of this role's MMAs. A `Barrier` must follow."""
+        t, shared = trace(), self.whole("clearing rows")
+        self.place.touch(Access.MMA)
+        length = 1 if shared.transposed else min(shared.width, 16) * 8 // shared.bits
+        above = least(most(first, 0), shared.rows)
+        kept, across = least(most(end, above), shared.rows) - above, shared.columns // length
+        with t.b.count("piece", t.member, (shared.rows - kept) * across, 32 * t.role.width) as piece:
+            row, size = piece // across, length * shared.bits // 8
+            offset = shared.offset(row + choose(row < above, 0, kept), piece % across * length)
+            t.b.store("shared", self.place.address + offset, *[0] * max(size // 4, 1), size=size)
 
     def _reach(self, layout: Layout) -> tuple[Reg, tuple[Int, Int]]:
         self.place.touch(Access.THREADS)

@@ -23,7 +23,12 @@ _Box = tuple[TensorMap, Int, tuple[Int, ...]]  # with its offset in the buffer, 
 
 
 def load_boxes(
-    place: Place, layout: SharedLayout | BlockLayout, window: Window, tma: Tma, evict_first: Condition
+    place: Place,
+    layout: SharedLayout | BlockLayout,
+    window: Window,
+    tma: Tma,
+    evict_first: Condition,
+    rows: int = 0,
 ) -> None:
     t, lease = trace(), place.lease
     assert lease
@@ -34,7 +39,7 @@ def load_boxes(
             (place.name, side), lambda: t.cta.operand(f"{place.name}_sharers", t.cta.sharers(side))
         )
     policy = None if evict_first is False else _policy(place.name, evict_first)
-    lease.expect(place.name, layout.payload)
+    lease.expect(place.name, layout.payload * (rows or layout.rows) // layout.rows)
     with t.b.elected():
         address, (barrier, cta_group) = place.address, lease.barrier()
         if isinstance(layout, BlockLayout):

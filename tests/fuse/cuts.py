@@ -1,4 +1,4 @@
-"""Statements for `tests.support.specs.kernel`, and the passes of each: g for gemm, r for rows."""
+"""Statements for `tests.support.specs.kernel`, and the passes of each: a for attention, g for gemm, r for rows."""
 
 D = "out d: f32[M, N]; "
 R = "out r: f32[M]; "
@@ -54,7 +54,7 @@ CUTS = {
     "added": (D + "in x: bf16[M, 8]; in w: bf16[N, 8]; d[m, n] = P + 1 + sum(j, x[m, j] * w[n, j])", "g"),
     "multiplied": (D + "in x: bf16[M, 8]; in w: bf16[N, 8]; d[m, n] = P * sum(j, x[m, j] * w[n, j])", "gg"),
     "different types": (D + "in w: i8[N, K]; d[m, n] = P * sum(k, a[m, k] * w[n, k])", "gg"),
-    "chain": ("out y: f32[M, K];" + H + "y[m, j] = sum(n, relu(h[m, n]) * b[n, j])", "gg"),
+    "chain": ("out y: f32[M, K];" + H + "y[m, j] = sum(n, relu(h[m, n]) * b[n, j])", "a"),
     "three tensors": (D + "in w: bf16[K, K]; d[m, n] = sum(i, sum(j, a[m, i] * w[i, j] * b[n, j]))", "gg"),
     "two indices": (
         D + "in x: bf16[M, 3, K]; in w: bf16[N, 3, K]; d[m, n] = sum(h, sum(k, x[m, h, k] * w[n, h, k]))",

@@ -1,0 +1,67 @@
+"""A product that feeds a second one through a formula, as the attention family sees it.
+
+Axis M is the query and K the key. N is the depth in the reads of Q and K, and the value's column elsewhere.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from bwgen.fuse.problem import BATCH_AXES, Axis, Expr, Read, Run, Store
+from bwgen.signature import Size, Tensor
+
+
+class Kind(Enum):
+    PRODUCT = "a query by a key"
+    VALUES = "the weighted sum of the values; under a softmax, with weights that sum to 1"
+    LSE = "the logsumexp of a query's scores"
+    PEAK = "the greatest of them"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Expr):
+    """What the mainloop gives to a formula."""
+
+    what: Kind
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        others = {Kind.PRODUCT: [Axis.K], Kind.VALUES: [Axis.N]}.get(self.what, [])
+        return frozenset({Axis.M, *others})
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """A key counts for a query if `first <= key < end` and all of `conditions` hold.
+
+    Its weight is `score`, or under a softmax `exp(gain * score)` over the sum of those, times `factor`.
+    """
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    sizes: dict[Axis, Size]  # M, N, K, then the batch axes
+    depth: Size
+    q: Read
+    k: Read
+    v: Read
+    is_softmax: bool
+    score: Expr
+    gain: Expr | None  # it does not vary along K
+    is_gain_positive: bool
+    factor: Expr | None
+    first: Expr | None
+    end: Expr | None
+    conditions: tuple[Expr, ...]
+    stores: tuple[Store, ...]  # one whose target lacks N has a value for each query
+    run: Run | None  # along M
+    sharing: tuple[Axis, Size] | None  # a batch axis, and how many neighbours along it have one K and V
+    parts: Axis | None  # a batch axis that shares out the keys
+
+    @property
+    def batch_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
+
+    def needs(self, what: Kind) -> bool:
+        return any(getattr(x, "what", None) is what for store in self.stores for x in store.value.walk())

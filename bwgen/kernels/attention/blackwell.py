@@ -1,0 +1,148 @@
+"""Blackwell's mainloop. Scores, weights and output lie in tensor memory, the weights over their own scores.
+
+A CTA has up to two tiles of 128 queries, each with a warpgroup for its softmax, so that the tensor cores work
+on one while the other's exponentials are taken. A third warpgroup rescales the outputs, and finishes them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bwgen import tile
+from bwgen.kernels.attention.epilogue import finish
+from bwgen.kernels.attention.parts import Parts
+from bwgen.kernels.attention.softmax import Softmax
+from bwgen.kernels.attention.steps import Steps
+from bwgen.tile import Int, Layout, Pipeline, SharedTile, Slot, TmemTile
+
+ROWS = 128
+_RESCALED_COLUMNS = 32
+
+
+@dataclass(frozen=True)
+class Half:
+    """The pipelines of one tile of queries."""
+
+    first_row: int
+    scores: Pipeline  # a slot comes back with the weights in it
+    output: Pipeline
+    statistics: Pipeline | None  # what the output shrinks by at each step; at the end, peaks and sums
+
+
+def _weights_in(parts: Parts, scores: TmemTile) -> TmemTile:
+    return scores.alias(tile.TmemLayout.operand(parts.plan.values.buffer.layout.format, *scores.shape))
+
+
+def _by_row(columns: int) -> Layout:
+    return Layout.by_row(columns).over_warps(tile.WARPGROUP)
+
+
+def issue(parts: Parts, halves: Sequence[Half]) -> None:
+    """New scores overwrite weights that an earlier product reads; the order of issue protects those."""
+    plan = parts.plan
+
+    def score(half: Half, q: SharedTile, k: SharedTile) -> None:
+        with half.scores.produce() as (scores,):
+            parts.score(scores, q, k)
+
+    def attend(half: Half, scores: TmemTile, v: SharedTile) -> None:
+        with half.output.produce() as (output,):
+            weights = _weights_in(parts, scores)
+            tile.mma(output, weights, parts.operand(steps, v), accumulate=tile.held(has_begun))
+
+    def attend_all(v: SharedTile, key: Int, ago: int = 1) -> None:
+        for half in halves:
+            (scores,) = half.scores.returned(ago)
+            if half is halves[0]:
+                parts.clear_unused(steps, v, key)
+            attend(half, scores, v)
+        has_begun.set(True)
+
+    def score_all(queries: Slot, k: SharedTile) -> None:
+        for half, q in zip(halves, queries, strict=True):
+            score(half, q, k)
+
+    def step(queries: Slot, before: Int) -> None:
+        if len(halves) == 1:  # it has two slots for scores
+            with parts.keys.consume() as (k,):
+                score_all(queries, k)
+            with parts.values.consume() as (v,):
+                attend_all(v, before, ago=2)
+            return
+        with parts.values.consume() as (v,), parts.keys.consume() as (k,):
+            parts.clear_unused(steps, v, before)
+            for half, q in zip(halves, queries, strict=True):
+                with half.scores.produce() as (scores,):
+                    attend(half, scores, v)
+                    parts.score(scores, q, k)
+        has_begun.set(True)
+
+    for work in parts.scheduler:
+        steps, has_begun = parts.steps_of(work), tile.variable(False, "has_begun")
+        with parts.queries.consume() as queries:
+            for key in () if plan.v else steps.all():
+                with parts.keys.consume() as (k,):
+                    score_all(queries, k)
+                    attend_all(k, key)
+            if plan.v:
+                with parts.keys.consume() as (k,):
+                    score_all(queries, k)
+                for before in steps.rest():
+                    step(queries, before)
+        if plan.v:
+            with parts.values.consume() as (v,):
+                attend_all(v, steps.key)
+
+
+def soften(parts: Parts, half: Half) -> None:
+    plan, layout = parts.plan, _by_row(parts.plan.keys)
+    for work in parts.scheduler:
+        steps, is_first = Steps(plan, work), tile.variable(True, "is_first")
+        softmax = Softmax(plan, steps, layout, work.column + half.first_row)
+        for key in steps.all():
+            with half.scores.consume() as slot:
+                (scores,) = slot
+                shrink, weights = softmax.step(tile.variable(scores.load(layout), "scores"), key)
+                if half.statistics and shrink is not None:
+                    with tile.when(~is_first, "shrinks"), half.statistics.produce() as (first, _):
+                        first.store(shrink)
+                for each in weights:
+                    _weights_in(parts, scores).store(each)
+                    slot.release()
+            is_first.set(False)
+        if half.statistics:
+            with half.statistics.produce() as (first, second):
+                first.store(softmax.peak.held())
+                second.store(softmax.total())
+
+
+def correct(parts: Parts, staging: tile.Staging | None, halves: Sequence[Half]) -> None:
+    plan, layout, flat = parts.plan, _by_row(parts.plan.width), _by_row(1)
+    for work in parts.scheduler:
+        steps = Steps(plan, work)
+        for _ in tile.loop(1, steps.count, name="step"):
+            for half in halves:
+                _rescale(half, layout)
+        for half in halves:
+            statistics = None
+            if half.statistics:
+                with half.statistics.consume() as (first, second):
+                    statistics = first.load(flat), second.load(flat)
+            with half.output.consume() as (output,):
+                corner = work.column + half.first_row, 0
+                finish(plan, steps.queries, corner, output, layout, statistics, staging)
+
+
+def _rescale(half: Half, layout: Layout) -> None:
+    """Most steps change no row's peak by enough to matter, and then the output is not touched."""
+    shrink = None
+    if half.statistics:
+        with half.statistics.consume() as (first, _):
+            (shrink,) = first.load(_by_row(1)).values
+    with half.output.consume() as (output,):
+        if shrink is not None:
+            with tile.when(tile.in_any_lane(shrink != 1.0), "rescale"):
+                columns = tile.power_dividing(output.shape[1], _RESCALED_COLUMNS)
+                for piece in tile.slices(output, columns=columns, layout=layout):
+                    piece.store([values * shrink for values in piece.load()])

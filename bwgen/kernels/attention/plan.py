@@ -1,0 +1,108 @@
+"""Every decision about one attention kernel, as one frozen value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bwgen import tile
+from bwgen.fuse.attention import Attention
+from bwgen.fuse.problem import Axis, Expr, Read, Store
+from bwgen.isa.targets import Target
+from bwgen.signature import Compound, Size
+
+GROUP_ROWS = {"wgmma": 64, "tcgen05": 128}  # the queries of one warpgroup
+WIDEST = 256  # columns of an MMA
+
+
+@dataclass(frozen=True)
+class Load:
+    read: Read
+    matrix: tile.Matrix
+    buffer: tile.Buffer[tile.SharedLayout]
+    via: tile.Transport
+    page: int = 0  # the keys of one box, if they lie in pages
+
+    def __str__(self) -> str:
+        pages = f", {self.page} keys at a time" * bool(self.page)
+        return f"load {self.buffer.name}: {self.buffer.layout}, by {self.via}{pages}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tile: tuple[int, int, int]  # queries, keys, and columns of the values
+    stages: int
+    scheduler: str
+    raster: int  # heads whose tiles run together, since their keys and values fit in L2
+    slice: int
+
+    def keys(self) -> dict[str, object]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Attention
+    target: Target
+    schedule: Schedule
+    depth: int  # that the first product sums over, with zeros past the spec's
+    value_tiles: int
+    is_packed: bool  # a tile's rows are the heads that share keys, for one query after another
+    q: Load
+    k: Load
+    v: Load | None  # None where the values are columns of the keys, and one load serves both
+    outputs: tuple[tuple[Store, tile.Output], ...]
+    output_depth: int  # 0 where threads store from their registers
+    skips: tuple[Expr, ...]  # conditions that are the same all over a step's tile of scores
+    facts: tuple[object, ...]  # of the call, that the kernel relies on
+    arguments: tile.Arguments = field(compare=False, repr=False)
+    tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(self.schedule)
+
+    @property
+    def rows(self) -> int:
+        return self.schedule.tile[0]
+
+    @property
+    def keys(self) -> int:
+        return self.schedule.tile[1]
+
+    @property
+    def width(self) -> int:
+        return self.schedule.tile[2]
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that take a softmax each."""
+        return self.rows // GROUP_ROWS[self.target.unit]
+
+    @property
+    def loads(self) -> tuple[Load, ...]:
+        return (self.q, self.k, self.v) if self.v else (self.q, self.k)
+
+    @property
+    def values(self) -> Load:
+        return self.v or self.k
+
+    @property
+    def own_width(self) -> int:
+        """The columns of one accumulator. Past `WIDEST`, a second warpgroup has the other half."""
+        return self.width if self.width <= WIDEST else self.width // 2
+
+    @property
+    def packing(self) -> tuple[Axis, Size] | None:
+        return self.problem.sharing if self.is_packed else None
+
+    def size(self, axis: Axis) -> tile.Int:
+        return tile.extent(self.problem.sizes[axis])
+
+    def describe(self) -> list[str]:
+        return [str(load) for load in self.loads]
+
+
+def rows_of(problem: Attention, is_packed: bool) -> Size:
+    """Of one batch."""
+    queries = problem.sizes[Axis.M]
+    return Size(Compound("*", queries, problem.sharing[1])) if is_packed and problem.sharing else queries

@@ -1,0 +1,164 @@
+"""A plan as a program on the tile layer: the roles that it needs, and the pipelines between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from bwgen import tile
+from bwgen.kernels.attention import blackwell, hopper
+from bwgen.kernels.attention.parts import Parts
+from bwgen.kernels.attention.plan import Load, Plan, rows_of
+from bwgen.kernels.attention.producers import fill_stages
+from bwgen.kernels.attention.steps import Steps, may_hold_nan
+from bwgen.tile import F32, MMA, THREADS, WARPGROUP, Buffer, Pipeline, Role
+
+_PURPOSES = {
+    "load": "loads queries, keys and values by TMA",
+    "copy": "loads what TMA cannot reach",
+    "math": "issues the MMAs, takes the softmax between them, and finishes the output",
+    "other_half": "multiplies the same weights by the other half of the values, and finishes that",
+    "mma": "issues the MMAs, from one thread",
+    "softmax": "turns scores into weights, with a row to each thread",
+    "correction": "rescales the output when a row's peak rises, and finishes it",
+}
+_STATISTICS_STAGES = 2
+
+
+def declare(plan: Plan) -> tile.Program:
+    with tile.Program(plan.problem.name, plan.target, plan.arguments).declared() as program:
+        _declare(plan, program)
+    return program
+
+
+def _declare(plan: Plan, program: tile.Program) -> None:
+    """Roles run later, so they can name the parts that are made after them."""
+    parts: Parts
+    pipelines: dict[Load, Pipeline] = {}
+
+    def fill(own: list[Load]) -> None:
+        fill_stages(plan, parts.scheduler, {load: pipelines[load] for load in own})
+
+    def laps(load: Load) -> Iterator[object]:
+        for work in parts.scheduler:
+            yield from [work] if load is plan.q else tile.loop(Steps(plan, work).count, empty=False)
+
+    fillers: dict[Load, Role] = {}
+    for name, by_tma in (("load", True), ("copy", False)):
+        if own := [load for load in plan.loads if isinstance(load.via, tile.Tma) == by_tma]:
+            warps = 1 if by_tma or own == [plan.q] else WARPGROUP
+            fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps))
+    roles = _blackwell_roles if plan.target.has_tmem else _hopper_roles
+    multipliers = roles(plan, program, lambda: parts)
+    scheduler = _scheduler(plan)
+    for load, name in zip(plan.loads, ("queries", "keys", "values"), strict=False):
+        count = plan.rows // load.buffer.layout.rows if load is plan.q else 1
+        buffers = [replace(load.buffer, name=f"q{n}") for n in range(count)] if count > 1 else [load.buffer]
+        pipelines[load] = Pipeline(
+            name,
+            1 if load is plan.q else plan.schedule.stages,
+            *buffers,
+            producers={fillers[load]: tile.access_of(load.via)},
+            consumers=dict.fromkeys(multipliers[: 1 if load is plan.q else None], MMA),
+            laps=partial(laps, load),
+        )
+    barrier = tile.Barrier(multipliers[0]) if may_hold_nan(plan) else None
+    parts = Parts(plan, scheduler, pipelines[plan.q], pipelines[plan.k], pipelines[plan.values], barrier)
+
+
+def _role(program: tile.Program, name: str, function: Callable[[], None], warps: int, holds: int = 0) -> Role:
+    return program.add_role(Role(name, function, warps, _PURPOSES[name], holds))
+
+
+def _staging(plan: Plan, role: Role) -> tile.Staging | None:
+    outputs = [output for _, output in plan.outputs]
+    return tile.Staging(role, *outputs, depth=plan.output_depth) if outputs and plan.output_depth else None
+
+
+def _by_row(name: str, rows: int) -> Buffer[tile.SharedLayout]:
+    return Buffer(name, tile.SharedLayout.of(F32, rows, 1, transposed=True, swizzle=16))
+
+
+def _hopper_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts]) -> list[Role]:
+    def math() -> None:
+        hopper.math(parts(), staging, turns, handover if is_wide else None)
+
+    def other_half() -> None:
+        hopper.other_half(parts(), other_staging, handover)
+
+    is_wide, holds = plan.own_width < plan.width, (plan.own_width + plan.keys) // 2 + plan.keys // 4
+    first = _role(program, "math", math, WARPGROUP * plan.groups, holds)
+    staging: tile.Staging | None = _staging(plan, first)
+    turns: tile.Turns | None = tile.Turns(first) if plan.groups > 1 else None
+    if not is_wide:
+        return [first]
+    second = _role(program, "other_half", other_half, WARPGROUP, plan.own_width // 2)
+    other_staging: tile.Staging | None = _staging(plan, second)
+    weights = Buffer("weights", tile.SharedLayout.of(plan.values.buffer.layout.format, plan.rows, plan.keys))
+    shrink, peak, total = (_by_row(name, plan.rows) for name in ("shrink", "peak", "total"))
+    handover: hopper.Handover = hopper.Handover(
+        Pipeline(
+            "weights", 1, weights, shrink, producers={first: THREADS}, consumers={second: THREADS | MMA}
+        ),
+        Pipeline("statistics", 1, peak, total, producers={first: THREADS}, consumers={second: THREADS}),
+    )
+    return [first, second]
+
+
+def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts]) -> list[Role]:
+    def soften(number: int) -> None:
+        blackwell.soften(parts(), halves[number])
+
+    def correct() -> None:
+        blackwell.correct(parts(), staging, halves)
+
+    halves: list[blackwell.Half] = []
+    multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
+    softeners = [
+        _role(program, "softmax", partial(soften, n), WARPGROUP, plan.keys + 16) for n in range(plan.groups)
+    ]
+    finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
+    halves += [_half(plan, n, multiplier, softener, finisher) for n, softener in enumerate(softeners)]
+    staging: tile.Staging | None = _staging(plan, finisher)
+    return [multiplier]
+
+
+def _half(plan: Plan, number: int, multiplier: Role, softener: Role, finisher: Role) -> blackwell.Half:
+    def accumulators(name: str, stages: int, columns: int, reader: Role) -> Pipeline:
+        buffer = Buffer(name, tile.TmemLayout.accumulator(blackwell.ROWS, columns))
+        return Pipeline(
+            f"{name}{number}", stages, buffer, producers={multiplier: MMA}, consumers={reader: THREADS}
+        )
+
+    statistics = None
+    if plan.problem.is_softmax:
+        statistics = Pipeline(
+            *(f"statistics{number}", _STATISTICS_STAGES),
+            *(_by_row("first", blackwell.ROWS), _by_row("second", blackwell.ROWS)),
+            producers={softener: THREADS},
+            consumers={finisher: THREADS},
+        )
+    scores = accumulators("scores", 2 if plan.groups == 1 and plan.v else 1, plan.keys, softener)
+    output = accumulators("output", 1, plan.width, finisher)
+    return blackwell.Half(number * blackwell.ROWS, scores, output, statistics)
+
+
+def _scheduler(plan: Plan) -> tile.Scheduler:
+    """Heads are its rows, so that a strip of them shares L2. The last queries see most keys, and go first."""
+    problem, schedule = plan.problem, plan.schedule
+    batches = {axis: tile.size_of(problem.sizes[axis]) for axis in problem.batch_axes}
+    if plan.packing:
+        heads = tile.size_of(plan.packing[1])
+        batches[plan.packing[0]] = tile.ceil_div(batches[plan.packing[0]], heads)
+    sizes = [*batches.values(), *[plan.value_tiles] * (plan.value_tiles > 1)]
+    return tile.Scheduler(
+        (1, tile.size_of(rows_of(problem, plan.is_packed)), 1),
+        (1, plan.rows, 1),
+        schedule.scheduler,
+        batches=sizes,
+        batch_sides=[tile.ROWS] * len(sizes),
+        raster=schedule.raster,
+        runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
+        last_first=True,
+    )

@@ -1,0 +1,171 @@
+"""A tile's queries, and the blocks of keys that any of them sees, from the last block to the first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from math import lcm
+
+from bwgen import tile
+from bwgen.fuse.problem import Axis, Read
+from bwgen.kernels.attention.plan import Plan
+from bwgen.kernels.common.formulas import Point
+from bwgen.tile import Condition, Int, Reg, Work
+
+_LANES = (1, 2, 4, 8, 16)
+_ALIGNED_KEYS = 16  # where keys are neighbours in memory
+
+
+class Queries:
+    """The scheduler's columns are the rows of attention, so that heads can be its rows."""
+
+    def __init__(self, plan: Plan, work: Work) -> None:
+        self.plan, self.row, self.end = plan, work.column, work.end[1]
+        places = dict(zip(plan.problem.batch_axes, work.batch, strict=False))
+        if plan.packing:
+            places[plan.packing[0]] = places[plan.packing[0]] * tile.extent(plan.packing[1])
+        self.origin = Point(plan.tensors, {**places, Axis.M: self.row}, work.run)
+        self.column = work.batch[-1] * plan.width if plan.value_tiles > 1 else 0
+
+    def places(self, row: Int) -> dict[Axis, Int]:
+        if not self.plan.packing:
+            return {Axis.M: row}
+        axis, heads = self.plan.packing[0], tile.extent(self.plan.packing[1])
+        return {Axis.M: row // heads, axis: self.origin.places[axis] + row % heads}
+
+    def window(self, read: Read, matrix: tile.Matrix, row: Int, column: Int) -> tile.Window:
+        def lookup(down: Int, across: Int) -> list[Int]:
+            return self.origin.at({**self.places(down), Axis.N: across}).indices(read)
+
+        outer = tuple(self.origin.index(read.indices[axis]) for axis in matrix.outer)
+        return tile.Window(matrix, (row, column), outer, lookup)
+
+    def stretch(self, row: Int) -> tuple[Int, Int]:
+        """The first key that a row may see, and the end of those. A row past the last stands for the last."""
+        problem, keys = self.plan.problem, self.plan.size(Axis.K)
+        point = self.origin.at(self.places(tile.least(row, self.end - 1)))
+        first = tile.least(tile.most(point.index(problem.first), 0), keys) if problem.first else 0
+        return first, tile.most(tile.least(point.index(problem.end), keys), 0) if problem.end else keys
+
+
+class Steps:
+    """Every role makes its own, with the whole warp. A tile that sees no key has one step, all masked."""
+
+    def __init__(self, plan: Plan, work: Work, clears: bool = False) -> None:
+        self.plan, self.queries, keys = plan, Queries(plan, work), plan.size(Axis.K)
+        stretches = self._stretches()
+        sees = [first < end for first, end in stretches]
+        self.end = _over_rows(
+            [tile.choose(x, end, 0) for x, (_, end) in zip(sees, stretches, strict=True)], tile.MAX
+        )
+        firsts = [tile.choose(x, first, keys) for x, (first, _) in zip(sees, stretches, strict=True)]
+        self.first = tile.least(_over_rows(firsts, tile.MIN), self.end) if plan.problem.first else 0
+        # Every row sees all of the keys between these two.
+        self._inner = [
+            _over_rows(ends, rule)
+            for ends, rule in zip(zip(*stretches, strict=True), (tile.MAX, tile.MIN), strict=True)
+        ]
+        start = self.first // self._alignment * self._alignment
+        self.count = tile.named("steps", tile.most(tile.ceil_div(self.end - start, plan.keys), 1))
+        self._key = tile.variable(start + (self.count - 1) * plan.keys, "key")
+        self.is_empty: Condition = False
+        if plan.skips:
+            self._skip_to_first(start)
+        self.owned = self._owned() if clears else (0, keys)
+
+    def _stretches(self) -> list[tuple[Int, Int]]:
+        """Of the rows that this lane looks at."""
+        problem, queries = self.plan.problem, self.queries
+        axes = {axis for bound in (problem.first, problem.end) if bound for axis in bound.axes}
+        if axes.isdisjoint(queries.places(0)):
+            return [queries.stretch(queries.row)]
+        return [
+            queries.stretch(queries.row + tile.lane_index() + down) for down in range(0, self.plan.rows, 32)
+        ]
+
+    @cached_property
+    def _alignment(self) -> int:
+        """Of the keys at which a step can start."""
+        loads = self.plan.k, self.plan.values
+        transposed = (_ALIGNED_KEYS for load in loads if load.matrix.adjacent is tile.ROWS)
+        return lcm(*(load.page or 1 for load in loads), *transposed, self.plan.keys if self.plan.skips else 1)
+
+    @property
+    def key(self) -> Reg:
+        """The first of the step at hand."""
+        return tile.held(self._key)
+
+    def rest(self) -> Iterator[Reg]:
+        """A loop on the GPU over the steps after the first. It gives the key of the step before."""
+        for _ in tile.loop(1, self.count, name="step"):
+            before = self.key
+            self._advance()
+            yield before
+
+    def all(self) -> Iterator[Reg]:
+        for step in tile.loop(self.count, name="step", empty=False):
+            with tile.when(step > 0, "advance"):
+                self._advance()
+            yield self.key
+
+    def _advance(self) -> None:
+        self._key.set(self._key - self.plan.keys)
+        if self.plan.skips:
+            self._find_kept()
+
+    def _is_kept(self, key: Int) -> Condition:
+        point = self.queries.origin.at({Axis.K: key})
+        return tile.all_of(*(point.value(condition) for condition in self.plan.skips))
+
+    def _find_kept(self) -> None:
+        """Each lane looks at one of the next 32 blocks."""
+        keys = self.plan.keys
+        with tile.block("kept") as leave:
+            for _ in tile.loop(self.key // (32 * keys) + 1, name="blocks", empty=False):
+                own = self.key - tile.lane_index() * keys
+                found = _over_rows(
+                    [tile.choose(tile.all_of(own >= 0, self._is_kept(own)), own, -1)], tile.MAX
+                )
+                self._key.set(tile.choose(found >= 0, found, self.key - 32 * keys))
+                leave.when(found >= 0)
+
+    def _skip_to_first(self, start: Int) -> None:
+        kept = tile.variable(0, "kept")
+        for first in tile.loop(0, self.count, 32, name="blocks", empty=False):
+            number = first + tile.lane_index()
+            kept += tile.choose(
+                tile.all_of(number < self.count, self._is_kept(start + number * self.plan.keys)), 1, 0
+            )
+        count = _over_rows([tile.held(kept)], tile.ADD)
+        self.count, self.is_empty = tile.most(count, 1), count == 0
+        with tile.when(count > 0, "first_kept"):
+            self._find_kept()
+
+    def is_edge(self, key: Int) -> Condition:
+        """Whether some row does not see all of the step's keys."""
+        starts_late = key < self._inner[0] if self.plan.problem.first else False
+        return tile.any_of(starts_late, key + self.plan.keys > self._inner[1], self.is_empty)
+
+    def _owned(self) -> tuple[Int, Int]:
+        """Keys outside these may be no part of the sequence, and hold anything."""
+        queries, keys, load = self.queries, self.plan.size(Axis.K), self.plan.values
+        first, end = self.first, tile.most(self.end, queries.stretch(queries.end - 1)[1])
+        if self.plan.problem.first and not self.plan.problem.run:
+            first = tile.least(first, queries.stretch(0)[0])
+        if not load.page:  # past its last key a load gives zeros
+            end = tile.choose(end == keys, end + self.plan.keys, end)
+        return (tile.from_first_lane(first), tile.from_first_lane(end))
+
+
+def may_hold_nan(plan: Plan) -> bool:
+    """Whether a step can load values that its sequence does not have."""
+    return bool(plan.problem.first or plan.problem.end or plan.values.page)
+
+
+def _over_rows(values: Sequence[Int], rule: tile.Merge) -> Int:
+    if all(isinstance(value, int) for value in values):
+        return values[0]
+    own: Sequence[Reg] = [tile.held(values[0])]
+    for value in values[1:]:
+        own = rule.join(own, [tile.held(value)])
+    return tile.from_first_lane(tile.across_lanes(own, _LANES, rule)[0])
