@@ -71,9 +71,13 @@ def registers_at_launch(roles: Sequence[Role]) -> int:
     return min(REGISTERS // threads_of(roles) // 8 * 8, _MOST)
 
 
-def widest_wgmma(roles: Sequence[Role]) -> int:
+def most_operands(roles: Sequence[Role]) -> int:
     """ptxas wants one instruction to fit in the launch's registers, whatever `setmaxnreg` adds."""
-    return 2 * (registers_at_launch(roles) - _LEAST_SPARE)
+    return registers_at_launch(roles) - _LEAST_SPARE
+
+
+def widest_wgmma(roles: Sequence[Role]) -> int:
+    return 2 * most_operands(roles)
 
 
 def share_registers(roles: Sequence[Role], holds: Mapping[Role, int]) -> dict[Role, int]:

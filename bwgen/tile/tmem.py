@@ -14,7 +14,7 @@ from bwgen.tile.layouts import Layout, Mode, N, offset_of
 from bwgen.tile.origin import check_count, misuse
 from bwgen.tile.places import Access, Place
 from bwgen.tile.registers import RegisterTile, bounds_of, check_warps, register_type
-from bwgen.tile.roles import WARPGROUP
+from bwgen.tile.roles import WARPGROUP, most_operands
 from bwgen.tile.trace import trace
 
 LANE = 1 << 16  # in an address
@@ -87,7 +87,9 @@ class TmemLayout:
 
 
 @lru_cache(maxsize=256)
-def _accesses(layout: Layout, per_column: int) -> list[tuple[ops.TmemShape, int, list[int]]] | None:
+def _accesses(
+    layout: Layout, per_column: int, most: int
+) -> list[tuple[ops.TmemShape, int, list[int]]] | None:
     """For each instruction: its shape, its offset, and the numbers of the words that it moves."""
     words = {(row, column // per_column): n for n, (row, column) in enumerate(layout.cells[::per_column])}
     shape: ops.TmemShape
@@ -103,7 +105,7 @@ def _accesses(layout: Layout, per_column: int) -> list[tuple[ops.TmemShape, int,
     while words:
         top, left = next(iter(words))
         count = 1
-        while 2 * count * len(repeat.cells) <= 128 and all(
+        while 2 * count * len(repeat.cells) <= most and all(
             (top, left + n * width) in words for n in range(count, 2 * count)
         ):
             count *= 2
@@ -207,7 +209,7 @@ class TmemTile:
         if self.layout.fold:
             cells = tuple((row, self.layout.column_of(c)) for row, c in layout.cells)
             layout = replace(layout, cells=cells)
-        accesses = _accesses(layout, 32 // self.layout.bits)
+        accesses = _accesses(layout, 32 // self.layout.bits, min(most_operands(t.program.roles), 128))
         if accesses is None:
             raise self._unreachable(layout)
         start = self.address + t.for_role("own lanes", lambda: (t.warp & 3) * (32 * LANE)) + column

@@ -1,4 +1,4 @@
-"""Statements for `tests.support.specs.kernel`, and the passes of each: a for attention, g for gemm, r for rows."""
+"""Statements for `tests.support.specs.kernel`, and the passes of each, by their families' initials."""
 
 D = "out d: f32[M, N]; "
 R = "out r: f32[M]; "

@@ -11,7 +11,7 @@ from tests.support.specs import kernel
 
 def families(spec, deterministic=False, **dims):
     passes = passes_of(spec, Call(spec.dims | dims, 132), deterministic).passes
-    return "".join("r" if each.rows else "g" for each in passes)
+    return "".join(each.family[0] for each in passes)
 
 
 @pytest.mark.parametrize("name", CUTS)
