@@ -55,7 +55,7 @@ CUTS = {
     "multiplied": (D + "in x: bf16[M, 8]; in w: bf16[N, 8]; d[m, n] = P * sum(j, x[m, j] * w[n, j])", "gg"),
     "different types": (D + "in w: i8[N, K]; d[m, n] = P * sum(k, a[m, k] * w[n, k])", "gg"),
     "chain": ("out y: f32[M, K];" + H + "y[m, j] = sum(n, relu(h[m, n]) * b[n, j])", "a"),
-    "three tensors": (D + "in w: bf16[K, K]; d[m, n] = sum(i, sum(j, a[m, i] * w[i, j] * b[n, j]))", "gg"),
+    "three tensors": (D + "in w: bf16[K, K]; d[m, n] = sum(i, sum(j, a[m, i] * w[i, j] * b[n, j]))", "a"),
     "two indices": (
         D + "in x: bf16[M, 3, K]; in w: bf16[N, 3, K]; d[m, n] = sum(h, sum(k, x[m, h, k] * w[n, h, k]))",
         "g",
