@@ -87,6 +87,8 @@ EXAMPLES = [
     ("mul.ftz.f32", -(2.0**-100), 2.0**-30, MINUS),
     ("fma.rn.f32", 1 + 2.0**-12, 1 + 2.0**-12, 2.0**-80, ONE + 0x1001),  # a sum in f64 would make a tie
     ("fma.rn.f32x2", ONE << 32 | 0x40000000, 0x40400000_40400000, ONE, 0x40400000_40E00000),
+    ("add.rm.ftz.f32x2", ONE << 32 | 0xBFC00000, 0x4B400000_4B400000, 0x4B400001_4B3FFFFE),
+    ("mul.f32x2", ONE << 32 | 0x40000000, 0x40400000_40400000, 0x40400000_40C00000),
     ("fma.rn.f32.bf16", 0x4000, 0x4040, 1.0, 7.0),
     ("fma.rn.relu.f16x2", 0x3C00BC00, 0x40004000, 0, 0x40000000),
     ("fma.rn.f64", 0x3FF0000000000001, 0x3FF0000000000001, 0xBFF0000000000002, 0x3970000000000000),
@@ -103,6 +105,7 @@ EXAMPLES = [
     ("min.NaN.f32", 0xFFC00000, 2.0, NAN),
     ("min.f32", 0.0, -0.0, MINUS),
     ("max.f32", 0.0, -0.0, 0),
+    ("max.f32", 1.0, NAN, 2.0, 2.0),
     ("max.abs.f32", 1.0, -3.0, 2.0, 3.0),
     ("min.xorsign.abs.f32", 1.0, -3.0, -1.0),
     ("neg.bf16x2", 0x3F80BF80, 0xBF803F80),
@@ -266,6 +269,7 @@ def on_gpu(cupy, spelling, operation, registers):
 NOT_COMPARED = ("approx", "full", "div.s", "div.u", "rem", "lop3", "mov", "f32x2", "f32.bf16", "max.abs")
 NOT_COMPARED += ("e2m", "e3m", "ue8m0")
 COMPARED = {(name, len(rest) - 1) for name, *rest in EXAMPLES if not isinstance(rest[-1], tuple)}
+COMPARED -= {("max.f32", 3)}
 COMPARED = sorted(form for form in COMPARED if not any(part in form[0] for part in NOT_COMPARED))
 
 
