@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from bwgen.lang import load
+from bwgen.measure.tensors import largest_error
 from bwgen.signature import extent
 
 _loaded = cache(load)
@@ -37,6 +38,11 @@ class Case:
     def operations(self):
         return 2 * self.multiplications(**self.dims)
 
+    def reference(self, inputs):
+        """The exact result, and the tolerance."""
+        wide = {name: x.double() if torch.is_tensor(x) else x for name, x in inputs.items()}
+        return self.exact(**wide), self.tolerance
+
     def inputs(self, device):
         """A fresh set."""
         values = {}
@@ -50,3 +56,12 @@ class Case:
                     normal /= normal.shape[-1] ** 0.5
                 values[tensor.name] = normal.to(getattr(torch, tensor.format.dtype_name))
         return values
+
+
+class SampledCase(Case):
+    """Its `exact` takes a type and the inputs, and gives some blocks of rows by plain torch in that type."""
+
+    def reference(self, inputs):
+        """The error may be twice that of plain torch in bf16."""
+        exact, plain = (torch.cat([*self.exact(type, **inputs)]) for type in (torch.float64, torch.bfloat16))
+        return exact, 2 * largest_error(plain, exact)

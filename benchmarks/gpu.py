@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 
 import torch
 
 import bwgen
 from benchmarks import cases, host
+from benchmarks.turns import Turns
 from bwgen.measure.assembly import assemble_all
 from bwgen.measure.card import Card
 from bwgen.measure.children import Failure, in_children
@@ -19,6 +24,9 @@ from bwgen.runtime.cuda.driver import find_gpu
 HOST, UNSEEN = "host", "unseen"
 BRIEF = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)
 _UNSEEN_SHAPES, _UNSEEN_SEED = 64, 1000  # never give this seed to `benchmarks.sweep`
+_TOGETHER = "attention"  # its cases take longer to compile than to time, and many fit the GPU at once
+_MOST_CHILDREN = 24
+_OTHER_WORK = ("bare product", "even lengths")  # peers whose results are not the case's
 _card = cache(Card)
 
 
@@ -43,7 +51,23 @@ def jobs_of(suites):
 
 
 def run(jobs, seconds=120):
-    """Rows as they come. A child process does the work, and is replaced after a fault or a hang."""
+    """Rows as they come. Child processes do the work, and are replaced after a fault or a hang."""
+    together = [job for job in jobs if job.case.startswith(_TOGETHER)]
+    apart = [job for job in jobs if job not in together]
+    for job, rows in chain(_one_by_one(apart, seconds), _together(together, seconds // 2)):
+        yield from (
+            [_failed(job.case, asked, rows) for asked in job.schedules] if isinstance(rows, Failure) else rows
+        )
+
+
+def _together(jobs, seconds):
+    children = min(2 * len(os.sched_getaffinity(0)), _MOST_CHILDREN)
+    with tempfile.NamedTemporaryFile() as lock:
+        work = partial(_work, turns=Turns(lock.name, seconds))
+        yield from in_children(work, jobs, 2 * seconds * len(jobs), at_once=children, reuse=True)
+
+
+def _one_by_one(jobs, seconds):
     arch = find_gpu().target.name
     compilations = {
         (case.spec, str(schedule or case.dims)): partial(bwgen.compile, case.spec, arch, schedule, case.dims)
@@ -52,13 +76,10 @@ def run(jobs, seconds=120):
         for schedule in job.schedules
     }
     assemble_all(compilations.values())
-    for job, rows in in_children(_work, jobs, seconds, reuse=True):
-        yield from (
-            [_failed(job.case, asked, rows) for asked in job.schedules] if isinstance(rows, Failure) else rows
-        )
+    return in_children(_work, jobs, seconds, reuse=True)
 
 
-def _work(job):
+def _work(job, turns=None):
     if job.case == HOST:
         return [
             {"suite": HOST, "case": name, "seconds": spent / 1e6, "ratios": {"F.linear": ratio}}
@@ -68,18 +89,28 @@ def _work(job):
     case = cases.find(job.case)
     if job.peers is not None:
         case = replace(case, peers={name: peer for name, peer in case.peers.items() if name in job.peers})
-    return measure(_card(), case, job.schedules, job.effort)
+    with turns.shared() if turns else nullcontext():
+        time = _prepare(_card(), case, job.schedules)
+        _card().synchronize()
+        torch.cuda.empty_cache()
+    with turns.alone() if turns else nullcontext():
+        return time(job.effort)
 
 
 def measure(card, case, schedules=({},), effort=FULL):
     """One row for each schedule. It has `failure` in place of its figures if it is refused or wrong."""
+    return _prepare(card, case, schedules)(effort)
+
+
+def _prepare(card, case, schedules):
+    """Compiles and checks every side, and gives the function that times them."""
     torch.manual_seed(0)
     sets = rotation(card, partial(case.inputs, card.device), bytes_of)
-    exact = case.exact(**{name: x.double() if torch.is_tensor(x) else x for name, x in sets[0].items()})
+    exact, tolerance = case.reference(sets[0])
     rows, kernels = [], {}
     for asked in schedules:
         try:
-            kernel, row = _checked(card, case, asked, sets[0], exact)
+            kernel, row = _checked(card, case, asked, sets[0], exact, tolerance)
             kernels[str(len(rows))] = kernel
         except Exception as error:
             error.add_note(f"with the schedule {asked}")
@@ -87,9 +118,11 @@ def measure(card, case, schedules=({},), effort=FULL):
             row = _failed(case.name, asked, Failure.of(error))
         rows.append(row)
     if not kernels:
-        return rows
-    peers, notes = _working_peers(card, case, sets[0], exact)
-    del exact
+        return lambda _: rows
+    return partial(_timed, card, case, sets, rows, kernels, *_working_peers(card, case, sets[0], exact))
+
+
+def _timed(card, case, sets, rows, kernels, peers, notes, effort):
     timings = compare(card, kernels | peers, sets, effort)
     for side in kernels:
         row, seconds = rows[int(side)], timings.seconds(side)
@@ -108,13 +141,15 @@ def _built(card, spec, keys):
     return bwgen.build(spec, card.target.name, schedule=dict(keys), sms=card.sms)
 
 
-def _checked(card, case, asked, inputs, exact):
+def _checked(card, case, asked, inputs, exact, tolerance):
     kernel = _built(card, case.spec, tuple(asked.items()))
     results = results_of(kernel, inputs)
     result, compiled = case.compared(*results.values()), kernel.compiled_for(**inputs)
     schedule = compiled.plan.schedule.keys()
-    if not (error := largest_error(result, exact)) <= case.tolerance:
-        wrong = bwgen.Error(f"wrong result: the largest error is {error:.2g} of the largest element")
+    if not (error := largest_error(result, exact)) <= tolerance:
+        wrong = bwgen.Error(
+            f"wrong result: an error is {error:.2g} of the largest element, over {tolerance:.2g}"
+        )
         wrong.add_note(str(schedule))
         raise wrong
     figures = {
@@ -132,7 +167,7 @@ def _working_peers(card, case, inputs, exact):
     for name, peer in case.peers.items():
         try:
             result = peer(**inputs)
-            if name != "bare product":
+            if name not in _OTHER_WORK:
                 errors[name] = relative_error(case.compared(*_listed(result)), exact)
             peers[name] = peer
         except Exception as error:

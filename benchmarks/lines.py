@@ -11,6 +11,7 @@ _USUAL = {
     "split_k": 1,
 }
 _USUAL |= {"raster": 8, "a_source": "smem", "promote_every": 0, "swap": 0, "slice": 64}
+_DECODING = ("attention paged", "attention uneven", "attention latent")
 
 
 def schedule_text(keys):
@@ -24,6 +25,10 @@ def schedule_text(keys):
 
 
 def rate_text(row):
+    if targets.group(row) in _DECODING:
+        return f"{row['terabytes_per_second']:.2f} TB/s, {row['tflops']:,.0f} TFLOP/s"
+    if row["suite"] == "attention":
+        return f"{row['tflops']:,.0f} TFLOP/s"
     if row["suite"] == "decode" or row.get("tflops") == 0 or " 16x" in row["case"]:
         return f"{row['terabytes_per_second']:.2f} TB/s"
     return f"{row['tflops']:,.0f} TFLOP/s" if "tflops" in row else ""
@@ -48,6 +53,7 @@ def line(row):
         most = "" if row["most"] is None else f" (at most {row['most']:g})"
         return f"{head} {row['value']:.3g} {row['unit']}{most}{used}"
     wanted = targets.ratios(row)
+    shows_errors = targets.compares_errors(row) or row["suite"] == "attention"
     parts = [
         f"{row['seconds'] * 1e6:7.1f} µs {rate_text(row):>13}",
         *(
@@ -55,8 +61,8 @@ def line(row):
             for peer, ratio in row["ratios"].items()
         ),
         *(f"{peer} FAILED {text}" for peer, text in row.get("peer_failures", {}).items()),
-        f"error {row['error']:.2e}, {peer_errors_text(row)}" if targets.compares_errors(row) else "",
-        "+".join(row["passes"]) if row["suite"] == "layers" else "",
+        f"error {row['error']:.2e}, {peer_errors_text(row)}" if shows_errors else "",
+        "+".join(row["passes"]) if row["suite"] in ("layers", "attention") else "",
         schedule_text(row.get("schedule", {})),
     ]
     return head + "  ".join(filter(None, parts))

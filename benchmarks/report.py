@@ -3,8 +3,8 @@
     python -m benchmarks.report [DIR ...]
 
 A suite in a later folder replaces the same suite in an earlier one. The tables of the products, of the
-layers, or of the rest are left as they are if no folder has figures for them. Figures for only some of a
-table's suites are refused.
+layers, of attention or of the rest are left as they are if no folder has figures for them. Figures for only
+some of a table's suites are refused.
 """
 
 import json
@@ -84,6 +84,25 @@ def layers_block(rows):
     return [f"Measured on: {_machines(rows)}.\n", *_table(heads, map(_layer_cells, rows))]
 
 
+def _attention_cells(row):
+    if "failure" in row:
+        return row["case"], "", "", f"failed: {row['failure']}", ""
+    ratios = ", ".join(f"**{ratio:.2f}** {peer}" for peer, ratio in row["ratios"].items())
+    least = [*targets.ratios(row).values(), *targets.RATES.get(row["case"], ())[1:]]
+    wanted = _target(", ".join(map(str, least)), targets.is_met(row))
+    return row["case"], f"{row['seconds'] * 1e6:,.1f}", lines.rate_text(row), ratios, wanted
+
+
+def attention_block(rows):
+    means = [
+        (f"{name.split()[1]}, geometric mean", "", "", f"**{mean:.3f}** cuDNN", _target(least, mean >= least))
+        for name, mean in targets.means(rows).items()
+        for least in [targets.MEANS[name]]
+    ]
+    cells = [*sorted(map(_attention_cells, rows)), *means]
+    return [f"Measured on: {_machines(rows)}.\n", *_table(("Case", "µs", "Rate", "Ratio", "Target"), cells)]
+
+
 def _figure(row):
     if "failure" in row:
         return f"failed: {row['failure']}", ""
@@ -159,8 +178,8 @@ def _all_or_none(files, suites):
 def render(folders, docs=DOCS):
     files = {file.stem: file for folder in folders for file in Path(folder).glob("*.json")}
     on_gpu, others = _all_or_none(files, targets.PRODUCT_SUITES), _all_or_none(files, targets.OTHER_SUITES)
-    layers = _all_or_none(files, ["layers"])
-    if not on_gpu + layers + others:
+    layers, attention = _all_or_none(files, ["layers"]), _all_or_none(files, ["attention"])
+    if not on_gpu + layers + attention + others:
         sys.exit(f"there are no figures in {', '.join(map(str, folders))}")
     path = docs / "performance.md"
     page = path.read_text()
@@ -169,6 +188,8 @@ def render(folders, docs=DOCS):
         plot(on_gpu, docs / "performance.svg")
     if layers:
         page = _filled(page, "layer figures", layers_block(layers))
+    if attention:
+        page = _filled(page, "attention figures", attention_block(attention))
     path.write_text(_filled(page, "other figures", cpu_block(others)) if others else page)
 
 

@@ -3,11 +3,11 @@
 from statistics import geometric_mean
 
 PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
-GPU_SUITES = (*PRODUCT_SUITES, "layers")
+GPU_SUITES = (*PRODUCT_SUITES, "layers", "attention")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
-MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
-_RATIOS = {  # by suite or by case, then by peer
+MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0, "attention dense": 1.02, "attention paged": 1.0}
+_RATIOS = {  # by group or by case, then by peer
     "dense": {"cuBLAS": 0.97},
     "layouts": {"cuBLAS": 0.98},
     "decode": {"cuBLAS": 1.0},
@@ -19,6 +19,12 @@ _RATIOS = {  # by suite or by case, then by peer
     "experts": {"_grouped_mm": 1.2},
     "host": {"F.linear": 1.0},
     "bound launch": {"F.linear": 3.0},
+    "attention dense": {"cuDNN": 0.95},
+    "attention flex": {"FlexAttention": 1.4},
+    "attention varlen": {"varlen_attn": 1.8},
+    "attention paged": {"cuDNN": 0.95},
+    "attention uneven": {"even lengths": 0.91},
+    "attention fp8": {"bwgen in bf16": 1.5},
 }
 _RATIOS |= {
     case: {"torch.compile": least}
@@ -38,10 +44,17 @@ _RATIOS |= {
 }
 # The most that bwgen's error may be, as a multiple of the first peer's.
 _ERRORS = {"fp8": 1.02, "f32": 1.0}
+# Of cases that have no peer.
+RATES = {"latent 16 heads": ("terabytes_per_second", 2.7), "latent 128 heads": ("tflops", 560)}
+
+
+def group(row):
+    """Its suite, and for attention the first word of its case too."""
+    return f"attention {row['case'].split()[0]}" if row["suite"] == "attention" else row["suite"]
 
 
 def ratios(row):
-    return _RATIOS.get(row["case"]) or _RATIOS.get(row["suite"], {})
+    return _RATIOS.get(row["case"]) or _RATIOS.get(group(row), {})
 
 
 def compares_errors(row):
@@ -57,6 +70,9 @@ def is_met(row):
         return False
     if "value" in row:
         return row["most"] is None or row["value"] <= row["most"]
+    if row["case"] in RATES:
+        rate, least = RATES[row["case"]]
+        return row[rate] >= least
     if compares_errors(row) and row["error"] > _ERRORS[row["suite"]] * next(
         iter(row["peer_errors"].values())
     ):
@@ -65,9 +81,10 @@ def is_met(row):
 
 
 def means(rows):
-    """The geometric mean of each suite that has a target for it, and in which nothing failed."""
+    """The geometric mean of each group that has a target for it, and in which nothing failed."""
     found = {
-        suite: [row.get("ratios", {}).get("cuBLAS") for row in rows if row["suite"] == suite]
-        for suite in MEANS
+        name: [row.get("ratios", {}).get(peer) for row in rows if group(row) == name]
+        for name in MEANS
+        for peer in ["cuDNN" if name.startswith("attention") else "cuBLAS"]
     }
-    return {suite: geometric_mean(values) for suite, values in found.items() if values and all(values)}
+    return {name: geometric_mean(values) for name, values in found.items() if values and all(values)}

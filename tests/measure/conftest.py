@@ -39,6 +39,14 @@ def card():
 
 
 @pytest.fixture
+def plain_peer(monkeypatch):
+    """torch's plain attention stands in for cuDNN's."""
+    from torch.nn.attention import SDPBackend
+
+    monkeypatch.setattr("bwgen.measure.attention.BACKEND", SDPBackend.MATH)
+
+
+@pytest.fixture
 def command(capsys):
     """Runs `bwgen`, and gives its exit status and all that it printed."""
 

@@ -27,7 +27,9 @@ def small(name):
             name,
             marks=[pytest.mark.exhaustive] * (not name.startswith(("gelu", "experts", "layers layer_norm"))),
         )
-        for name in {case.spec: name for name, case in cases.CASES.items()}.values()
+        for name in {
+            case.spec: name for name, case in cases.CASES.items() if case.suite != "attention"
+        }.values()
     ],
 )
 def test_a_case_and_its_peers_compute_the_same_thing(card, name):
