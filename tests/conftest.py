@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from bwgen import DeviceError
 from bwgen.runtime.cuda.driver import find_gpu
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on cores that other tests need
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from bwgen.sim.alu import Operation
 from bwgen.sim.faults import Fault
 from bwgen.sim.machine import Step, Strand
 from bwgen.sim.syntax import (
@@ -55,6 +57,14 @@ class RegisterFile:
         return self.slot(register, register.bits, unset)
 
 
+class Formula(NamedTuple):
+    """All that an instruction does, when no source is poisoned."""
+
+    operation: Operation
+    sources: list[int]
+    targets: list[int]
+
+
 class Decoding:
     """A family takes the qualifiers that it understands; one left over makes the statement unsupported."""
 
@@ -71,6 +81,8 @@ class Decoding:
         self.writes: list[int] = []
         self.jumps: list[int] = []
         self.falls_through = True
+        self.only_computes = False  # it turns registers into registers, and can neither fault nor wait
+        self.formula: Formula | None = None
         self.in_flight: list[int] = []  # the registers that a wgmma goes on using
         self.negated: list[tuple[int, int]] = []  # `!p`: the slot that stands for it, and p's
 

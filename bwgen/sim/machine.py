@@ -25,10 +25,11 @@ Rank = int | Callable[[], int]
 Sleepers = list["Strand"] | list[Sleeper]
 
 # A step runs one instruction on a strand's registers. It returns None to go on, the index of an instruction
-# to jump to, or one of the two codes below.
+# to jump to, or one of the codes below.
 Step = Callable[["Strand", list[Value]], int | None]
 BLOCK = -1  # the strand sleeps, and runs this instruction again when it is woken
 SWITCH = -2  # it is done, and the warp's strands have changed
+PAST_RUN = -3  # it has done the whole run of arithmetic that starts here
 
 FOR_LANES = 3  # the rank of a wait for other lanes of the same warp
 GRID_COLUMN = 0  # reaches time 1 at griddepcontrol.wait

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property, lru_cache
 
-from bwgen.sim import names
+from bwgen.sim import batches, names
 from bwgen.sim.decoding import FAMILIES, Decoding, RegisterFile
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.instructions import arithmetic, wgmma
@@ -29,6 +29,9 @@ class Program:
         watched = wgmma.watched_slots(self.decodings)
         self.steps = [_wrap(step, d, watched) for step, d in zip(bare, self.decodings, strict=True)]
         self.steps.append(_end)
+        self.run_ends = {run.start: run.stop for run in batches.runs(self.decodings)}
+        for start, end in self.run_ends.items():
+            self.steps[start] = batches.whole_run(self.decodings[start:end], bare, watched, self.steps[start])
         self._live: dict[int, list[int]] = {}
 
     def _decode(self, decoding: Decoding) -> Step:
@@ -43,6 +46,7 @@ class Program:
                     "unsupported", f"`.{decoding.qualifiers[0]}` is not simulated on `{decoding.spelling}`"
                 )
         except Fault as fault:
+            decoding.only_computes = False
             return _failing(fault)
         return step
 

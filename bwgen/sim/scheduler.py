@@ -11,7 +11,7 @@ import numpy as np
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import tiles
 from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
-from bwgen.sim.machine import BLOCK, FOR_LANES, Cluster, Cta, Gpu, Step, Strand, Warp
+from bwgen.sim.machine import BLOCK, FOR_LANES, PAST_RUN, Cluster, Cta, Gpu, Step, Strand, Warp
 from bwgen.sim.mbarrier import barriers_of
 from bwgen.sim.memory import SHARED_START
 from bwgen.sim.program import Program
@@ -169,6 +169,8 @@ class Scheduler:
                 outcome = steps[pc](strand, registers)
                 if outcome is None:
                     pc += 1
+                elif outcome == PAST_RUN:
+                    pc = self.program.run_ends[pc]
                 elif outcome < 0:
                     break
                 else:

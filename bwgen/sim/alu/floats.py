@@ -123,7 +123,9 @@ def _extreme(s: Spelling) -> Operation:
     pick = (np.minimum if least else np.maximum) if keeps_nan else (np.fmin if least else np.fmax)
 
     def pair(a: Array, b: Array) -> Any:  # -0 is below +0, which NumPy does not promise
-        return np.where(a == b, np.where(np.signbit(a) == least, a, b), pick(a, b))
+        if 1 not in (equal := a == b).tobytes():
+            return pick(a, b)
+        return np.where(equal, np.where(np.signbit(a) == least, a, b), pick(a, b))
 
     def compute(*values: Array) -> Any:
         result = reduce(pair, map(np.abs, values) if magnitudes else values)

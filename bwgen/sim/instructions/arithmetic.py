@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bwgen.sim import alu
-from bwgen.sim.decoding import Decoding, elements
+from bwgen.sim.decoding import Decoding, Formula, elements
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions.shortcuts import Function, shortcut
 from bwgen.sim.machine import Step, Strand
@@ -34,7 +34,7 @@ Spread = Callable[[Evaluate, Sequence[Value], Sequence[Value]], list[Value]]
 
 _NARROWING = ("shr", "div", "bfe")  # these often turn a thread's index into its warp's
 
-_lookup = cache(alu.lookup)
+lookup = cache(alu.lookup)
 
 
 @lru_cache(maxsize=4096)
@@ -70,10 +70,10 @@ def _destinations(operand: Operand) -> tuple[Operand, ...]:
 def decode(d: Decoding) -> Step:
     outputs = _destinations(d.operands[0]) if d.operands else ()
     inputs = [element for operand in d.operands[1:] for element in elements(operand)]
-    operation = _lookup(d.mnemonic, tuple(d.qualifiers), len(inputs), len(outputs))
+    operation = lookup(d.mnemonic, tuple(d.qualifiers), len(inputs), len(outputs))
     if operation is None:
         raise Fault("unsupported", f"`{d.spelling}` with {len(d.operands)} operands is not simulated")
-    d.qualifiers = []
+    d.qualifiers, d.only_computes = [], True
     widths, run = d.file.widths, operation.run
     sources = [d.source(x, name) for x, name in zip(inputs, operation.source_types, strict=True)]
     targets = [d.target(x, name) for x, name in zip(outputs, operation.result_types, strict=True)]
@@ -99,6 +99,8 @@ def decode(d: Decoding) -> Step:
     types = zip(sources + targets, operation.source_types + operation.result_types, strict=True)
     if len(targets) > 1 or any(widths[slot] != type_bits(name) for slot, name in types):
         return general
+    if not collapses and "pred" not in operation.source_types:
+        d.formula = Formula(operation, sources, targets)
     step = _direct(run, readers, writers[0], sources, targets[0], general)
     quick = shortcut(d.instruction.opcode)
     return _shortened(*quick, sources, targets[0], step) if quick else step

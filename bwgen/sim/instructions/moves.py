@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bwgen.sim.decoding import Decoding, elements, family
+from bwgen.sim.decoding import Decoding, Formula, elements, family
 from bwgen.sim.faults import Fault
 from bwgen.sim.instructions import arithmetic
 from bwgen.sim.machine import Step, Strand
@@ -31,7 +31,7 @@ def _mov(d: Decoding) -> Step:
     target = d.target(destination, name)
     if source in _TIMERS:
         return _timer(target, bits)
-    slot = d.source(source, name)
+    slot, d.only_computes = d.source(source, name), True
 
     def step(s: Strand, r: list[Value]) -> None:
         r[target] = r[slot]
@@ -65,6 +65,8 @@ def _repack(d: Decoding) -> Step:
     widths = [{d.file.widths[slot] for slot in slots} for slots in (sources, targets)]
     if min(narrow, wide) < 8 or widths != [{narrow}, {wide}]:
         raise Fault("illegal", f"the parts and the whole of this mov must each make {bits} bits")
+    operation = arithmetic.lookup("mov", (f"b{bits}",), len(sources), len(targets))
+    d.only_computes, d.formula = True, Formula(operation, sources, targets) if operation else None
 
     def move(values: list[Value]) -> list[Value]:
         whole = resized(values[0], bits)
@@ -100,6 +102,7 @@ def _selp(d: Decoding) -> Step:
     predicate = d.source(condition, "pred")
     if {d.file.widths[slot] for slot in (target, a, b)} != {bits}:
         raise Fault("illegal", f"the operands of selp must have {bits} bits")
+    d.only_computes = True
 
     def step(s: Strand, r: list[Value]) -> None:
         p = r[predicate]

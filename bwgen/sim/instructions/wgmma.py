@@ -111,6 +111,13 @@ class Flights:
         self.warp.gpu.report.note("wgmma-wait", message, (product.form.site, self.warp.name))
         return True
 
+    def touch_if_free(self, names: dict[int, Site]) -> bool:
+        """Record accesses to these registers, unless some may be in flight. Says whether it did."""
+        if self.copies or not all(names.keys().isdisjoint(each.form.slots) for each in self.pending):
+            return False
+        self.touched.update(names)
+        return True
+
     def spoil_copies(self, slots: frozenset[int]) -> None:
         """These registers are used, so no copy in flight may be one of them or come from one."""
         for target, copy in list(self.copies.items()):
