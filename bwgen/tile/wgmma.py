@@ -45,6 +45,12 @@ def multiply(
 ) -> None:
     t, n = trace(), accumulator.shape[1]
     _check(kind, accumulator)
+    if n > (widest := widest_wgmma(t.program.roles)):
+        part = 1 << widest.bit_length() - 1  # so that B's parts start at whole panels
+        with t.flight.group():
+            for columns in (slice(first, min(first + part, n)) for first in range(0, n, part)):
+                multiply(kind, accumulator[:, columns], a, b[columns, :], accumulate)
+        return
     totals, warps = _rows_of(accumulator, 2), t.role.width
     formats = accumulator.format, as_multiplied(a.format), as_multiplied(b.format)
     immediates: tuple[int, ...] = () if accumulator.format is I32 else (1, 1)
@@ -82,12 +88,11 @@ def _check(kind: Kind, accumulator: RegisterTile) -> None:
         raise misuse(
             "wrong-place", "an accumulator is a variable of whole warpgroups", fix="use `tile.accumulator`"
         )
-    widest = min(widest_wgmma(t.program.roles), MAX_N)
-    if n not in legal_n(kind) or n > widest:
+    if n not in legal_n(kind):
         step = legal_n(kind)[-1] - legal_n(kind)[-2]
         raise misuse(
             "wrong-shape",
             f"an MMA cannot be {n} wide",
-            cause=f"its N is a multiple of {step} up to {widest} here",
+            cause=f"its N is a multiple of {step} up to {MAX_N}",
             fix="multiply the columns in parts, as in `mma(d[:, :128], a, b[:128, :])`",
         )
