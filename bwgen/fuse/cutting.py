@@ -83,8 +83,10 @@ class Cutter:
         totals = (x for each in equations for x in outermost_reductions(each.value))
         nested = [x for total in totals for x in total.walk() if isinstance(x, Reduce)]
         found = (product_of(x, tf32) for x in nested if not outermost_reductions(x.body))
+        sides = (side for x in nested if (product := product_of(x, tf32)) for side in product.sides)
         return (
             all(each.is_plain for each in equations)
+            and all(x.function == "sum" for side in sides for x in outermost_reductions(side.value))
             and all(side.operand for product in found if product for side in product.sides)
             and all(tensor.role != "out" for tensor in tensors_read(equations))
             and self.products.fit(equations)

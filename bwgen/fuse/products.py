@@ -16,7 +16,7 @@ from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import guarded
 from bwgen.lang.factors import block_of
 from bwgen.lang.nodes import Expr, Read
-from bwgen.lang.products import nest_of, product_of
+from bwgen.lang.products import MatrixProduct, nest_of, product_of
 from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Call, Size, Tensor
 
@@ -55,7 +55,8 @@ class Products:
 
     def takes(self, total: Expr, scope: Scope) -> bool:
         """Whether it is a product that a gemm can compute as it stands."""
-        if not (isinstance(total, Reduce) and product_of(total, self.tf32)):
+        product = product_of(total, self.tf32) if isinstance(total, Reduce) else None
+        if not product or any(outermost_reductions(side.value) for side in product.sides):
             return False
         axes, (pattern, free) = own_scope(total, scope), self.temporaries.patterns.of(total)
         key = pattern, *(axes[index] for index in free)
@@ -63,17 +64,17 @@ class Products:
             result = Tensor("", "out", F32, tuple(axes.values()), total.span)
             problem = self.problem([self.temporaries.define(result, axes, total)])
             self._taken[key] = bool(
-                problem and not problem.reductions and not self._suits_threads(total, problem)
+                problem and not problem.reductions and not self._suits_threads(product, problem)
             )
         return self._taken[key]
 
-    def _suits_threads(self, total: Reduce, problem: Problem) -> bool:
+    def _suits_threads(self, product: MatrixProduct, problem: Problem) -> bool:
         """A batch of matrices by vectors that are short or gathered, such as the experts' combine."""
         if not problem.batch_axes or Size(None) not in (problem.sizes[Axis.M], problem.sizes[Axis.N]):
             return False
         reads = (operand.read for operand in (problem.a, *problem.b))
         gathers = (x for read in reads for index in read.indices for x in index.walk() if isinstance(x, Read))
-        depths = [each.size for each in nest_of(total)]
+        depths = [*product.summed.values()]
         return any(Axis.K in x.axes for x in gathers) or self.questions.ask(
             lambda call: volume(call, depths) < _SHORT
         )
