@@ -33,15 +33,28 @@ class Computed(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """A key counts for a query if `first <= key < end` and all of `conditions` hold.
-
-    Its weight is `score`, or under a softmax `exp(gain * score)` over the sum of those, times `factor`.
-    """
+class Pairs:
+    """A key counts for a query if `first <= key < end` and all of `conditions` hold."""
 
     name: str
     tensors: tuple[Tensor, ...]
     sizes: dict[Axis, Size]  # M, N, K, then the batch axes
+    first: Expr | None
+    end: Expr | None
+    conditions: tuple[Expr, ...]
+    run: Run | None  # along M
+    sharing: tuple[Axis, Size] | None  # a batch axis, and how many neighbours along it have one K and V
+    parts: Axis | None  # a batch axis that shares out the keys
+
+    @property
+    def batch_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Pairs):
+    """A key weighs `score`, or under a softmax `exp(gain * score)` over the sum of those, times `factor`."""
+
     depth: Size
     q: Read
     k: Read
@@ -51,17 +64,7 @@ class Attention:
     gain: Expr | None  # it does not vary along K
     is_gain_positive: bool
     factor: Expr | None
-    first: Expr | None
-    end: Expr | None
-    conditions: tuple[Expr, ...]
     stores: tuple[Store, ...]  # one whose target lacks N has a value for each query
-    run: Run | None  # along M
-    sharing: tuple[Axis, Size] | None  # a batch axis, and how many neighbours along it have one K and V
-    parts: Axis | None  # a batch axis that shares out the keys
-
-    @property
-    def batch_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
 
     def needs(self, what: Kind) -> bool:
         return any(getattr(x, "what", None) is what for store in self.stores for x in store.value.walk())

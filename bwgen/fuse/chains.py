@@ -365,7 +365,7 @@ def _formats(q: Side, k: Side) -> tuple[Format, Format] | None:
 def _sharing(index: Index, size: Size, reads: tuple[Read, Read]) -> tuple[Index, Size] | None:
     """How many neighbours along an index read the same keys and values, if that is several."""
     uses = {
-        _divisor(subscript, index)
+        divisor_of(subscript, index)
         for read in reads
         for subscript in read.indices
         if index in free_indices(subscript)
@@ -378,7 +378,7 @@ def _sharing(index: Index, size: Size, reads: tuple[Read, Read]) -> tuple[Index,
     )
 
 
-def _divisor(subscript: Expr, index: Index) -> Size | None:
+def divisor_of(subscript: Expr, index: Index) -> Size | None:
     if not (isinstance(subscript, Apply) and subscript.function == "//"):
         return None
     own = affine(subscript.operands[0])

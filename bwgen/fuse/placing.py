@@ -13,6 +13,7 @@ from bwgen.fuse.weights import gains_of, is_positive, scaled
 from bwgen.lang.conditions import all_of, conjuncts, stretch_of
 from bwgen.lang.folding import folded
 from bwgen.lang.terms import Equation, Graph, Group, Index, Reduce, affine, free_indices, outermost_reductions
+from bwgen.signature import Size
 
 _MOST_TILES = 2  # outputs that pass through shared memory
 
@@ -33,7 +34,7 @@ def attention_of(chains: Chains, equations: Sequence[Equation]) -> Attention | N
         if not (is_laid_over and is_stored and {(own.get(x.index, Axis.K), x.ends) for x in groups} <= runs):
             return None
         target = graph.read(equation.tensor, *equation.subscripts, span=equation.span)
-        placed = [_placed(graph, root, own, known) for root in (target, equation.value)]
+        placed = [on_axes(graph, root, own, known) for root in (target, equation.value)]
         stores.append(Store(cast(Read, placed[0]), placed[1]))
     if sum(Axis.N in store.target.axes for store in stores) > _MOST_TILES:
         return None
@@ -75,7 +76,7 @@ def _axes(chain: Chain) -> dict[Index, Axis]:
     }
 
 
-def _placed(graph: Graph, root: Expr, axes: Mapping[Index, Axis], known: Mapping[Expr, Kind]) -> Expr:
+def on_axes(graph: Graph, root: Expr, axes: Mapping[Index, Axis], known: Mapping[Expr, Kind]) -> Expr:
     @cache
     def placed(expr: Expr) -> Expr:
         if expr in known:
@@ -95,18 +96,25 @@ def _placed(graph: Graph, root: Expr, axes: Mapping[Index, Axis], known: Mapping
     return placed(root)
 
 
+def bounds_of(
+    graph: Graph, mask: Sequence[Expr], key: Index, keys: Size
+) -> tuple[Expr | None, Expr | None, list[Expr]]:
+    """The first key that a mask leaves, the end of those, and its other conditions."""
+    by_score = [part for part in mask if outermost_reductions(part)]
+    first, end, rest = stretch_of(all_of(part for part in mask if part not in by_score), key)
+    if whole_rows := all_of(part for part in conjuncts(rest) if key not in free_indices(part)):
+        end = graph.masked(whole_rows, end or graph.extent(keys, whole_rows.span))
+    return first, end, [*by_score, *(part for part in conjuncts(rest) if key in free_indices(part))]
+
+
 def _attention(graph: Graph, chain: Chain, stores: tuple[Store, ...]) -> Attention:
     (key, keys), span = chain.key, chain.product.span
     axes = {**_axes(chain), chain.product.index: Axis.N}
 
     def placed(expr: Expr) -> Expr:
-        return _placed(graph, expr, axes, {chain.product: Kind.PRODUCT})
+        return on_axes(graph, expr, axes, {chain.product: Kind.PRODUCT})
 
-    by_score = [part for part in chain.mask if chain.product in {*part.walk()}]
-    first, end, rest = stretch_of(all_of(part for part in chain.mask if part not in by_score), key)
-    if whole_rows := all_of(part for part in conjuncts(rest) if key not in free_indices(part)):
-        end = graph.masked(whole_rows, end or graph.extent(keys, span))
-    conditions = [*by_score, *(part for part in conjuncts(rest) if key in free_indices(part))]
+    first, end, conditions = bounds_of(graph, chain.mask, key, keys)
     score, gains = gains_of(chain.score, key) if chain.is_softmax else (chain.score, [])
     gain = scaled(graph, graph.number(1.0, span), gains) if gains else None
     q, k, v = (cast(Read, placed(read)) for read in (chain.q, chain.k, chain.v))

@@ -43,7 +43,9 @@ class Buffer(Generic[L]):
 class Slots:
     """Copies of some buffers, which lie in one region of each memory."""
 
-    def __init__(self, name: str, buffers: Sequence[Buffer[Any]], count: int) -> None:
+    def __init__(
+        self, name: str, buffers: Sequence[Buffer[Any]], count: int, over: Slots | None = None
+    ) -> None:
         if not buffers or not all(isinstance(buffer, Buffer) for buffer in buffers):
             raise misuse("bad-value", f"`{name}` takes one `tile.Buffer` or more")
         if len({buffer.name for buffer in buffers}) < len(buffers):
@@ -53,8 +55,18 @@ class Slots:
         self.offsets: dict[str, int] = {}
         for space in dict.fromkeys(buffer.space for buffer in buffers):
             parts = [(b.name, b.layout.size, b.layout.alignment) for b in buffers if b.space is space]
-            self.regions[space] = region = declaring().reserve(Region.of(name, space, parts, count))
+            region = Region.of(name, space, parts, count)
+            self.regions[space] = over.holding(region) if over else declaring().reserve(region)
             self.offsets |= {part: offset for part, offset, _ in region.parts}
+
+    def holding(self, other: Region) -> Region:
+        """Its own region, in which the other must fit."""
+        own = self.regions.get(other.space)
+        if not (
+            own and own.slots == other.slots and own.pitch >= other.pitch and own.alignment >= other.alignment
+        ):
+            raise misuse("bad-alias", f"`{other.name}` does not fit in the slots that it lies over")
+        return own
 
 
 class Slot:

@@ -98,7 +98,7 @@ def fragment_layout(rows: int, columns: int, operand: Format | None = None) -> L
     role = trace().role
     if role.is_light:
         raise misuse("wrong-layout", f"it takes whole warpgroups to multiply, and `{role.name}` has none")
-    check_count("rows", rows, 1024, multiple=16 * role.width)
+    check_count("rows", rows, 1024, multiple=16 * role.width // wgmma.abreast(rows, role.width))
     return wgmma.layout_of(rows, columns, role.width, 32 // operand.bits if operand else 2)
 
 

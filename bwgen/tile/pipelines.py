@@ -26,6 +26,7 @@ class Pipeline(Ring):
     A role that fills it by TMA for its own threads has a ring in each warp. `laps` goes round once for
     each slot, as `Scheduler.each_step` does. It is needed only if the tensor cores read what cp.async
     brings, or what a pair's threads read too, since a warp must then tell them of each slot.
+    With `over`, it has the memory of another pipeline, and the producer of both must keep them apart.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Pipeline(Ring):
         producers: Ends,
         consumers: Ends,
         laps: Callable[[], Iterable[object]] | None = None,
+        over: Pipeline | None = None,
     ) -> None:
         super().__init__()
         check_count("stages", stages, 64)
@@ -43,8 +45,8 @@ class Pipeline(Ring):
         self._check(producers, consumers)
         if _feeds_itself(producers, consumers):
             self.copies = next(iter(producers)).warps
-        self.slots = Slots(name, buffers, stages * self.copies)
-        self.name = next(iter(self.slots.regions.values())).name
+        self.slots: Slots = Slots(name, buffers, stages * self.copies, over.slots if over else None)
+        self.name = name if over else next(iter(self.slots.regions.values())).name
         self.multicast = frozenset(buffer.multicast for buffer in buffers if buffer.multicast is not None)
         self.expected: dict[str, int] = {}
         """The bytes that TMA brings into each buffer, once the producers have run."""
@@ -152,6 +154,10 @@ class Pipeline(Ring):
         """Waits for the slot that a producer filled last, or `ago` times ago, to read what was left in it."""
         check_count("ago", ago, self.stages)
         return Slot(self.slots, self._cursor("empty").look_ahead(self.stages - ago))
+
+    def upcoming(self) -> Slot:
+        """Waits for the slot that a consumer takes next, to start on it while it holds others."""
+        return Slot(self.slots, self._cursor("full").look_ahead(0))
 
     def skip(self, slots: Index) -> None:
         """Steps a consumer over slots that the role's other warpgroup takes."""

@@ -88,7 +88,7 @@ class Scheduler(Part):
     tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
-    With `last_first` every strip starts at its last column, as where later tiles take longer.
+    `last_first` says at which end every strip starts, for tiles that take longer there.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Scheduler(Part):
         runs: tuple[GlobalTensor, Side] | None = None,
         never_empty: bool = False,
         narrow: Callable[[Work], tuple[Int, Int]] | None = None,
-        last_first: bool = False,
+        last_first: bool | None = None,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -299,5 +299,5 @@ class _Decoder:
         strip = named("strip", unit // (across * height))
         inside, rows = unit - strip * height * across, least(down - strip * height, height)
         column = inside // rows
-        backwards = self.scheduler.last_first or (strip & 1) == 1
+        backwards = (strip & 1) == 1 if self.scheduler.last_first is None else self.scheduler.last_first
         return strip * height + inside % rows, choose(backwards, across - 1 - column, column)

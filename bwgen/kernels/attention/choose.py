@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import gcd
-from typing import Any
+from typing import Any, TypeVar
 
 from bwgen import tile
 from bwgen.errors import ScheduleError
@@ -17,6 +17,7 @@ from bwgen.kernels.attention.program import declare
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.signature import Call, Size
 
+P = TypeVar("P")
 KEYS = ("tile", "stages", "scheduler", "raster", "slice")
 
 _L2_BYTES = 32 << 20  # that the keys and values of the heads at work may take
@@ -26,13 +27,20 @@ _DECODE_STAGES = 3
 
 
 def plan_attention(problem: Attention, target: Target, call: Call, wanted: Mapping[str, Any]) -> Plan:
+    planner = _Planner(problem, target, call)
+    return first_that_fits(planner.plan, planner.candidates(wanted), wanted)
+
+
+def first_that_fits(
+    plan: Callable[..., P], candidates: Iterable[tuple[Any, ...]], wanted: Collection[str]
+) -> P:
     if unknown := [key for key in wanted if key not in KEYS]:
         message, cause = f"attention takes no `{unknown[0]}`", f"its keys are {', '.join(KEYS)}"
         raise ScheduleError(message, code="unknown-key", cause=cause, fix="remove it")
-    planner, refusal = _Planner(problem, target, call), None
-    for schedule, output_depth in planner.candidates(wanted):
+    refusal = None
+    for candidate in candidates:
         try:
-            return planner.plan(schedule, output_depth)
+            return plan(*candidate)
         except tile.ProgramError as error:
             refusal = refusal or error
     assert refusal
@@ -68,7 +76,7 @@ class _Planner:
         bytes_of_a_head = 2 * self.keys * (self.depth + width) // (1 if self.is_packed else self.heads)
         is_even = not (problem.first or problem.end or problem.conditions or problem.run)
         scheduler = "static" if is_even and not self.target.has_tmem else "dynamic"
-        raster = 1 if is_even else _section(bytes_of_a_head)
+        raster = 1 if is_even else section_of(bytes_of_a_head)
         for height, keys in self._tiles(rows, width):
             for stages in (_DECODE_STAGES, 2) if rows <= self.unit else (2,) if keys > 32 else (2, 1):
                 for columns, depth in ((64, 2), (32, 2), (32, 1), (16, 1), (32, 0)):
@@ -124,19 +132,10 @@ class _Planner:
         skips = tuple(each for each in problem.conditions if self._is_uniform(each, rows, keys))
         facts = (*arguments.adjacent.items(), *sorted(arguments.int64), *arguments.requirements)
         plan = Plan(
-            *(problem, self.target, schedule, self.depth, value_tiles, self.is_packed, q, k, v),
-            *(outputs, output_depth, skips, facts, arguments, self.tensors),
+            *(problem, self.target, schedule, value_tiles, self.is_packed, skips, facts, arguments),
+            *(self.tensors, self.depth, q, k, v, outputs, output_depth),
         )
-        program = declare(plan)
-        tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
-        used = {
-            tile.Space.SHARED: program.shared_bytes,
-            tile.Space.TMEM: program.tmem[-1].end if program.tmem else 0,
-        }
-        for space, most in ((tile.Space.SHARED, SHARED_BYTES), (tile.Space.TMEM, TMEM_COLUMNS)):
-            if used[space] > most:
-                code = "smem-overflow" if space is tile.Space.SHARED else "tmem-overflow"
-                raise tile.ProgramError(f"this schedule {space.shortage(used[space])}", code=code)
+        check_budgets(declare(plan))
         return plan
 
     def _check(self, schedule: Schedule) -> None:
@@ -195,16 +194,33 @@ class _Planner:
         """Whether it has one value for all the queries and keys of a step."""
         blocks = {Axis.K: keys, Axis.M: 0 if self.is_packed or self.problem.run else rows}
         blocks |= {self.problem.sharing[0]: 0} if self.is_packed and self.problem.sharing else {}
-        return all(
-            isinstance(x, Coordinate)
-            and blocks[x.axis]
-            and (x.times, x.plus, x.over % blocks[x.axis]) == (1, 0, 0)
-            for x in condition.walk()
-            if not x.children and x.axes & blocks.keys()
-        )
+        return is_uniform(condition, blocks)
 
 
-def _section(bytes_of_a_head: int) -> int:
+def is_uniform(condition: Expr, blocks: Mapping[Axis, int]) -> bool:
+    """Whether it has one value all over each aligned block of these sizes. A size of 0 is no such block."""
+    return all(
+        isinstance(x, Coordinate)
+        and blocks[x.axis]
+        and (x.times, x.plus, x.over % blocks[x.axis]) == (1, 0, 0)
+        for x in condition.walk()
+        if not x.children and x.axes & blocks.keys()
+    )
+
+
+def check_budgets(program: tile.Program) -> None:
+    tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
+    used = {
+        tile.Space.SHARED: program.shared_bytes,
+        tile.Space.TMEM: program.tmem[-1].end if program.tmem else 0,
+    }
+    for space, most in ((tile.Space.SHARED, SHARED_BYTES), (tile.Space.TMEM, TMEM_COLUMNS)):
+        if used[space] > most:
+            code = "smem-overflow" if space is tile.Space.SHARED else "tmem-overflow"
+            raise tile.ProgramError(f"this schedule {space.shortage(used[space])}", code=code)
+
+
+def section_of(bytes_of_a_head: int) -> int:
     """One of few values, so that calls of many lengths share a kernel."""
     return next((heads for heads in (64, 16, 4) if heads * bytes_of_a_head <= _L2_BYTES), 1)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bwgen import tile
-from bwgen.fuse.attention import Attention
+from bwgen.fuse.attention import Attention, Pairs
 from bwgen.fuse.problem import Axis, Expr, Read, Store
 from bwgen.isa.targets import Target
 from bwgen.signature import Compound, Size
@@ -41,18 +41,14 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Plan:
-    problem: Attention
+class Tiling:
+    """What a plan of the backward kernel has too."""
+
+    problem: Pairs
     target: Target
     schedule: Schedule
-    depth: int  # that the first product sums over, with zeros past the spec's
     value_tiles: int
     is_packed: bool  # a tile's rows are the heads that share keys, for one query after another
-    q: Load
-    k: Load
-    v: Load | None  # None where the values are columns of the keys, and one load serves both
-    outputs: tuple[tuple[Store, tile.Output], ...]
-    output_depth: int  # 0 where threads store from their registers
     skips: tuple[Expr, ...]  # conditions that are the same all over a step's tile of scores
     facts: tuple[object, ...]  # of the call, that the kernel relies on
     arguments: tile.Arguments = field(compare=False, repr=False)
@@ -74,6 +70,38 @@ class Plan:
         return self.schedule.tile[2]
 
     @property
+    def loads(self) -> tuple[Load, ...]:
+        raise NotImplementedError
+
+    @property
+    def stepped(self) -> tuple[Load, ...]:
+        """The loads of each step."""
+        return tuple(load for load in self.loads if Axis.K in load.read.axes)
+
+    @property
+    def packing(self) -> tuple[Axis, Size] | None:
+        return self.problem.sharing if self.is_packed else None
+
+    def size(self, axis: Axis) -> tile.Int:
+        return tile.extent(self.problem.sizes[axis])
+
+    def describe(self) -> list[str]:
+        return [str(load) for load in self.loads]
+
+
+@dataclass(frozen=True)
+class Plan(Tiling):
+    problem: Attention
+    depth: int  # that the first product sums over, with zeros past the spec's
+    q: Load
+    k: Load
+    v: Load | None  # None where the values are columns of the keys, and one load serves both
+    outputs: tuple[tuple[Store, tile.Output], ...]
+    output_depth: int  # 0 where threads store from their registers
+
+    __hash__ = Tiling.__hash__
+
+    @property
     def groups(self) -> int:
         """The warpgroups that take a softmax each."""
         return self.rows // GROUP_ROWS[self.target.unit]
@@ -91,18 +119,8 @@ class Plan:
         """The columns of one accumulator. Past `WIDEST`, a second warpgroup has the other half."""
         return self.width if self.width <= WIDEST else self.width // 2
 
-    @property
-    def packing(self) -> tuple[Axis, Size] | None:
-        return self.problem.sharing if self.is_packed else None
 
-    def size(self, axis: Axis) -> tile.Int:
-        return tile.extent(self.problem.sizes[axis])
-
-    def describe(self) -> list[str]:
-        return [str(load) for load in self.loads]
-
-
-def rows_of(problem: Attention, is_packed: bool) -> Size:
+def rows_of(problem: Pairs, is_packed: bool) -> Size:
     """Of one batch."""
     queries = problem.sizes[Axis.M]
     return Size(Compound("*", queries, problem.sharing[1])) if is_packed and problem.sharing else queries

@@ -16,7 +16,9 @@ def fill_stages(plan: Plan, scheduler: tile.Scheduler, pipelines: Mapping[Load, 
 
     def fill(load: Load | None, key: Int) -> None:
         if load and load in pipelines:
-            windows = _windows(load, steps, key)  # ahead of the wait, since it may read a table of pages
+            windows = _windows(
+                load, steps, key, load is plan.v
+            )  # ahead of the wait, since it may read a table of pages
             with pipelines[load].produce() as (whole,):
                 for first, window in windows.items():
                     tile.load(whole[first : first + (load.page or plan.keys), :], window, load.via)
@@ -35,9 +37,9 @@ def fill_stages(plan: Plan, scheduler: tile.Scheduler, pipelines: Mapping[Load, 
         fill(plan.v, steps.key)
 
 
-def _windows(load: Load, steps: Steps, key: Int) -> dict[int, tile.Window]:
-    """By their first rows in the buffer."""
-    origin, column = steps.queries.origin, steps.queries.column if load is steps.plan.v else 0
+def _windows(load: Load, steps: Steps, key: Int, is_cut: bool) -> dict[int, tile.Window]:
+    """By their first rows in the buffer. If it `is_cut`, the buffer has only the tile's columns."""
+    origin, column = steps.queries.origin, steps.queries.column if is_cut else 0
     if not load.page:
         return {0: origin.window(load.read, load.matrix, (Axis.K, Axis.N), (key, column))}
     windows, axis = {}, load.matrix.walks[0].axis

@@ -8,7 +8,7 @@ from math import lcm
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Read
-from bwgen.kernels.attention.plan import Plan
+from bwgen.kernels.attention.plan import Tiling
 from bwgen.kernels.common.formulas import Point
 from bwgen.tile import Condition, Int, Reg, Work
 
@@ -19,7 +19,7 @@ _ALIGNED_KEYS = 16  # where keys are neighbours in memory
 class Queries:
     """The scheduler's columns are the rows of attention, so that heads can be its rows."""
 
-    def __init__(self, plan: Plan, work: Work) -> None:
+    def __init__(self, plan: Tiling, work: Work) -> None:
         self.plan, self.row, self.end = plan, work.column, work.end[1]
         places = dict(zip(plan.problem.batch_axes, work.batch, strict=False))
         if plan.packing:
@@ -51,18 +51,18 @@ class Queries:
 class Steps:
     """Every role makes its own, with the whole warp. A tile that sees no key has one step, all masked."""
 
-    def __init__(self, plan: Plan, work: Work, clears: bool = False) -> None:
+    def __init__(self, plan: Tiling, work: Work, clears: bool = False) -> None:
         self.plan, self.queries, keys = plan, Queries(plan, work), plan.size(Axis.K)
         stretches = self._stretches()
         sees = [first < end for first, end in stretches]
-        self.end = _over_rows(
+        self.end = over_rows(
             [tile.choose(x, end, 0) for x, (_, end) in zip(sees, stretches, strict=True)], tile.MAX
         )
         firsts = [tile.choose(x, first, keys) for x, (first, _) in zip(sees, stretches, strict=True)]
-        self.first = tile.least(_over_rows(firsts, tile.MIN), self.end) if plan.problem.first else 0
+        self.first = tile.least(over_rows(firsts, tile.MIN), self.end) if plan.problem.first else 0
         # Every row sees all of the keys between these two.
         self._inner = [
-            _over_rows(ends, rule)
+            over_rows(ends, rule)
             for ends, rule in zip(zip(*stretches, strict=True), (tile.MAX, tile.MIN), strict=True)
         ]
         start = self.first // self._alignment * self._alignment
@@ -86,7 +86,7 @@ class Steps:
     @cached_property
     def _alignment(self) -> int:
         """Of the keys at which a step can start."""
-        loads = self.plan.k, self.plan.values
+        loads = self.plan.stepped
         transposed = (_ALIGNED_KEYS for load in loads if load.matrix.adjacent is tile.ROWS)
         return lcm(*(load.page or 1 for load in loads), *transposed, self.plan.keys if self.plan.skips else 1)
 
@@ -123,9 +123,7 @@ class Steps:
         with tile.block("kept") as leave:
             for _ in tile.loop(self.key // (32 * keys) + 1, name="blocks", empty=False):
                 own = self.key - tile.lane_index() * keys
-                found = _over_rows(
-                    [tile.choose(tile.all_of(own >= 0, self._is_kept(own)), own, -1)], tile.MAX
-                )
+                found = over_rows([tile.choose(tile.all_of(own >= 0, self._is_kept(own)), own, -1)], tile.MAX)
                 self._key.set(tile.choose(found >= 0, found, self.key - 32 * keys))
                 leave.when(found >= 0)
 
@@ -136,7 +134,7 @@ class Steps:
             kept += tile.choose(
                 tile.all_of(number < self.count, self._is_kept(start + number * self.plan.keys)), 1, 0
             )
-        count = _over_rows([tile.held(kept)], tile.ADD)
+        count = over_rows([tile.held(kept)], tile.ADD)
         self.count, self.is_empty = tile.most(count, 1), count == 0
         with tile.when(count > 0, "first_kept"):
             self._find_kept()
@@ -148,7 +146,7 @@ class Steps:
 
     def _owned(self) -> tuple[Int, Int]:
         """Keys outside these may be no part of the sequence, and hold anything."""
-        queries, keys, load = self.queries, self.plan.size(Axis.K), self.plan.values
+        queries, keys, load = self.queries, self.plan.size(Axis.K), self.plan.stepped[-1]
         first, end = self.first, tile.most(self.end, queries.stretch(queries.end - 1)[1])
         if self.plan.problem.first and not self.plan.problem.run:
             first = tile.least(first, queries.stretch(0)[0])
@@ -157,12 +155,12 @@ class Steps:
         return (tile.from_first_lane(first), tile.from_first_lane(end))
 
 
-def may_hold_nan(plan: Plan) -> bool:
+def may_hold_nan(plan: Tiling) -> bool:
     """Whether a step can load values that its sequence does not have."""
-    return bool(plan.problem.first or plan.problem.end or plan.values.page)
+    return bool(plan.problem.first or plan.problem.end or plan.stepped[-1].page)
 
 
-def _over_rows(values: Sequence[Int], rule: tile.Merge) -> Int:
+def over_rows(values: Sequence[Int], rule: tile.Merge) -> Int:
     if all(isinstance(value, int) for value in values):
         return values[0]
     own: Sequence[Reg] = [tile.held(values[0])]
