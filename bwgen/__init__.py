@@ -11,6 +11,7 @@ from bwgen.errors import ArgumentError, DeviceError, Error, ProgramError, Schedu
 
 if TYPE_CHECKING:
     from bwgen import formats, sim, tile
+    from bwgen.autodiff import grad
     from bwgen.compiler import Compiled, compile
     from bwgen.jit import Kernel, build
     from bwgen.runtime.samples import sample
@@ -27,6 +28,7 @@ __all__ = [
     "build",
     "compile",
     "formats",
+    "grad",
     "sample",
     "sim",
     "tile",
@@ -38,6 +40,7 @@ sys.meta_path.insert(0, OldModules())
 _HOMES = {
     "Compiled": "compiler",
     "compile": "compiler",
+    "grad": "autodiff",
     "Kernel": "jit",
     "build": "jit",
     "sample": "runtime.samples",

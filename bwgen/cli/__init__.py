@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import bwgen
-from bwgen.cli import bench, compile, explain, run, selftest, tune
+from bwgen.cli import bench, compile, explain, grad, run, selftest, tune
 from bwgen.cli.options import BAD_INPUT, WRONG
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("explain")(explain.command)
+app.command("grad")(grad.command)
 app.command("bench")(bench.command)
 app.command("tune")(tune.command)
 app.command("selftest")(selftest.command)

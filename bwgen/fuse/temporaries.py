@@ -68,6 +68,15 @@ class Temporaries:
     def _pattern(self, expr: Expr) -> int:
         return self.patterns.of(expr).pattern
 
+    def name_of(self, expr: Expr) -> str | None:
+        return self._names.get(self._pattern(expr))
+
+    def called(self, name: str | None, expr: Expr) -> Expr:
+        """The expression, which now has that name unless it had another."""
+        if name:
+            self._names.setdefault(self._pattern(expr), name)
+        return expr
+
     def rewriter(self, rule: Rule) -> Callable[[Expr, Scope], Expr]:
         """Applies a rule from the top down. A value keeps the name of its `let`."""
         done: dict[tuple[object, ...], Expr] = {}
@@ -77,9 +86,7 @@ class Temporaries:
             if key not in done:
                 within = inside(scope, expr)
                 new = rule(expr, scope) or expr.with_children(lambda child: rewrite(child, within))
-                done[key] = self.graph.add(new)
-                if name := self._names.get(self._pattern(expr)):
-                    self._names.setdefault(self._pattern(done[key]), name)
+                done[key] = self.called(self.name_of(expr), self.graph.add(new))
             return done[key]
 
         return rewrite

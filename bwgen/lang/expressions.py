@@ -14,6 +14,7 @@ from bwgen.lang import limits
 from bwgen.lang.calls import ARITIES, EXAMPLES, FLOAT_FUNCTIONS, REDUCTIONS, ROUNDINGS, instead_of
 from bwgen.lang.declarations import Declarations, format_named, whole_number
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Kind
+from bwgen.lang.patterns import Patterns
 from bwgen.lang.powers import power
 from bwgen.lang.ranges import Ranges
 from bwgen.lang.reductions import reduction, softmax
@@ -38,7 +39,7 @@ class BoundedGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self._depths: dict[Expr, int] = {}
-        self._reductions = 0
+        self._patterns, self._reductions = Patterns(), set[tuple[int, int]]()
         self.place: Span | None = None  # the statement that is being read
 
     def add(self, expr: E) -> E:
@@ -47,11 +48,14 @@ class BoundedGraph(Graph):
         expr = super().add(expr)
         if expr not in self._depths:
             self._depths[expr] = 1 + max((self._depths[child] for child in expr.children), default=0)
-            self._reductions += isinstance(expr, Reduce)
+            if isinstance(
+                expr, Reduce
+            ):  # a `let` that is read with other names for its indices is no new one
+                self._reductions.add((self._patterns.of(expr).pattern, expr.span.start))
             place = self.place or expr.span
             limits.NESTING.check(self._depths[expr], place)
             limits.OPERATIONS.check(len(self), place)
-            limits.REDUCTIONS.check(self._reductions, place)
+            limits.REDUCTIONS.check(len(self._reductions), place)
         return expr
 
 

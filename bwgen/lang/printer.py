@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -76,9 +76,10 @@ class _Let(NamedTuple):
 
 
 _Scope = Mapping[Index, _Bound]
+Names = Callable[[Expr], str | None]  # what a value should be called, if anything
 
 
-def text_of(mathematics: Mathematics) -> str:
+def text_of(mathematics: Mathematics, names: Names | None = None) -> str:
     """A spec with this mathematics, and no comments or schedules.
 
     It parses back unless it outgrows the limits on a spec's size, or a `let` hid an axis of another dim from
@@ -87,15 +88,20 @@ def text_of(mathematics: Mathematics) -> str:
     sections = [
         [f"dim {', '.join(f'{name} = {size}' for name, size in mathematics.dims.items())}"]
         * bool(mathematics.dims),
-        [_declaration(tensor) for tensor in mathematics.tensors],
+        [declaration_of(tensor) for tensor in mathematics.tensors],
         [f"{key} = {value}" for key, (value, _) in sorted(mathematics.options.items())],
-        _Statements(mathematics).lines,
+        _Statements(mathematics, names, {}).lines,
     ]
     body = "\n".join("".join(f"  {line}\n" for line in lines) for lines in sections if lines)
     return f"kernel {mathematics.name} {{\n{body}}}\n"
 
 
-def _declaration(tensor: Tensor) -> str:
+def statements_of(mathematics: Mathematics, names: Names, lets: Mapping[str, Sequence[Index]]) -> list[str]:
+    """The equations alone, for a text that has the `let`s of `mathematics` already, with those indices."""
+    return _Statements(mathematics, names, lets).lines
+
+
+def declaration_of(tensor: Tensor) -> str:
     shape = "" if tensor.by_value else f"[{', '.join(map(spelled, tensor.shape))}]"
     storage = " blocked" * tensor.blocked + " sparse" * tensor.sparse
     return f"{tensor.role} {tensor.name}: {tensor.type_name}{shape}{storage}"
@@ -104,7 +110,9 @@ def _declaration(tensor: Tensor) -> str:
 class _Statements:
     """The equations, each after the `let`s that it is the first to use."""
 
-    def __init__(self, mathematics: Mathematics) -> None:
+    def __init__(
+        self, mathematics: Mathematics, names: Names | None, written: Mapping[str, Sequence[Index]]
+    ) -> None:
         values = [root for equation in mathematics.equations for root in equation.roots]
         nodes = {node for value in values for node in value.walk()}
         self._instance = Patterns().of
@@ -120,9 +128,15 @@ class _Statements:
         indices = [node.index for node in nodes if isinstance(node, Reduce)]
         indices += [index for equation in mathematics.equations for index in equation.indices]
         taken = {*mathematics.dims, *(named.name for named in tensors), *(index.name for index in indices)}
-        self._let_names = (name for number in itertools.count(1) if (name := f"t{number}") not in taken)
-
+        self._names, self._taken = names or (lambda _: None), taken
+        self._is_named = names is not None
         self._lets: dict[int, _Let] = {}  # by pattern
+        for name, value in mathematics.lets if names else ():
+            taken.add(name)
+            self._not_indices |= set() if written.get(name) else {name}
+            pattern, free = self._instance(value)
+            if name in written and {*written[name]} == {*free}:
+                self._lets.setdefault(pattern, _Let(name, [*map(free.index, written[name])]))
         self._aliases: dict[Tensor, str] = {}
         self._ranges: dict[Expr, dict[Index, _Range]] = {}
         self._forms: dict[Expr, Affine | None] = {}
@@ -133,6 +147,12 @@ class _Statements:
 
     def _pattern(self, expr: Expr) -> int:
         return self._instance(expr).pattern
+
+    def _new_name(self, stem: str | None = None) -> str:
+        numbered = (f"{stem}_{number + 1}" if stem else f"t{number}" for number in itertools.count(1))
+        name = next(x for x in itertools.chain([stem], numbered) if x and x not in self._taken)
+        self._taken.add(name)
+        return name
 
     def _add(self, equation: Equation) -> None:
         scope: _Scope = {}
@@ -150,6 +170,13 @@ class _Statements:
             name += "_"
         return {**scope, index: _Bound(name, size)}
 
+    def _alone(self, scope: _Scope, indices: Sequence[Index]) -> _Scope:
+        """These, under their own names where another index had those."""
+        own: _Scope = {}
+        for index in (index for index in scope if index in indices):
+            own = self._with(own, index, scope[index].size)
+        return own
+
     def _text(
         self, expr: Expr, scope: _Scope, in_index: bool = False, longest: float = _LONGEST_OPERAND
     ) -> _Text:
@@ -162,12 +189,14 @@ class _Statements:
             written = self._written_out(expr, scope, in_index)
             reduces = self._reductions_written > before
             too_costly = self._uses[pattern] > 1 and (reduces or len(written.text) > _LONGEST_REPEATED)
-            if not expr.children or not (too_costly or len(written.text) > longest):
+            is_named = self._names(expr) and longest < math.inf
+            if not expr.children or not (is_named or too_costly or len(written.text) > longest):
                 return written
-            value = self._written_out(expr, scope, False) if in_index else written
+            own = self._alone(scope, indices) if self._is_named else scope
+            value = self._written_out(expr, own, False) if in_index or self._is_named else written
             places = [indices.index(index) for index in scope if index in indices]
-            self._lets[pattern] = _Let(next(self._let_names), places)
-            self.lines.append(f"let {self._use(expr, scope)} = {value.text}")
+            self._lets[pattern] = _Let(self._new_name(self._names(expr)), places)
+            self.lines.append(f"let {self._use(expr, own)} = {value.text}")
             self._reductions_written = before
         return _Text(self._use(expr, scope))
 
@@ -211,7 +240,7 @@ class _Statements:
             names: _Scope = {}
             for number, axis in enumerate(tensor.shape):
                 names = self._with(names, Index("ijklpqrs"[number]), axis)
-            self._aliases[tensor], axes = next(self._let_names), [bound.name for bound in names.values()]
+            self._aliases[tensor], axes = self._new_name(), [bound.name for bound in names.values()]
             self.lines.append(f"let {_element(self._aliases[tensor], axes)} = {_element(tensor.name, axes)}")
         return self._aliases[tensor]
 
