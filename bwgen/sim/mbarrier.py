@@ -24,6 +24,7 @@ class Barrier:
         self.cta, self.offset, self.race = cta, offset, cta.gpu.findings.race
         self.by_offset = barriers_of(cta)  # it stays among them until it is invalidated
         self.init: Access | None = None
+        self.invalidated: Clock | None = None  # what mbarrier.inval came after
         self.held: list[Signal] = []
         self.column = cta.cluster.column(self)
         self.phase = self.expected = self.pending = 0
@@ -80,6 +81,8 @@ class Barrier:
     ) -> None:
         """Some arrivals, or bytes that land. `clock` is what the signal comes after."""
         if self.by_offset.get(self.offset) is not self:
+            if self.invalidated and access.has_only_to_arrive(self.invalidated):
+                return self._note_unseen(access)
             return self.race(Fault("race", f"{access.doer} reaches {self.title} after mbarrier.inval"))
         if self.init and arrivals and not self.pending:
             message = (
@@ -174,19 +177,22 @@ class Barrier:
         unobserved = [signal for signal, _, _ in self.signals + ([] if observed else self.last_signals)]
         for use in [*self.watchers.values(), *(signal for signal, _, _ in self.last_signals + self.signals)]:
             # An arrival that no wait has seen may still be on its way, unless a release follows it.
-            if not use.known(
-                warp.clock, VISIBLE if use.effect.path is Path.THREAD and use in unobserved else ORDER
-            ):
+            row = VISIBLE if use.effect.path is Path.THREAD and use in unobserved else ORDER
+            if not (use.known(warp.clock, row) or use.has_only_to_arrive(warp.clock)):
                 message = f"{access.doer} races with {use.doer}, on {self.title}"
                 self.race(Fault("race", message).at(use.site, use.who))
-        # A later commit shows that the MMAs are over. The ISA does not order the two arrivals themselves.
         if commit := next((use for use in unobserved if use.effect is COMMIT), None):
-            message = "no wait has seen this tcgen05.commit arrive before its mbarrier is invalidated"
-            self.cta.gpu.report.note("commit-wait", message, (commit.site, commit.who))
+            self._note_unseen(commit)
         if self.sleepers:
             waiter = self.sleepers[0].warp.name
             return self.race(Fault("race", f"{access.doer} reaches {self.title} while {waiter} waits on it"))
         del self.by_offset[self.offset]
+        self.invalidated = warp.clock.copy()
+
+    def _note_unseen(self, commit: Access) -> None:
+        """Another commit has shown that the MMAs are over. The ISA does not order the two arrivals."""
+        message = "no wait has seen this tcgen05.commit arrive before its mbarrier is invalidated"
+        self.cta.gpu.report.note("commit-wait", message, (commit.site, commit.who))
 
     def explain(self, warp: Warp, parity: int) -> str:
         """Why a wait does not pass."""

@@ -90,12 +90,18 @@ class Access:
     column: int
     time: int
     accumulator: object = None  # an MMA's address and shape
-    issue: Access | None = None  # a tcgen05.ld's place in its own warp's time
+    issue: Access | None = None  # the place of a tcgen05.ld or commit in its own warp's time
+    tracked: Access | None = None  # the last MMA or copy before a tcgen05.commit
     lanes: int = 0  # that made a plain load or store
     footprint: tuple[Array, int] | None = None  # its offsets in the CTA's shared memory, and their size
 
     def known(self, clock: Clock, row: int = ORDER) -> bool:
         return clock.time(row, self.cluster, self.column) >= self.time
+
+    def has_only_to_arrive(self, clock: Clock) -> bool:
+        """Whether it is a tcgen05.commit that has been issued, and whose work is known to be over."""
+        steps = self.issue, self.tracked
+        return self.effect is COMMIT and all(step.known(clock) for step in steps if step)
 
     @property
     def doer(self) -> str:

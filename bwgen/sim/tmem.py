@@ -63,6 +63,7 @@ class TensorMemory:
         self.region = CtaRegion("tensor", name, self.data, 0, 0, shadow=shadow, cta=cta, namer=_describe)
         self.allocations: dict[int, tuple[int, Site, str]] = {}  # by first column: how many, and who asked
         self.allocated = 0  # a bit for each column
+        self.freed: list[tuple[int, Access]] = []  # those bits for each tcgen05.dealloc
         self.smallest = COLUMNS
         self.relinquished: tuple[Site, str] | None = None
         self.sleepers: list[Strand] = []
@@ -88,7 +89,7 @@ class TensorMemory:
         columns = (1 << cells.columns) - 1 << column
         if self.chain and self.chain[1] & columns:
             self.chain = None
-        if columns & ~self.allocated:
+        if columns & ~self.allocated and not self._freed_early(columns, warp, access):
             held = ", ".join(
                 f"{first}..{first + count - 1}" for first, (count, *_) in self.allocations.items()
             )
@@ -98,6 +99,16 @@ class TensorMemory:
                 f"{self.region.name}, which has {held or 'none'} allocated",
             )
         touch_cells(warp, self.region, cells.bands + (lane // _BAND * COLUMNS + column), access)
+
+    def _freed_early(self, columns: int, warp: Warp, access: Access) -> bool:
+        """Whether the columns are gone only because a tcgen05.dealloc has overtaken the access: a race."""
+        for freed, dealloc in self.freed:
+            if not (columns & ~freed or dealloc.known(warp.clock)):
+                message = f"{access.doer} races with {dealloc.doer}, on {self.region.name}"
+                fault = Fault("race", f"{message}\n  nothing keeps the columns allocated until then")
+                warp.gpu.findings.race(fault.at(dealloc.site, dealloc.who))
+                return True
+        return False
 
     def continues(self, mma: Access) -> bool:
         """Whether an MMA only adds to the last one. If so it takes that one's place, and needs no check."""

@@ -50,3 +50,10 @@ def test_a_joint_arrival_that_no_wait_orders_is_a_race():
 def test_setmaxnreg_with_no_register_limit_does_nothing_and_is_a_note():
     report = sim.launch(kernel("setmaxnreg.inc.sync.aligned.u32 232;", ""))
     assert [note.code for note in report.notes] == ["register-limit"]
+
+
+def test_warps_of_a_warpgroup_that_keep_different_numbers_of_registers_are_a_note():
+    body = """setp.eq.u32 %p0, %w, 3;
+        @%p0 setmaxnreg.dec.sync.aligned.u32 24; @!%p0 setmaxnreg.dec.sync.aligned.u32 32;"""
+    report = sim.launch(kernel(body, "", directives=".maxnreg 64"), block=128)
+    assert {note.code for note in report.notes} == {"register-counts"}

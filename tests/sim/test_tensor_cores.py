@@ -125,17 +125,37 @@ def test_a_missing_tcgen05_fence_is_a_note(tag):
     assert {note.code for note in gemm(without(BLACKWELL, tag))[1]} == {"tcgen05-fence"}
 
 
+OTHER = "%s + 4368"
+COMMIT_OTHER = f"@%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{OTHER}];"
+
+
+def with_another_barrier(ptx, waits=False):
+    ptx = edited(ptx, "mov.u32 %r3, 0;", f"mov.u32 %r3, 0; @%p0 mbarrier.init.shared.b64 [{OTHER}], 1;")
+    ending = f"{wait(OTHER, 0) * waits} bar.sync 0; @%p0 mbarrier.inval.shared.b64 [{OTHER}];"
+    return edited(ptx, "bar.sync 0; // done", ending)
+
+
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_wait_for_a_later_commit_does_not_show_that_an_earlier_one_has_arrived(waits):
-    commit, other = "@%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64", "%s + 4368"
-    ptx = edited(BLACKWELL, "mov.u32 %r3, 0;", f"mov.u32 %r3, 0; @%p0 mbarrier.init.shared.b64 [{other}], 1;")
-    ptx = edited(ptx, commit, f"{commit} [{other}]; {commit}")
-    ptx = edited(
-        ptx,
-        "bar.sync 0; // done",
-        f"{wait(other, 0) * waits} bar.sync 0; @%p0 mbarrier.inval.shared.b64 [{other}];",
-    )
-    assert [note.code for note in gemm(ptx, steps=1)[1]] == ([] if waits else ["commit-wait"])
+    ptx = edited(BLACKWELL, "@%p0 tcgen05.commit", f"{COMMIT_OTHER} @%p0 tcgen05.commit")
+    notes = gemm(with_another_barrier(ptx, waits), steps=1)[1]
+    assert [note.code for note in notes] == ([] if waits else ["commit-wait"])
+
+
+def test_a_later_commit_that_nothing_waits_for_is_a_note_if_its_mmas_are_over_and_else_a_race():
+    ptx = with_another_barrier(edited(BLACKWELL, "// commit", COMMIT_OTHER))
+    ptx = edited(ptx, "@%p2 tcgen05.dealloc", "bar.sync 0; @%p2 tcgen05.dealloc")
+    assert {note.code for seed in range(12) for note in gemm(ptx, 1, seed)[1]} == {"commit-wait"}
+    mma = "@%p0 tcgen05.mma.cta_group::1.kind::f16 [%r8 + 8], 0x400800800040, 0x400800080140, 0x8020010, 0;"
+    assert fault(gemm, edited(ptx, COMMIT_OTHER, mma + COMMIT_OTHER), steps=1).kind == "race"
+
+
+def test_a_load_from_freed_columns_is_a_race_if_the_dealloc_overtook_it_and_else_out_of_bounds():
+    load = "@!%p2 tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r10}, [%r9];"
+    late = fault(gemm, edited(BLACKWELL, "// dealloc", f"bar.sync 0; {load}"))
+    assert late.kind == "bounds"
+    overtaken = fault(gemm, edited(BLACKWELL, "// dealloc", load + " tcgen05.wait::ld.sync.aligned;"))
+    assert overtaken.kind == "race" and "tcgen05.dealloc" in overtaken.message
 
 
 def test_a_load_of_whole_words_may_start_at_any_column():

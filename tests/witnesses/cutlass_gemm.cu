@@ -1,9 +1,5 @@
-// One CUTLASS GEMM, D = A @ B.T, chosen by the macros of variant.h. The device side gives the PTX. main()
-// needs no GPU or driver: it builds the kernel's Params at made-up addresses, and prints the launch as JSON.
-#define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
-#include "variant.h"
-#include <cutlass/cutlass.h>
-#include <cute/tensor.hpp>
+// One CUTLASS GEMM, D = A @ B.T, chosen by the macros of variant.h. main() prints its launch.
+#include "describe.h"
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
@@ -27,29 +23,6 @@ void cutlass_gemm(__grid_constant__ const Gemm::Params params) {
   extern __shared__ char smem[];
   Gemm{}(params, smem);
 }
-
-// Stands in for the driver: the map gets a tag that can be found in Params, and its arguments are printed.
-extern "C" CUresult cuTensorMapEncodeTiled(
-    CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address, const cuuint64_t* dims,
-    const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
-    CUtensorMapSwizzle swizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  static int count = 0;
-  auto list = [](const char* key, auto* values, int n) {
-    printf(", \"%s\": [", key);
-    for (int i = 0; i < n; i++) printf("%s%llu", i ? ", " : "", (unsigned long long)values[i]);
-    printf("]");
-  };
-  memset(map, 0, sizeof *map);
-  sprintf((char*)map, "TENSORMAP%03d", count);
-  printf("%s{\"buffer\": \"%c\", \"dtype\": %d, \"swizzle\": %d", count++ ? ", " : "",
-         char((uint64_t)address >> 32), type, swizzle);
-  list("dims", dims, rank), list("strides", strides, rank - 1), list("box", box, rank);
-  printf("}");
-  return CUDA_SUCCESS;
-}
-
-// A buffer's address spells its name, a letter, and then "ptr".
-template <class T> void place(T*& pointer, char name) { pointer = (T*)((0x72747000ull + name) << 32); }
 
 template <class Stride> void pack(Stride& stride, int rows, int depth) {
   if constexpr (is_static_v<decltype(get<1>(Stride{}))>) get<0>(stride) = depth;
@@ -79,13 +52,6 @@ int main(int, char** argv) {
   print("\", \"T\": \""), print(in.layout_SFB = Scales::tile_atom_to_shape_SFB(args.problem_shape)), print("\"");
 #endif
   if (!Gemm::can_implement(args) || Gemm::get_workspace_size(args)) return 1;
-  printf("}, \"maps\": [");
-  static Gemm::Params params = Gemm::to_underlying_arguments(args, nullptr);
-  dim3 grid = Gemm::get_grid_shape(params);
-  printf("], \"grid\": [%u, %u, %u], \"block\": [%u, 1, 1], \"cluster\": [%d, %d, 1], \"shared_bytes\": %d",
-         grid.x, grid.y, grid.z, Gemm::get_block_shape().x, int(size<0>(Cluster{})), int(size<1>(Cluster{})),
-         int(Gemm::SharedStorageSize));
-  printf(", \"bytes\": \"");
-  for (size_t i = 0; i < sizeof params; i++) printf("%02x", ((uint8_t*)&params)[i]);
-  printf("\"}\n");
+  printf("}, ");
+  describe<Gemm>(args, size<0>(Cluster{}), size<1>(Cluster{}));
 }

@@ -1,4 +1,4 @@
-"""CUTLASS GEMMs, compiled without a GPU. They need the package nvidia-cutlass, nvcc 13.0 and g++."""
+"""CUTLASS kernels, compiled without a GPU. They need the package nvidia-cutlass, nvcc 13.0 and g++."""
 
 import json
 import re
@@ -9,22 +9,56 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32
-from tests.witnesses.problems import Gemm
+from tests.witnesses.problems import Attention, Gemm, Heads
 
-SOURCE = Path(__file__).with_name("cutlass_gemm.cu")
+HERE = Path(__file__).parent
+INCLUDES = ("include", "examples/77_blackwell_fmha")
 TYPES = {F32: "float", TF32: "tfloat32_t", F16: "half_t", BF16: "bfloat16_t"}
 TYPES |= {I8: "int8_t", I32: "int32_t"}
 TYPES |= {format_: f"float_{format_.name}_t" for format_ in (E4M3, E5M2, E3M2, E2M3, E2M1)}
 
 
+class Compiled:
+    """A `source` that its `macros` make one kernel, and whose host side prints the launch."""
+
+    flags = ()
+
+    def variant(self):
+        return "".join(f"#define {name} {value}\n" for name, value in self.macros().items())
+
+    def recipe(self):
+        """Everything that decides the PTX and its launch."""
+        texts = [path.read_text() for path in (self.source, HERE / "describe.h")]
+        return "".join([*texts, self.variant(), *self.flags, str(self.problem.size)])
+
+    def generate(self):
+        root = distribution("nvidia-cutlass").locate_file("cutlass_library/source")
+        nvcc = ["nvcc", "-std=c++17", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", *self.flags, "-I."]
+        nvcc += [f"-I{root}/{folder}" for folder in INCLUDES]
+        nvcc += ["--keep", f"-gencode=arch=compute_{self.arch}a,code=compute_{self.arch}a", "-Xptxas=-O0"]
+        nvcc += ["-Xcompiler=-ftrivial-auto-var-init=zero"]  # or stack garbage fills the padding of Params
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "variant.h").write_text(self.variant())  # nvcc would split -D at its commas
+            subprocess.run([*nvcc, self.source, "-o", "describe"], cwd=folder, check=True)
+            launch = json.loads(subprocess.check_output([f"{folder}/describe", *map(str, self.problem.size)]))
+            ptx = Path(folder, f"{self.source.stem}.ptx").read_text()
+        data, maps = launch.pop("bytes"), launch.pop("maps")
+        raw = bytes.fromhex(data)
+        fields = {tag.start(): {"map": maps[int(tag[1])]} for tag in re.finditer(rb"TENSORMAP(\d{3})", raw)}
+        fields |= {tag.start(): {"pointer": tag[1].decode()} for tag in re.finditer(rb"\0{4}([A-Z])ptr", raw)}
+        return ptx, launch | {"params": [{"bytes": data, "fields": fields}]}
+
+
 @dataclass(frozen=True)
-class Cutlass:
+class Cutlass(Compiled):
     problem: Gemm
     tile: tuple
     cluster: tuple
     schedule: str
     epilogue: str = ""
     arch: str = "100"
+
+    source = HERE / "cutlass_gemm.cu"
 
     def macros(self):
         p = self.problem
@@ -48,27 +82,33 @@ class Cutlass:
             scaled = f"{'mx' if p.scale is E8M0 else 'nv'}_float{format_.bits}_t<{TYPES[format_]}>"
             macros[f"ELEMENT_{name}"] = scaled if p.scale else TYPES[format_]
             macros[f"ALIGN_{name}"] = logical * (128 if padded and format_.bits < 8 else 128 // format_.bits)
-        return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        return macros
 
-    def recipe(self):
-        """Everything that decides the PTX and its launch."""
-        return SOURCE.read_text() + self.macros() + str(self.problem.size)
 
-    def generate(self):
-        headers = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-        nvcc = ["nvcc", "-std=c++17", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", f"-I{headers}", "-I."]
-        nvcc += ["--keep", f"-gencode=arch=compute_{self.arch}a,code=compute_{self.arch}a", "-Xptxas=-O0"]
-        nvcc += ["-Xcompiler=-ftrivial-auto-var-init=zero"]  # or stack garbage fills the padding of Params
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "variant.h").write_text(self.macros())  # nvcc would split -D at its commas
-            subprocess.run([*nvcc, SOURCE, "-o", "describe"], cwd=folder, check=True)
-            launch = json.loads(subprocess.check_output([f"{folder}/describe", *map(str, self.problem.size)]))
-            ptx = Path(folder, f"{SOURCE.stem}.ptx").read_text()
-        data, maps = launch.pop("bytes"), launch.pop("maps")
-        raw = bytes.fromhex(data)
-        fields = {tag.start(): {"map": maps[int(tag[1])]} for tag in re.finditer(rb"TENSORMAP(\d{3})", raw)}
-        fields |= {tag.start(): {"pointer": tag[1].decode()} for tag in re.finditer(rb"\0{4}([A-Z])ptr", raw)}
-        return ptx, launch | {"params": [{"bytes": data, "fields": fields}]}
+@dataclass(frozen=True)
+class CutlassAttention(Compiled):
+    """A kernel of CUTLASS's example 77."""
+
+    problem: Attention
+    scheduler: str = "Individual"
+
+    source = HERE / "cutlass_attention.cu"
+    arch = "100"
+    flags = ("--use_fast_math",)  # as the example is built
+
+    def macros(self):
+        p = self.problem
+        forward, backward = "ResidualMask", "ResidualMaskForBackward"
+        if p.causal:
+            forward, backward = "CausalMask<false>", "CausalForBackwardMask<false>"
+        return {
+            "ELEMENT": TYPES[p.format],
+            "OUT": TYPES[p.out],
+            "DEPTH": p.size.depth,
+            "MASK": backward if p.backward else forward,
+            "SCHEDULER": f"{self.scheduler}TileScheduler",
+            "IS_BACKWARD": int(p.backward),
+        }
 
 
 def gemm(*formats, size=(512, 256, 512), **options):
@@ -147,5 +187,10 @@ WITNESSES = {
         "TmaWarpSpecializedPingpong",
         "TmaWarpSpecialized",
         arch="90",
+    ),
+    "attention": CutlassAttention(Attention(BF16, Heads(1, 2, 1, 300, 600, 128), causal=True), "Persistent"),
+    "attention_fp8": CutlassAttention(Attention(E4M3, Heads(2, 1, 1, 200, 400, 64), out=F16)),
+    "attention_backward": CutlassAttention(
+        Attention(BF16, Heads(1, 2, 1, 232, 296, 128), causal=True, backward=True)
     ),
 }

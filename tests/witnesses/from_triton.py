@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32, U8, Format
-from tests.witnesses.problems import Chain, Copies, Gemm
+from tests.witnesses.problems import Attention, Chain, Copies, Gemm, Heads
 
 TYPES = {F32: "fp32", TF32: "fp32", F16: "fp16", BF16: "bf16", E4M3: "fp8e4nv", E5M2: "fp8e5"}
 TYPES |= {I8: "i8", I32: "i32", U8: "u8", E8M0: "u8"}
@@ -143,6 +143,17 @@ def chained(format_, tile_m, **options):
     return Triton(Chain(format_), "chained", (256 // tile_m, 1), [a, b, v, d, 256], **options)
 
 
+def attention(format_, depth, tile, causal=False, specialised=False, **options):
+    size = Heads(1, 2, 2, 128, 512, depth)
+    q = Tensor(format_, (size.heads * size.queries, depth), (tile[0], depth))
+    k = Tensor(format_, (size.heads * size.keys, depth), (tile[1], depth))
+    arguments = [q, k, k, q, Tensor(F32), size.queries, size.keys]
+    grid, constants = (size.queries // tile[0], size.heads), {"causal": causal, "specialised": specialised}
+    return Triton(
+        Attention(format_, size, format_, causal), "attention", grid, arguments, constants, **options
+    )
+
+
 def reversed_rows():
     grid, a, b, d = tiled(INTO_BF16, (128, 128, 64))
     tensors = [a._replace(block=(1, 64)), b, d._replace(block=(1, 128))]
@@ -171,6 +182,7 @@ BOTH_TARGETS = {
     "chained_bf16": chained(BF16, 128),
     "chained_f16_m64": chained(F16, 64),
     "chained_fp8": chained(E4M3, 128),
+    "attention": attention(BF16, 64, (64, 64), causal=True),
 }
 
 WITNESSES = {
@@ -184,6 +196,7 @@ WITNESSES = {
     "nvfp4_n256": scaled(Gemm(E2M1, E2M1, scale=E4M3, block=16), (128, 256, 128)),
     "mxfp8_mxfp4": scaled(Gemm(E4M3, E2M1, scale=E8M0), (128, 128, 128)),
     "gather_scatter": reversed_rows(),
+    "attention_specialised": attention(F16, 128, (128, 64), specialised=True),
     "gluon_pair": Triton(Gemm(size=(256, 128, 64), b_mn_major=True), "pair", (1, 1), POINTERS, ctas=2),
     "gluon_load_shapes": Triton(Copies(), "load_shapes", (1, 1), [Tensor(F32)] * 2),
     **{f"hopper_{name}": replace(witness, arch=90) for name, witness in BOTH_TARGETS.items()},

@@ -1,6 +1,7 @@
 """What a witness computes: random operands as they lie in memory, and the answer by NumPy.
 
 Buffers have one-letter names: A and B, their scales S and T, A's sparse metadata E, and the result D.
+`Attention` lists its own.
 """
 
 from ast import literal_eval
@@ -15,8 +16,7 @@ from bwgen.isa.formats import BF16, E8M0, F32, TF32, Format
 
 class Case(NamedTuple):
     buffers: dict
-    expected: np.ndarray
-    tolerance: np.ndarray | float = 0.0
+    answers: dict  # for each buffer that is written: its values, and how far off each may be
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,13 @@ class Gemm:
             values *= scales.astype(float).repeat(self.block, axis=1)
         expected = a @ b.T
         if not self.out.is_float:
-            return Case(buffers, expected)
-        rounding = np.abs(expected) * 2.0 ** -(self.out.fraction_bits + 1)
-        return Case(buffers, expected, self.error * (np.abs(a) @ np.abs(b).T) + rounding)
+            return Case(buffers, {"D": (expected, 0)})
+        rounding = np.abs(expected) * half_ulp(self.out)
+        return Case(buffers, {"D": (expected, self.error * (np.abs(a) @ np.abs(b).T) + rounding)})
+
+
+def half_ulp(format_):
+    return 2.0 ** -(format_.fraction_bits + 1)
 
 
 def elements(rng, format_, shape):
@@ -118,7 +122,7 @@ class Chain:
         dtype = self.format.dtype_name
         buffers = {name: x.astype(dtype) for name, x in zip(shapes, values, strict=True)}
         expected = (a @ b.T).astype(dtype).astype(float) @ v.T
-        return Case(buffers | {"D": np.zeros((256, 64), np.float32)}, expected)
+        return Case(buffers | {"D": np.zeros((256, 64), np.float32)}, {"D": (expected, 0)})
 
 
 @dataclass(frozen=True)
@@ -127,4 +131,67 @@ class Copies:
 
     def draw(self, rng, layouts):
         a = elements(rng, F32, (128, 32))
-        return Case({"A": a, "D": np.zeros((4, 128, 32), np.float32)}, np.stack([a] * 4))
+        return Case({"A": a, "D": np.zeros((4, 128, 32), np.float32)}, {"D": (np.stack([a] * 4), 0)})
+
+
+class Heads(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """O = softmax(Q @ K.T / sqrt(depth)) @ V, and L is the logsumexp. Tensors are [batch, head, row, depth].
+
+    Backward, G is the gradient of O, and X, Y and Z are those of Q, K and V. As in CUTLASS, L is then given
+    as -log2 of the sum, R is -Σ G·O, and X is an f32 sum that lacks the scale.
+    """
+
+    format: Format
+    size: Heads
+    out: Format = BF16
+    causal: bool = False
+    backward: bool = False
+
+    def draw(self, rng, layouts):
+        n = self.size
+        by_query, by_key = (n.batch, n.heads, n.queries, n.depth), (n.batch, n.key_heads, n.keys, n.depth)
+        shapes = {"Q": by_query, "K": by_key, "V": by_key, "G": by_query}
+        buffers = {name: elements(rng, self.format, shape) for name, shape in shapes.items()}
+        q, k, v, g = (x.astype(float).repeat(n.heads // x.shape[1], axis=1) for x in buffers.values())
+        scores = q @ k.mT / np.sqrt(n.depth)
+        if self.causal:
+            scores[..., ~np.tri(n.queries, n.keys, n.keys - n.queries, bool)] = -np.inf
+        lse = np.logaddexp.reduce(scores, axis=-1)
+        p = np.exp(scores - lse[..., None])
+        if self.backward:
+            return self.gradients(buffers, lse, p, q, k, v, g)
+        buffers |= {"O": np.full(by_query, 99, self.out.dtype_name), "L": np.full(lse.shape, 99, np.float32)}
+        return Case(buffers, {"O": self.product(p, v, self.out), "L": (lse, 1e-4)})
+
+    def gradients(self, buffers, lse, p, q, k, v, g):
+        n = self.size
+        r = -np.sum(g * (p @ v), axis=-1)
+        ds = p * (g @ v.mT + r[..., None])
+        buffers |= {"L": (-lse / np.log(2)).astype(np.float32), "R": r.astype(np.float32)}
+        buffers |= {"X": np.zeros(q.shape, np.float32)}
+        buffers |= {name: np.full(buffers["K"].shape, 99, self.out.dtype_name) for name in "YZ"}
+
+        def grouped(x):
+            return x.reshape(n.batch, n.key_heads, -1, x.shape[-1])
+
+        answers = {
+            "X": self.product(ds, k, F32),
+            "Y": self.product(grouped(ds).mT, grouped(q) / np.sqrt(n.depth), self.out),
+            "Z": self.product(grouped(p).mT, grouped(g), self.out),
+        }
+        return Case(buffers, answers)
+
+    def product(self, a, b, out):
+        """a @ b, where the kernel rounds a. Those errors are independent: this allows six deviations."""
+        deviation = half_ulp(self.format) / np.sqrt(3) * np.sqrt(a**2 @ b**2)
+        return a @ b, 6 * deviation + half_ulp(out) * np.abs(a @ b)

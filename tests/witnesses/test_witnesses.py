@@ -1,5 +1,7 @@
 """PTX from compilers in use on real GPUs. Right answers show that the simulator reads it as a GPU does."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,25 @@ pytestmark = pytest.mark.witness
 
 WITNESSES = {f"cutlass_{name}": witness for name, witness in from_cutlass.WITNESSES.items()}
 WITNESSES |= {f"triton_{name}": witness for name, witness in from_triton.WITNESSES.items()}
+
+
+def with_waits(ptx):
+    """For the loads of scores, and for the loads and stores of a row's two statistics."""
+    unawaited = r"tcgen05\.(?=ld\S*\.x(?:2|32)\.|st\S*\.x2\.)(ld|st)[^;]*;"
+    return re.sub(unawaited, r"\g<0> tcgen05.wait::\1.sync.aligned;", ptx)
+
+
+def with_last_barrier(ptx):
+    """Tensor memory is freed when the other warps have reached their end."""
+    return re.sub(r"tcgen05\.dealloc|\bret;", r"barrier.sync 15; \g<0>", ptx)
+
+
+# Kernels that race by the PTX ISA (docs/evidence.md): what each of their races says, and what mends them.
+RACY = {
+    "cutlass_attention": ("it takes tcgen05.wait::", with_waits),
+    "cutlass_attention_fp8": ("it takes tcgen05.wait::", with_waits),
+    "cutlass_attention_backward": ("the tcgen05.dealloc by", with_last_barrier),
+}
 
 
 def argument(param, buffers):
@@ -26,26 +47,36 @@ def argument(param, buffers):
     return np.dtype(dtype).type(number)
 
 
-def right_run(name, seed):
+def right_run(name, seed, edit=str, **options):
     """The report of a launch whose answer has been found right."""
     ptx, launch = generated(name, WITNESSES[name])
-    buffers, expected, tolerance = WITNESSES[name].problem.draw(
-        np.random.default_rng(seed), launch["layouts"]
-    )
+    buffers, answers = WITNESSES[name].problem.draw(np.random.default_rng(seed), launch["layouts"])
     arguments = [argument(param, buffers) for param in launch["params"]]
     shape = {key: tuple(launch[key]) for key in ("grid", "block", "cluster")}
 
-    report = sim.launch(ptx, arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed)
+    report = sim.launch(
+        edit(ptx), arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed, **options
+    )
 
-    wrong = ~(np.abs(buffers["D"].astype(float) - expected) <= tolerance)
-    assert not wrong.any(), f"seed {seed}: {wrong.sum()} wrong, the first at {np.argwhere(wrong)[0]}"
+    for buffer, (expected, tolerance) in answers.items():
+        wrong = ~(np.abs(buffers[buffer].astype(float) - expected) <= tolerance)
+        assert not wrong.any(), f"seed {seed}: {wrong.sum()} of {buffer} wrong, from {np.argwhere(wrong)[0]}"
     return report
 
 
-@pytest.mark.parametrize("name", WITNESSES)
+@pytest.mark.parametrize("name", [name for name in WITNESSES if name not in RACY])
 def test_another_compilers_kernel_gives_the_right_answer_with_no_fault(name):
     for seed in range(3):
         right_run(name, seed)
+
+
+@pytest.mark.parametrize("name", RACY)
+def test_a_kernel_that_races_gives_the_right_answer_and_has_no_fault_once_that_race_is_mended(name):
+    cause, mend = RACY[name]
+    races = right_run(name, 0, keep_going=True).faults
+    assert races and [str(race) for race in races if cause not in str(race)] == []
+    for seed in range(3):
+        right_run(name, seed, mend)
 
 
 def test_cutlass_is_right_when_clusters_steal_work_and_when_they_are_refused():

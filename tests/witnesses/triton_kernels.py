@@ -85,6 +85,31 @@ def chained(A, B, V, D, columns):
     D.store([m, 0], total)
 
 
+@triton.jit
+def attention(Q, K, V, O, L, queries, keys, causal: tl.constexpr, specialised: tl.constexpr):  # noqa: E741
+    """The heads lie one below another. A running peak and sum give the softmax, in base 2."""
+    rows: tl.constexpr = Q.block_shape[0]
+    step: tl.constexpr = K.block_shape[0]
+    depth: tl.constexpr = Q.block_shape[1]
+    first, head = tl.program_id(0) * rows, tl.program_id(1)
+    i = first + tl.arange(0, rows)
+    q = Q.load([head * queries + first, 0])
+    peak, total = tl.full((rows,), float("-inf"), tl.float32), tl.zeros((rows,), tl.float32)
+    output = tl.zeros((rows, depth), tl.float32)
+    end = first + rows + keys - queries if causal else keys
+    for key in tl.range(0, end, step, warp_specialize=specialised):
+        scores = tl.dot(q, K.load([head * keys + key, 0]).T) * (1.4426950408889634 / depth**0.5)
+        if causal:
+            seen = key + tl.arange(0, step)[None, :] <= i[:, None] + keys - queries
+            scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        output = tl.dot(weights.to(V.dtype), V.load([head * keys + key, 0]), output * shrink[:, None])
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+    O.store([head * queries + first, 0], (output / total[:, None]).to(O.dtype))
+    tl.store(L + head * queries + i, (peak + tl.log2(total)) * 0.6931471805599453)
+
+
 @gluon.jit
 def offsets(rows: gl.constexpr, columns: gl.constexpr, layout: gl.constexpr):
     row = gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]

@@ -128,7 +128,8 @@ def _setmaxnreg(d: Decoding) -> Step:
         pool, index = s.warp.cta.unit(RegisterPool), s.warp.index
         held, others = pool.held[index], pool.requests.setdefault((index // 4, pool.turns[index]), count)
         if others != count:
-            raise Fault("illegal", f"the warps of a warpgroup ask for both {others} and {count} registers")
+            message = f"the warps of a warpgroup ask for both {others} and {count} registers"
+            s.warp.gpu.report.note("register-counts", message, (d.site, s.warp.name))
         if count < held if grows else count > held:
             raise Fault(
                 "illegal", f"setmaxnreg.{'inc' if grows else 'dec'} goes from {held} to {count} registers"

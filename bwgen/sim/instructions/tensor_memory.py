@@ -153,7 +153,8 @@ def _dealloc(d: Decoding) -> Step:
                 pairings.match("dealloc", cta, first, count, access)
             del memory.allocations[first]
             memory.chain = None
-            memory.allocated ^= (1 << count) - 1 << first
+            memory.freed.append(((1 << count) - 1 << first, access))
+            memory.allocated ^= memory.freed[-1][0]
             wake_all(memory.sleepers)
         return pairings.finish(s, "dealloc")
 

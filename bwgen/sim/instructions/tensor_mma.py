@@ -356,8 +356,9 @@ def _commit(d: Decoding) -> Step:
                 else [cta]
             )
             queue = s.warp.unit(Queues)[lane]
-            queue.arrive_later(
-                [barrier_at(cta, offset) for cta in ctas], queue.issue(site, COMMIT)[0], (FENCED,), 1
-            )
+            last, (commit,) = queue.last, queue.issue(site, COMMIT)
+            commit.issue = s.warp.access(COMMIT, site)
+            commit.tracked = last.tracked if last and last.effect is COMMIT else last
+            queue.arrive_later([barrier_at(cta, offset) for cta in ctas], commit, (FENCED,), 1)
 
     return step
