@@ -22,9 +22,12 @@ from bwgen.compiler.schedules import Schedules, unknown_pass
 from bwgen.errors import Error, ScheduleError, Source
 from bwgen.fuse import passes_of
 from bwgen.fuse.attention import Attention
+from bwgen.fuse.backward.problem import Backward
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.isa.targets import TARGETS, Target
+from bwgen.kernels.attention.backward.choose import plan_backward
+from bwgen.kernels.attention.backward.plan import Plan as BackwardPlan
 from bwgen.kernels.attention.choose import plan_attention
 from bwgen.kernels.attention.plan import Plan as AttentionPlan
 from bwgen.kernels.gemm.choose import Planner
@@ -130,8 +133,12 @@ class Compiler:
             self._planners.setdefault((part, is_main), planner)
         return self._planners[part, is_main]
 
-    def _attention_plan(self, problem: Attention, name: str, is_main: bool, call: Call) -> AttentionPlan:
+    def _attention_plan(
+        self, problem: Attention | Backward, name: str, is_main: bool, call: Call
+    ) -> AttentionPlan | BackwardPlan:
         wanted = read_schedule(self._schedules.of(name, is_main)).keys()
+        if isinstance(problem, Backward):
+            return plan_backward(problem, self.target, call, wanted)
         try:
             return plan_attention(problem, self.target, call, wanted)
         except ScheduleError as error:

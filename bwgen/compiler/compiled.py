@@ -14,6 +14,8 @@ from bwgen.handwritten import Handwritten
 from bwgen.ir.launch import Launch
 from bwgen.isa.targets import Target
 from bwgen.kernels.attention import program as attention
+from bwgen.kernels.attention.backward import program as backward
+from bwgen.kernels.attention.backward.plan import Plan as BackwardPlan
 from bwgen.kernels.attention.plan import Plan as AttentionPlan
 from bwgen.kernels.gemm import program as gemm
 from bwgen.kernels.gemm.plan import Plan
@@ -160,17 +162,20 @@ class CompiledRows(Compiled):
 
 
 class CompiledAttention(Compiled):
-    """Two products with a formula between them."""
+    """Products with a formula between them: attention's forward kernel, or its backward one."""
 
     family = "attention"
-    plan: AttentionPlan  # type: ignore[assignment]
+    plan: AttentionPlan | BackwardPlan  # type: ignore[assignment]
 
-    def __init__(self, spec: Spec, plan: AttentionPlan, request: Request, name: str) -> None:
+    def __init__(self, spec: Spec, plan: AttentionPlan | BackwardPlan, request: Request, name: str) -> None:
         self.spec, self.plan, self.target, self.name, self.request = spec, plan, plan.target, name, request
 
     @cached_property
     def built(self) -> tile.Built:
-        return tile.build(attention.declare(self.plan))
+        plan = self.plan
+        return tile.build(
+            backward.declare(plan) if isinstance(plan, BackwardPlan) else attention.declare(plan)
+        )
 
     @property
     def sum_bits(self) -> int:

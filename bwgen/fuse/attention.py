@@ -66,5 +66,10 @@ class Attention(Pairs):
     factor: Expr | None
     stores: tuple[Store, ...]  # one whose target lacks N has a value for each query
 
+    @property
+    def depths(self) -> list[Size]:
+        """The multiplications of one pair, in each matrix product."""
+        return [self.depth, self.sizes[Axis.N]]
+
     def needs(self, what: Kind) -> bool:
         return any(getattr(x, "what", None) is what for store in self.stores for x in store.value.walk())

@@ -1,6 +1,7 @@
 """The rules by which a spec is cut into passes.
 
-1. A product that feeds another goes with it to attention (`chains`). Each other one gets two stored operands
+1. Sums over a tile of two products go to attention's backward kernel (`backward`), and a product that feeds
+   another goes with it to the forward one (`chains`). Each other product gets two stored operands
    (`operands`), and each scatter a form that kernels have.
 2. An equation is a gemm if it can be. What stands in the way is stored: a reduction, and at last a product.
 3. An equation with no product is rows, once the reductions that it would repeat are stored.
@@ -12,6 +13,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from bwgen.fuse.attention import Attention
+from bwgen.fuse.backward.problem import Backward
+from bwgen.fuse.backward.sweeps import Sweeps
 from bwgen.fuse.chains import Chains
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
@@ -59,6 +63,7 @@ class Cutter:
         self.products = Products(spec.mathematics, temporaries, questions)
         self.arranger = Arranger(temporaries, questions)
         self.chains = Chains(temporaries, self.scatters, questions)
+        self.sweeps = Sweeps(self.scatters, questions)
         self._stored: dict[int, tuple[list[int], str]] = {}  # kinds of product: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
@@ -105,7 +110,7 @@ class Cutter:
 
     def _with_stored_operands(self) -> list[Equation]:
         equations, operands = (
-            self.mathematics.equations,
+            self.sweeps.rewritten([*self.mathematics.equations]),
             Operands(self.temporaries, self.scatters, self.products),
         )
         writes = [
@@ -113,13 +118,21 @@ class Cutter:
             for tensor in dict.fromkeys(equation.tensor for equation in equations)
             for write in self.scatters.writes(tensor, [each for each in equations if each.tensor == tensor])
         ]
-        self.chains.find(self._reached(writes, lambda equation: equation))
+        self.chains.find(
+            x for x in self._reached(writes, lambda equation: equation) if x not in self.sweeps.of
+        )
 
         def rewritten(equation: Equation) -> Equation:
-            is_chain = equation.tensor in self.chains.results
-            return equation if is_chain else operands.rewritten(self.chains.rewritten(equation))
+            return (
+                equation
+                if self._is_attention(equation)
+                else operands.rewritten(self.chains.rewritten(equation))
+            )
 
         return self._reached(writes, rewritten)
+
+    def _is_attention(self, equation: Equation) -> bool:
+        return equation.tensor in self.chains.results or equation in self.sweeps.of
 
     def _after_reads(self, equation: Equation) -> Equation:
         """What writes an `inout` reads none, so it can come last. The two join again where that is safe."""
@@ -138,7 +151,7 @@ class Cutter:
         return equation.with_roots(stored) if tensor.role == "inout" else equation
 
     def _lowered(self, equation: Equation) -> Equation:
-        if equation.tensor in self.chains.results:
+        if self._is_attention(equation):
             return equation
         if equation.tensor not in self._holders:
             equation = self.temporaries.rewritten(equation, self._read_if_stored)
@@ -207,6 +220,11 @@ class Cutter:
         places: dict[Equation, int] = {}
         reads = {equation: tensors_read([equation]) for equation in equations}
         for equation in self._ordered(equations, reads):
+            if sweep := self.sweeps.of.get(equation):
+                if equation not in places:
+                    places |= dict.fromkeys(sweep.equations, len(drafts))
+                    drafts.append(_Draft(sweep.equations, "backward"))
+                continue
             earliest = 0
             for other, place in places.items():
                 if other.tensor == equation.tensor:
@@ -233,6 +251,8 @@ class Cutter:
             )
 
         before = {each: {other for other in equations if precedes(other, each)} for each in equations}
+        for each, sweep in self.sweeps.of.items():  # all that any of its equations needs comes first
+            before[each] = set().union(*(before[other] for other in sweep.equations))
         needed = {other for earlier in before.values() for other in earlier}
         ranks = {each: 1 if self.products.uses([each]) else 0 if each in needed else 2 for each in equations}
         while before:
@@ -243,6 +263,8 @@ class Cutter:
             yield equation
 
     def _join(self, draft: _Draft, equation: Equation, family: str) -> bool:
+        if draft.family == "backward":
+            return False
         if family not in ("rows", draft.family) or len(draft.equations) >= _MOST_JOINED[draft.family]:
             return False
         forwarded = self._forwarded(equation, draft)
@@ -258,6 +280,8 @@ class Cutter:
     def _fit(self, family: str, equations: list[Equation]) -> bool:
         if family == "gemm":
             return self.products.fit(equations)
+        if family == "backward":
+            return False  # it is never cut down
         if family == "rows":
             return self.arranger.arranged(equations) is not None
         is_apart = {each.tensor for each in equations}.isdisjoint(tensors_read(equations))
@@ -341,7 +365,11 @@ class Cutter:
         stem = draft.equations[0].tensor.name
         name = next(n for n in (stem, *(f"{stem}_{i + 2}" for i in range(len(taken)))) if n not in taken)
         rows = self.arranger.arranged(draft.equations) if draft.family == "rows" else None
-        attention = attention_of(self.chains, draft.equations) if draft.family == "attention" else None
+        attention: Attention | Backward | None = None
+        if sweep := self.sweeps.of.get(draft.equations[0]):
+            attention = sweep.problem()
+        elif draft.family == "attention":
+            attention = attention_of(self.chains, draft.equations)
         scattered = {each.tensor for each in draft.equations if not each.is_plain}
         part = part_of(self.mathematics, rows.equations if rows else draft.equations, scattered)
         title = f"{self.spec.name}_{name}" if is_one_of_many else self.spec.name

@@ -8,6 +8,7 @@ from functools import cache
 from math import prod
 
 from bwgen.fuse.attention import Attention
+from bwgen.fuse.backward.problem import Backward
 from bwgen.fuse.problem import Axis, Problem
 from bwgen.fuse.problems import problem_of
 from bwgen.fuse.rows import Rows
@@ -28,7 +29,7 @@ class Pass:
     rows: Rows | None
     name: str  # of the first tensor that it writes
     reason: str  # why the spec is cut here
-    attention: Attention | None = None
+    attention: Attention | Backward | None = None
 
     @property
     def family(self) -> str:
@@ -45,7 +46,7 @@ class Pass:
             return max(prod(map(call.size, scope.values())) for scope in scopes)
         if chain := self.attention:
             pairs = (size for axis, size in chain.sizes.items() if axis not in (Axis.N, chain.parts))
-            return prod(map(call.size, pairs)) * (call.size(chain.depth) + call.size(chain.sizes[Axis.N]))
+            return prod(map(call.size, pairs)) * sum(map(call.size, chain.depths))
         problem = problem_of(self.spec)
         whole = sum(prod(map(call.size, sizes)) for sizes in multiplications(problem))
         runs = {axis for bound in problem.exact_bounds for axis in bound.value.axes}

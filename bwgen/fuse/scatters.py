@@ -22,8 +22,11 @@ class Scatters:
     def __init__(self, temporaries: Temporaries, deterministic: bool) -> None:
         self.temporaries, self.graph, self.deterministic = temporaries, temporaries.graph, deterministic
 
-    def writes(self, tensor: Tensor, equations: list[Equation]) -> list[Equation]:
-        """One tensor's equations, as kernels can carry them out: they clear nothing and round no total."""
+    def writes(self, tensor: Tensor, equations: list[Equation], gathers: bool = False) -> list[Equation]:
+        """One tensor's equations, as kernels can carry them out: they clear nothing and round no total.
+
+        If it `gathers`, additions become a sum over the terms that arrive at each element.
+        """
         if equations[0].is_plain:
             return equations
         graph, span, define = self.graph, equations[0].span, self.temporaries.define
@@ -38,7 +41,7 @@ class Scatters:
             start = graph.convert(start, kind)
             equations = [replace(each, value=graph.convert(each.value, kind)) for each in equations]
         collides = not all(replace(each, adds=False).is_plain for each in equations)
-        if adds and (not collides or (self.deterministic and kind == "f32")):
+        if adds and (not collides or gathers or (self.deterministic and kind == "f32")):
             terms = [start] * (tensor.role == "inout")
             terms += [
                 arriving(graph, places, each.subscripts, each.indices, each.value) for each in equations

@@ -17,6 +17,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "//": tile.floor_divide,
     "%": tile.remainder,
     "neg": operator.neg,
+    "fma": tile.fma,  # which only a planner writes
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,

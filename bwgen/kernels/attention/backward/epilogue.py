@@ -1,0 +1,46 @@
+"""The sums, on their way to global memory."""
+
+from __future__ import annotations
+
+from bwgen import tile
+from bwgen.fuse.attention import Computed
+from bwgen.fuse.backward.problem import Weighted
+from bwgen.fuse.problem import Axis
+from bwgen.kernels.attention.backward.laps import Laps
+from bwgen.kernels.attention.backward.parts import Parts
+from bwgen.kernels.common.formulas import Point
+from bwgen.tile import Layout, RegisterTile
+
+
+def add(parts: Parts, laps: Laps, lap: Point, share: tile.Accumulator, layout: Layout) -> None:
+    """This step's share of the sum along the tile's own rows."""
+    total = parts.plan.problem.added
+    assert total
+    output = parts.plan.output_of(total)
+    for piece in tile.slices(share, columns=output.buffer.layout.columns, layout=layout, release=True):
+        corner = lap.places[Axis.K] + piece.row, laps.column_of(total) + piece.column
+        window = lap.window(total.store.target, output.matrix, (Axis.K, Axis.N), corner)
+        parts.stagings[total].store((window, piece.load()[0]))
+
+
+def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumulator, layout: Layout) -> None:
+    """The spec's formula of a sum along the loop."""
+    own, store, output = laps.own, total.store, parts.plan.output_of(total)
+    results = [x for x in store.value.walk() if isinstance(x, Computed)]
+    for piece in tile.slices(accumulator, columns=output.buffer.layout.columns, layout=layout):
+        corner, (sums,) = (own.row + piece.row, laps.column_of(total) + piece.column), piece.load()
+        points = (
+            own.origin.at({Axis.M: row, Axis.N: column}, known=dict.fromkeys(results, value))
+            for (row, column), value in zip(
+                tile.coordinates(piece.layout, *corner), sums.held().values, strict=True
+            )
+        )
+        values = RegisterTile.of(piece.layout, [point.value(store.value) for point in points])
+        window = own.window(store.target, output.matrix, *corner)
+        window = (
+            window.until(own.end, tile.extent(total.operand.columns)) if parts.plan.problem.run else window
+        )
+        if total in parts.stagings:
+            parts.stagings[total].store((window, values))
+        else:
+            tile.store(window, values)
