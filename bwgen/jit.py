@@ -21,7 +21,7 @@ from bwgen.reference.reference import reference
 from bwgen.runtime import devices
 from bwgen.runtime.arrays.arguments import Arguments, complete, inspect, named
 from bwgen.runtime.arrays.leading import unfolded_shape
-from bwgen.runtime.arrays.libraries import torch_is_deterministic
+from bwgen.runtime.arrays.libraries import awaits_gradient, torch_is_deterministic
 from bwgen.runtime.arrays.sizes import check_room
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
@@ -131,6 +131,11 @@ class Kernel:
     def arch(self) -> str:
         return self.place.target.name
 
+    @property
+    def wanted_arch(self) -> str | None:
+        """The one that `build` was given."""
+        return self._wanted.name if self._wanted else None
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch, and return the `out` and `inout` tensors. With no arguments, use the example inputs."""
         objects, probes = [*args, *kwargs.values()], self._probes
@@ -152,6 +157,7 @@ class Kernel:
         """A function that repeats this call, on the stream that is current then, into the same outputs."""
         given = self._named(args, kwargs)
         arguments, place, call = self._check(given)
+        self._warn_of_gradients(given)
         self._compile(place, call, torch_is_deterministic())
         libraries = {stored.library for stored in arguments.arrays.values()}
         if any(library.immutable for library in libraries):
@@ -232,6 +238,7 @@ class Kernel:
     def _check_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = self._named(args, kwargs)
         arguments, place, call = self._check(given)
+        self._warn_of_gradients(given)
         compiled = self._compile(place, call, deterministic := torch_is_deterministic())
         if place.gpu and arguments.gpu is not None and (probes := probes_for(arguments, given)):
             repeat = Repeat(place.gpu, compiled, arguments, list(given))
@@ -249,6 +256,13 @@ class Kernel:
             self._repeats[tuple(key)] = repeat
             return repeat(objects, values)
         return self._launch(compiled, place, call, arguments)
+
+    def _warn_of_gradients(self, given: Mapping[str, Any]) -> None:
+        if any(map(awaits_gradient, given.values())):
+            notice(
+                f"an argument of `{self.spec.name}` requires a gradient, and will get none from a kernel; "
+                "use `bwgen.torch.operator`, or call it under `torch.no_grad()`"
+            )
 
     def _launch(self, compiled: Compiled, place: Place, call: Call, arguments: Arguments) -> Any:
         if arguments.gpu is None:

@@ -12,7 +12,7 @@ from bwgen.autodiff.adjoints import Adjoints
 from bwgen.autodiff.algebra import Algebra
 from bwgen.autodiff.saving import Saving
 from bwgen.autodiff.values import Value, Values, is_wide
-from bwgen.autodiff.writing import Writer
+from bwgen.autodiff.writing import Writer, without_schedules
 from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Label, SpecError
 from bwgen.fuse.temporaries import Temporaries
@@ -23,7 +23,7 @@ from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Equation
 from bwgen.signature import Tensor
 
-__all__ = ["Gradient", "grad"]
+__all__ = ["Gradient", "grad", "without_schedules"]
 
 Names = str | Iterable[str]
 
@@ -80,16 +80,15 @@ class Gradient:
         of: Collection[str] | None = None,
         formats: Mapping[str, Format] | None = None,
         accumulated: Collection[str] = (),
-        saves: bool = True,
     ) -> str:
-        """`of` names the outputs whose gradients are not zero. Unless it `saves`, it follows the spec itself.
+        """`of` names the outputs whose gradients are not zero.
 
         For some inputs, `formats` may give the gradient another type, and `accumulated` makes it an `inout`.
         """
         results = {x: _gradient_of(x, "inout" if x.name in accumulated else "out") for x in self.inputs}
         results = {x: replace(y, format=(formats or {}).get(x.name, y.format)) for x, y in results.items()}
         seeds = {y: _gradient_of(y, "in") for y in self.outputs if of is None or y.name in of}
-        graph, position, saved = self._algebra.graph, self._algebra.position, self._saved if saves else {}
+        graph, position, saved = self._algebra.graph, self._algebra.position, self._saved
         stored = {value: value.output for value in self._values.all.values() if value.output}
         stored |= {
             value: graph.read(x, *map(position, value.axes), span=x.span) for value, x in saved.items()

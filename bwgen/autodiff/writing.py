@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from bwgen.autodiff.algebra import Algebra
+from bwgen.errors import Source
 from bwgen.fuse.temporaries import Scope, tensors_read
-from bwgen.lang import Spec
+from bwgen.isa.targets import TARGETS
+from bwgen.lang import Spec, load
 from bwgen.lang.nodes import Expr, Extent, Read
 from bwgen.lang.printer import declaration_of, statements_of, text_of
 from bwgen.lang.reductions import arriving
@@ -65,7 +67,7 @@ class Writer:
             equations=tuple(equations),
             lets=(),
         )
-        return text_of(mathematics, self._name_of)
+        return _with_determinism(text_of(mathematics, self._name_of), self.spec)
 
     def _name_of(self, expr: Expr) -> str | None:
         return self.algebra.temporaries.name_of(expr)
@@ -150,6 +152,22 @@ class Writer:
             }[size.dim.operator]
         value = apply("*", size.times, value) if size.dim and size.times != 1 else value
         return apply("//", apply("+", value, size.over - 1), size.over) if size.over != 1 else value
+
+
+def without_schedules(text: str) -> str:
+    spec = load(text)
+    for item in reversed([item for item in parse(spec.source).parts if item.rule == "schedule"]):
+        text = text[: item.span.start] + text[item.span.end :]
+    return _with_determinism(text, spec)
+
+
+def _with_determinism(text: str, spec: Spec) -> str:
+    """Of a schedule, only that key says something of other kernels too."""
+    settings = (setting for target in TARGETS for setting in spec.settings(target))
+    if not any((setting.key, setting.value) == ("deterministic", 1) for setting in settings):
+        return text
+    end = _after_comment(text, parse(Source("<spec>", text)).parts[-1].span.end)
+    return f"{text[:end]}\n\n  schedule {{ deterministic = 1 }}{text[end:]}"
 
 
 def _after_comment(text: str, at: int) -> int:

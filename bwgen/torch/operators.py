@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import torch
 
 from bwgen.errors import ArgumentError
-from bwgen.formats.sparsity import Compressed
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec, load
-from bwgen.runtime.arrays.arguments import named, stored_form
-from bwgen.runtime.arrays.leading import can_fold, folded_shape, folds_of, leading_of, unfolded_shape
+from bwgen.runtime.arrays.arguments import named
 from bwgen.signature import Tensor
+from bwgen.torch.flat import FlatKernel, is_traced, listed, outputs_for
+from bwgen.torch.gradients import Gradients
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CASTABLE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -48,29 +47,33 @@ class Operator:
     """Takes the `in` and `inout` tensors, by position or name, and returns the `out` and `inout` ones."""
 
     def __init__(self, name: str, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel, self._flat, self._gradients = kernel, FlatKernel(kernel), Gradients(kernel)
         self._inputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "out"]
         self._outputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
         # torch.compile follows plain strings and flags further than it does bwgen's own classes.
         self._names = [tensor.name for tensor in self._inputs]
         self._forms = [(tensor.sparse, _cast_of(tensor)) for tensor in self._inputs]
         self._results = [(tensor.name, tensor.role == "out") for tensor in self._outputs]
-        self._has_arrays = not all(tensor.by_value for tensor in self._inputs)
-        self._foldable = [
-            (index, len(tensor.shape))
-            for index, tensor in enumerate(self._inputs)
-            if tensor.role == "in" and can_fold(tensor)
-        ]
         fresh = ["Tensor" for tensor in self._outputs if tensor.role == "out"]
         parameters = ", ".join(_parameter(tensor, index) for index, tensor in enumerate(self._inputs))
+        schema = f"({parameters}) -> " + ("Tensor" if len(fresh) == 1 else f"({', '.join(fresh)})")
         self.definition = torch.library.custom_op(
             name,
             self._launch,
             mutates_args=[f"inout_{tensor.name}" for tensor in self._inputs if tensor.role == "inout"],
-            schema=f"({parameters}) -> " + ("Tensor" if len(fresh) == 1 else f"({', '.join(fresh)})"),
+            schema=schema,
         )
         self.definition.register_fake(self._trace)
         self.op = getattr(torch.ops.bwgen, name.removeprefix("bwgen::")).default
+        self._is_function = len(fresh) == len(self._outputs)
+        if self._is_function:
+            self.definition.register_autograd(
+                self._gradients.backward, setup_context=self._gradients.keep_inputs
+            )
+            # torch.compile takes this one whole, and so need not trace the choice of what to save.
+            torch.library.define(f"{name}_recorded", schema, tags=torch.Tag.pt2_compliant_tag)
+            torch.library.impl(f"{name}_recorded", "CompositeImplicitAutograd", self._record)
+            self._recorded = getattr(torch.ops.bwgen, f"{name.removeprefix('bwgen::')}_recorded").default
         _operators[name] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Operator:
@@ -80,7 +83,7 @@ class Operator:
     def __reduce__(self) -> tuple[Any, ...]:
         # The backward pass is state, which is loaded last, since it may refer to the operator.
         backward, setup_context = self.definition._backward_fn, self.definition._setup_context_fn
-        state = None if backward is None else {"backward": backward, "setup_context": setup_context}
+        state = {"backward": backward, "setup_context": setup_context} if self._has_own_backward() else None
         return _defined, (self.op.name(), self.kernel), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -89,7 +92,7 @@ class Operator:
     def register_autograd(
         self, backward: Callable[..., Any], *, setup_context: Callable[..., Any] | None = None
     ) -> None:
-        """As `torch.library.register_autograd`. Without it, a backward pass through the operator raises."""
+        """As `torch.library.register_autograd`. It takes the place of the derived backward pass."""
         self.definition.register_autograd(backward, setup_context=setup_context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,44 +109,39 @@ class Operator:
             value = given[name]
             if sparse:
                 flat += [value.values, value.metadata, list(value.shape)]
-            elif cast and value.dtype in _CASTABLE.values() and torch.is_autocast_enabled(value.device.type):
+            elif cast and value.dtype in _CASTABLE.values() and _is_autocast(value):
                 flat.append(value.to(cast))
             else:
                 flat.append(value)
-        made = self.op(*flat)
+        if self._is_function and torch.is_grad_enabled() and any(map(_needs_gradient, flat)):
+            made = self._recorded(*flat) if torch.compiler.is_compiling() else self._record(*flat)
+        else:
+            made = self.op(*flat)
         fresh = [made] if isinstance(made, torch.Tensor) else list(made or ())
         results = [fresh.pop(0) if is_fresh else given[name] for name, is_fresh in self._results]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _gather(self, flat: Sequence[Any]) -> list[Any]:
-        rest = iter(flat)
-        return [
-            Compressed(next(rest), next(rest), tuple(next(rest))) if tensor.sparse else next(rest)
-            for tensor in self._inputs
-        ]
-
     def _launch(self, *flat: Any) -> Any:
-        if not self._has_arrays:  # to make its outputs like, so they are on torch's default device
-            made = _outputs_for(self.kernel.spec, self.kernel.dims, flat)
-            self.kernel(
-                *flat, **{tensor.name: each for tensor, each in zip(self._outputs, made, strict=True)}
-            )
-            return _returned(made)
-        inputs = self._gather(flat)
-        for index, rank in self._foldable:
-            if (value := inputs[index]).dim() > rank and not value.is_contiguous():
-                inputs[index] = _evenly_spaced(value, rank)
-        results = zip(self._outputs, _listed(self.kernel(*inputs)), strict=True)
-        return _returned([result for tensor, result in results if tensor.role == "out"])
+        return _returned(self._flat.launch(flat))
 
     def _trace(self, *flat: Any) -> Any:
-        return _returned(_outputs_for(self.kernel.spec, self.kernel.dims, self._gather(flat)))
+        return _returned(self._flat.trace(flat))
+
+    def _record(self, *flat: Any) -> Any:
+        """A call of which some argument needs a gradient."""
+        made = None if self._has_own_backward() else self._gradients.recorded(flat)
+        return self.op(*flat) if made is None else _returned(made)
+
+    def _has_own_backward(self) -> bool:
+        return bool(self.definition._backward_fn not in (None, self._gradients.backward))
 
 
-def _evenly_spaced(value: torch.Tensor, rank: int) -> torch.Tensor:
-    """As torch's own layers do, this copies an input whose leading axes cannot be folded as they are."""
-    last = value.dim() - rank
-    return value.flatten(0, last).unflatten(0, value.shape[: last + 1])
+def _is_autocast(value: torch.Tensor) -> bool:
+    return bool(not value.is_meta and torch.is_autocast_enabled(value.device.type))
+
+
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
 
 
 def _cast_of(tensor: Tensor) -> torch.dtype | None:
@@ -160,50 +158,8 @@ def _parameter(tensor: Tensor, index: int) -> str:
     return f"Tensor(a{index}!) {name}" if tensor.role == "inout" else f"Tensor {name}"
 
 
-def _listed(results: Any) -> list[torch.Tensor]:
-    return list(results) if isinstance(results, tuple) else [results]
-
-
 def _returned(results: list[torch.Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
-
-
-def _outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Empty `out` tensors for inputs whose sizes may be symbols. The real call checks that they agree."""
-    exact: dict[str, Any] = {}
-    bounded: dict[str, Any] = {}
-    shaped = []
-    for tensor, value in zip(
-        (tensor for tensor in spec.tensors if tensor.role != "out"), inputs, strict=True
-    ):
-        if tensor.by_value or tensor.blocked:
-            continue
-        shaped.append((tensor, leading_of(tensor, value.shape)))
-        packed = None
-        if (
-            tensor.format.bits < 8
-            and tensor.shape
-            and str(value.dtype) != f"torch.{tensor.format.dtype_name}"
-        ):
-            packed = max((axis for axis, stride in enumerate(value.stride()) if stride == 1), default=None)
-        for axis, (size, length) in enumerate(
-            zip(tensor.shape, folded_shape(tensor, value.shape), strict=False)
-        ):
-            if size.dim is None:
-                continue
-            most = (length * 8 // tensor.format.bits if axis == packed else length) * size.over // size.times
-            if size.over == 1 and axis != packed:
-                exact.setdefault(str(size.dim), most)
-            else:
-                bounded[str(size.dim)] = torch.sym_min(bounded.get(str(size.dim), most), most)
-    dims, folds = {**examples, **bounded, **exact}, folds_of(shaped)
-    arrays = (value.values if isinstance(value, Compressed) else value for value in inputs)
-    like = next((value for value in arrays if isinstance(value, torch.Tensor)), torch.empty(0))
-    forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
-    return [
-        like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))
-        for tensor, shape, dtype in forms
-    ]
 
 
 @cache
@@ -212,14 +168,10 @@ def kernel_of(text: str) -> Kernel:
 
 
 def run(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A spec's outputs. The dispatcher costs more than the launch, so only a traced call goes by it."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in inputs)
-    ):
+    """A spec's outputs."""
+    if is_traced(inputs):
         return list(torch.ops.bwgen.run(text, inputs))
-    return _listed(kernel_of(text)(*inputs))
+    return listed(kernel_of(text)(*inputs))
 
 
 # Inductor pastes an operator's strings into its code as they are, where a line break or a quote would end a
@@ -237,10 +189,10 @@ def _run(spec: str, inputs: list[torch.Tensor]) -> Any:
 
 @torch.library.custom_op("bwgen::launch", mutates_args=(), schema="(str spec, Tensor[] inputs) -> Tensor[]")
 def _launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _listed(kernel_of(bytes.fromhex(spec).decode())(*inputs))
+    return listed(kernel_of(bytes.fromhex(spec).decode())(*inputs))
 
 
 @_launch.register_fake
 def _trace_launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     loaded = load(bytes.fromhex(spec).decode())
-    return _outputs_for(loaded, loaded.dims, inputs)
+    return outputs_for(loaded, loaded.dims, inputs)

@@ -75,6 +75,12 @@ class NumPy(Library):
 def _probe_torch(value: Any, key: list[object], addresses: list[Any]) -> None:
     addresses.append(address := value.data_ptr())
     key.append((value.shape, value.stride(), value.dtype, value.device, address & _LOW_BITS, not address))
+    if value.requires_grad and awaits_gradient(value):  # the full check says that it will get none
+        key.append(True)
+
+
+def awaits_gradient(value: Any) -> bool:
+    return bool(getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
 
 
 class Torch(Library):

@@ -1,0 +1,111 @@
+"""A kernel as torch's dispatcher calls it: on a flat list of tensors and numbers, which may be symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from bwgen.formats.sparsity import Compressed
+from bwgen.jit import Kernel
+from bwgen.lang import Spec
+from bwgen.runtime.arrays.arguments import stored_form
+from bwgen.runtime.arrays.leading import can_fold, folded_shape, folds_of, leading_of, unfolded_shape
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class FlatKernel:
+    """A sparse argument is three entries: its values, its metadata and its shape."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.inputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "out"]
+        self.outputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
+        self._has_arrays = not all(tensor.by_value for tensor in self.inputs)
+        self._foldable = [
+            (index, len(tensor.shape))
+            for index, tensor in enumerate(self.inputs)
+            if tensor.role == "in" and can_fold(tensor)
+        ]
+
+    def launch(self, flat: Sequence[Any]) -> list[torch.Tensor]:
+        """Its `out` tensors."""
+        if not self._has_arrays:  # to make its outputs like, so they are on torch's default device
+            made = outputs_for(self.kernel.spec, self.kernel.dims, flat)
+            self.kernel(*flat, **{tensor.name: each for tensor, each in zip(self.outputs, made, strict=True)})
+            return made
+        inputs = self._gather(flat)
+        for index, rank in self._foldable:
+            if (value := inputs[index]).dim() > rank and not value.is_contiguous():
+                inputs[index] = _evenly_spaced(value, rank)
+        results = zip(self.outputs, listed(self.kernel(*inputs)), strict=True)
+        return [result for tensor, result in results if tensor.role == "out"]
+
+    def trace(self, flat: Sequence[Any]) -> list[torch.Tensor]:
+        return outputs_for(self.kernel.spec, self.kernel.dims, self._gather(flat))
+
+    def _gather(self, flat: Sequence[Any]) -> list[Any]:
+        rest = iter(flat)
+        return [
+            Compressed(next(rest), next(rest), tuple(next(rest))) if tensor.sparse else next(rest)
+            for tensor in self.inputs
+        ]
+
+
+def is_traced(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a call must go by the dispatcher, which costs more than the launch."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors)
+    )
+
+
+def listed(results: Any) -> list[torch.Tensor]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _evenly_spaced(value: torch.Tensor, rank: int) -> torch.Tensor:
+    """As torch's own layers do, this copies an input whose leading axes cannot be folded as they are."""
+    last = value.dim() - rank
+    return value.flatten(0, last).unflatten(0, value.shape[: last + 1])
+
+
+def outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """Empty `out` tensors for inputs whose sizes may be symbols. The real call checks that they agree."""
+    exact: dict[str, Any] = {}
+    bounded: dict[str, Any] = {}
+    shaped = []
+    for tensor, value in zip(
+        (tensor for tensor in spec.tensors if tensor.role != "out"), inputs, strict=True
+    ):
+        if tensor.by_value or tensor.blocked:
+            continue
+        shaped.append((tensor, leading_of(tensor, value.shape)))
+        packed = None
+        if (
+            tensor.format.bits < 8
+            and tensor.shape
+            and str(value.dtype) != f"torch.{tensor.format.dtype_name}"
+        ):
+            packed = max((axis for axis, stride in enumerate(value.stride()) if stride == 1), default=None)
+        for axis, (size, length) in enumerate(
+            zip(tensor.shape, folded_shape(tensor, value.shape), strict=False)
+        ):
+            if size.dim is None:
+                continue
+            most = (length * 8 // tensor.format.bits if axis == packed else length) * size.over // size.times
+            if size.over == 1 and axis != packed:
+                exact.setdefault(str(size.dim), most)
+            else:
+                bounded[str(size.dim)] = torch.sym_min(bounded.get(str(size.dim), most), most)
+    dims, folds = {**examples, **bounded, **exact}, folds_of(shaped)
+    arrays = (value.values if isinstance(value, Compressed) else value for value in inputs)
+    like = next((value for value in arrays if isinstance(value, torch.Tensor)), torch.empty(0))
+    forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
+    return [
+        like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))
+        for tensor, shape, dtype in forms
+    ]
