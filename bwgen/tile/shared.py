@@ -78,8 +78,10 @@ def vectors(
     detours = (lane & bit) == bit if bit else False
     for first in range(0, len(layout.cells), length):
         row, column = layout.cells[first]
-        offset = shared.offset(corner[0] + row, corner[1] + choose(detours, column ^ flip, column))
-        yield Vector(offset, first, firsts[row, column ^ flip], detours)
+        panel = 0 if shared.transposed or not flip else column - column % (shared.width // 4)  # a constant
+        column -= panel
+        offset = shared.offset(corner[0] + row, corner[1] + choose(detours, column ^ flip, column) + panel)
+        yield Vector(offset, first, firsts[row, panel + (column ^ flip)], detours)
 
 
 @dataclass(frozen=True, eq=False)

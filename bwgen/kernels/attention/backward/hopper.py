@@ -40,6 +40,7 @@ def math(parts: Parts, turns: tile.Turns) -> None:
             roots, known = [*formulas.weights, *formulas.of_scalars], weigher.scores(0, first)
             if others and len(carried := formulas.carried(roots)) == 1:
                 known = weigher.evaluated(carried, weigher.points(carried, known))
+                tile.mma_wait()
             points = weigher.points(roots, known | (weigher.scores(1, others[0]) if others else {}))
         weigher.add_scalars(points)
         return weigher.rounded(weigher.evaluated(formulas.weights, points))
