@@ -24,8 +24,6 @@ class Weigher:
         self._flat, self._line = layout.collapsed(COLUMNS), layout.collapsed(ROWS)
         rows = (row for row, _ in tile.coordinates(self._flat, laps.own.row))
         self._rows = {down: row for (down, _), row in zip(self._flat.cells, rows, strict=True)}
-        bounds = zip(*map(laps.stretch, self._rows.values()), strict=True)
-        self._first, self._end = (RegisterTile.of(self._flat, each) for each in bounds)
         head = self.plan.problem.sharing and self.plan.problem.sharing[0]
         self._fixed: dict[int, dict[Expr, Reg]] = {down: {} for down in self._rows}
         self._fix(laps.own.origin, [x for x in self.formulas.fixed if head not in x.axes])
@@ -87,12 +85,12 @@ class Weigher:
         return packed
 
     def _sees(self) -> RegisterTile:
-        """Each pair's key is a constant, and what all of a thread's have in common."""
-        across, lane = RegisterTile.of(self._line, [x for _, x in self._line.cells]), self._keys()[0]
-        sees = across < self._end - lane
-        return (sees & (across >= self._first - lane) if self.plan.problem.first else sees).in_layout(
-            self.layout
-        )
+        """The rows' bounds are worked out each time, since no registers are free to keep them."""
+        bounds = zip(*map(self.laps.stretch, self._rows.values()), strict=True)
+        first, end = (RegisterTile.of(self._flat, each) - self._keys()[0] for each in bounds)
+        across = RegisterTile.of(self._line, [column for _, column in self._line.cells])
+        sees = (across < end) & (across >= first) if self.plan.problem.first else across < end
+        return sees.in_layout(self.layout)
 
     def add_scalars(self, points: Sequence[Point]) -> None:
         """A sum along the loop stays in registers until `finish`."""
