@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from bwgen.compat import schedules as format_1
+from bwgen.compiler import AnyPlanner
 from bwgen.errors import Error
 from bwgen.isa.targets import Target
-from bwgen.kernels.gemm.choose import Planner
 from bwgen.lang import Setting, Spec
 from bwgen.lang.canonical import canonical_text
 from bwgen.runtime.files import cache_dir, read_entry, write_entry
@@ -45,7 +45,7 @@ def lookup(spec: Spec, target: Target, card: str, call: Call) -> dict[str, Any] 
     return _find(spec, target, card, call)[1]
 
 
-def usable(card: str, planner: Planner, call: Call) -> dict[str, Any] | None:
+def usable(card: str, planner: AnyPlanner, call: Call) -> dict[str, Any] | None:
     """The stored schedule, if the user set no key and it works: another version may have stored it."""
     if any(setting.value != "auto" for setting in planner.settings.values()):
         return None
@@ -53,9 +53,7 @@ def usable(card: str, planner: Planner, call: Call) -> dict[str, Any] | None:
     if not schedule:
         return None
     try:
-        Planner(planner.spec, planner.target, {key: Setting(key, schedule[key]) for key in schedule}).plan(
-            call
-        )
+        planner.given({key: Setting(key, schedule[key]) for key in schedule}).plan(call)
     except Error as error:
         _ignore(name, f"{error.message} ({error.cause})" if error.cause else error.message)
         return None

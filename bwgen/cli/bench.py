@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Settings = None) -> None:
-    """Check it and time it on the GPU, beside cuBLAS or a copy."""
+    """Check it and time it on the GPU, beside cuBLAS, cuDNN or a copy."""
     from bwgen.kernels.gemm.summary import schedule_lines
 
     with on_card(spec, arch, dim, settings) as subject:
@@ -23,7 +23,7 @@ def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Setti
         (figures,) = subject.figures([kernel])
     print(*figure_lines(subject, {"bwgen": figures}), sep="\n")
     for each in kernel.compiled_for(**subject.inputs).passes:
-        if each.family == "gemm":
+        if each.schedule:
             print("", *schedule_lines(each.plan, each.name), sep="\n")
 
 
@@ -46,16 +46,14 @@ def on_card(spec: str, arch: str | None, dim: Dims, settings: Settings) -> Itera
 
 
 def figure_lines(subject: Subject, sides: dict[str, Figures]) -> Iterator[str]:
-    operations = subject.operations
+    peer = subject.peer
     for name, side in sides.items():
-        peer = "cuBLAS" if operations else side.peer
-        rates = f"{side.tflops:9,.1f} TFLOP/s" * bool(operations) + f"{side.gigabytes_per_second:8,.0f} GB/s"
-        yield f"  {name:12}{side.seconds * 1e6:10,.1f} µs{rates}  {side.ratio:.3f} x {peer}"
-    if operations:
-        bare = f"the bare product{'s' * (len(subject.products) > 1)}, " + " and ".join(
-            str(sizes) for _, sizes in subject.products
+        rates = (
+            f"{side.tflops:9,.1f} TFLOP/s" * bool(peer.operations) + f"{side.gigabytes_per_second:8,.0f} GB/s"
         )
-        rate = f"{operations / side.peer_seconds / 1e12:9,.1f} TFLOP/s   {bare}"
+        yield f"  {name:12}{side.seconds * 1e6:10,.1f} µs{rates}  {side.ratio:.3f} x {peer.library}"
+    if peer.operations:
+        rate = f"{peer.operations / side.peer_seconds / 1e12:9,.1f} TFLOP/s"
     else:
-        rate = f"{subject.moved / side.peer_seconds / 1e9:8,.0f} GB/s   of as many bytes"
-    yield f"  {side.peer:12}{side.peer_seconds * 1e6:10,.1f} µs{rate}"
+        rate = f"{subject.moved / side.peer_seconds / 1e9:8,.0f} GB/s"
+    yield f"  {peer.name:12}{side.peer_seconds * 1e6:10,.1f} µs{rate}   {peer.work}"

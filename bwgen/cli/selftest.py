@@ -28,7 +28,7 @@ def command(
     only: Annotated[str, typer.Option(metavar="TEXT", help="Run the checks whose names hold this.")] = "",
     jobs: Annotated[int | None, typer.Option(min=1, help="Checks at a time; one for each core.")] = None,
     seconds: Annotated[int, typer.Option(min=1, help="After which a check counts as hung.")] = 60,
-    timing: Annotated[bool, typer.Option(help="Time each beside cuBLAS, which needs torch.")] = True,
+    timing: Annotated[bool, typer.Option(help="Time each beside its peer, which needs torch.")] = True,
 ) -> None:
     """Test bwgen on this GPU, and write a report.
 

@@ -10,6 +10,7 @@ from typing import Any
 from bwgen import tile
 from bwgen.compat import plans as released
 from bwgen.compat.chains import took_gemm_schedule
+from bwgen.compiler.attention import AttentionPlan, AttentionPlanner
 from bwgen.compiler.compiled import (
     Compiled,
     CompiledAttention,
@@ -21,18 +22,12 @@ from bwgen.compiler.compiled import (
 from bwgen.compiler.schedules import Schedules, unknown_pass
 from bwgen.errors import Error, ScheduleError, Source
 from bwgen.fuse import passes_of
-from bwgen.fuse.attention import Attention
-from bwgen.fuse.backward.problem import Backward
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.isa.targets import TARGETS, Target
-from bwgen.kernels.attention.backward.choose import plan_backward
-from bwgen.kernels.attention.backward.plan import Plan as BackwardPlan
-from bwgen.kernels.attention.choose import plan_attention
-from bwgen.kernels.attention.plan import Plan as AttentionPlan
 from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of, read_schedule
+from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of
 from bwgen.kernels.rows.plan import plan_rows
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
@@ -42,7 +37,8 @@ from bwgen.signature import Call
 
 __all__ = ["Compiled", "Compiler", "HandCompiler", "compile", "compiler_for", "find_target"]
 
-Tuned = Callable[[Planner, Call], Mapping[str, Any] | None]  # finds the schedule that is stored for a pass
+AnyPlanner = Planner | AttentionPlanner
+Tuned = Callable[[AnyPlanner, Call], Mapping[str, Any] | None]  # finds the schedule that is stored for a pass
 
 
 class Compiler:
@@ -59,13 +55,13 @@ class Compiler:
         self.spec, self.target, self._schedules = spec, target, Schedules(spec, target.name, schedule)
         spec.require_equations()
         self._examples = [Call(dims, target.sms) for dims in (examples, spec.dims) if dims is not None]
-        self._planners: dict[tuple[Pass, bool], Planner] = {}
+        self._planners: dict[tuple[Pass, bool], AnyPlanner] = {}
         self._temporaries: dict[Passes, Temporaries] = {}
         self._compiled: dict[Hashable, Compiled] = {}
 
     def compile(self, call: Call, tuned: Tuned | None = None, deterministic: bool = False) -> Compiled:
         """Either `deterministic` or the schedule's key is enough."""
-        cut = self._cut(call, deterministic)
+        cut = self.cut(call, deterministic)
         self._schedules.check(cut, self._example_cuts)
         request = Request(
             self.spec, call, self._schedules.given | ({DETERMINISTIC: 1} if deterministic else {})
@@ -77,27 +73,23 @@ class Compiler:
             if each.rows:
                 rows = plan_rows(each.rows, self.target, inner)
                 compiled: Compiled = CompiledRows(each.spec, rows, request, name, self.target)
-            elif each.attention:
-                chain = self._attention_plan(each.attention, each.name, each is cut.passes[main], inner)
-                compiled = CompiledAttention(each.spec, chain, request, name)
-            else:
-                plan = self._plan(each, each is cut.passes[main], inner, tuned)
+            elif isinstance(plan := self._plan(each, each is cut.passes[main], inner, tuned), Plan):
                 compiled = Compiled(each.spec, plan, request, name)
+            else:
+                compiled = CompiledAttention(each.spec, plan, request, name)
             passes.append(self._compiled.setdefault((each, compiled.plan), compiled))
         if is_whole:
             return passes[0]
         whole = CompiledPasses(request, cut, passes, main, self._temporaries[cut])
         return self._compiled.setdefault((cut, main, *passes), whole)
 
-    def planner_of(self, call: Call, name: str = "") -> tuple[Planner, Call]:
+    def planner_of(self, call: Call, name: str = "") -> tuple[AnyPlanner, Call]:
         """That of the main pass, or of the one of that name, and the call as the pass sees it."""
-        cut = self._cut(call, False)
+        cut = self.cut(call)
         main = cut.passes[self._main(cut, call)]
         part = next((each for each in cut.passes if each.name == name), None) if name else main
         if part is None:
             raise unknown_pass(self.spec.name, cut.passes, name)
-        if part.attention:
-            raise Error(f"`{part.spec.name}` is attention, which cannot be tuned", code="no-schedule")
         if part.rows:
             message = f"`{part.spec.name}` has no matrix product, so it has no schedule"
             raise Error(message, code="no-schedule", cause="its layout follows from its sizes")
@@ -105,14 +97,14 @@ class Compiler:
 
     def adds_in_any_order(self, call: Call) -> bool:
         """Whether it takes `deterministic` to get the same bits from each such call."""
-        passes = () if self._schedules.deterministic else self._cut(call, False).passes
+        passes = () if self._schedules.deterministic else self.cut(call).passes
         return any(equation.adds for each in passes for equation in each.spec.mathematics.equations)
 
-    def _cut(self, call: Call, deterministic: bool) -> Passes:
+    def cut(self, call: Call, deterministic: bool = False) -> Passes:
         return passes_of(self.spec, call, deterministic or self._schedules.deterministic)
 
     def _example_cuts(self) -> Iterator[Passes]:
-        return (self._cut(call, mode) for mode in (False, True) for call in self._examples)
+        return (self.cut(call, mode) for mode in (False, True) for call in self._examples)
 
     def _main(self, cut: Passes, call: Call) -> int:
         """A product comes before any other pass. The examples break a tie, as when a size is 0."""
@@ -127,31 +119,25 @@ class Compiler:
         layouts = {each.tensor.name: each.layout(call.dims) for each in self._temporaries[cut].placed}
         return replace(call, layouts={**call.layouts, **layouts})
 
-    def _planner(self, part: Pass, is_main: bool) -> Planner:
+    def _planner(self, part: Pass, is_main: bool) -> AnyPlanner:
         if (part, is_main) not in self._planners:
-            planner = Planner(part.spec, self.target, self._schedules.of(part.name, is_main))
+            settings = self._schedules.of(part.name, is_main)
+            planner: AnyPlanner = (
+                AttentionPlanner(part.spec, part.attention, self.target, settings)
+                if part.attention
+                else Planner(part.spec, self.target, settings)
+            )
             self._planners.setdefault((part, is_main), planner)
         return self._planners[part, is_main]
 
-    def _attention_plan(
-        self, problem: Attention | Backward, name: str, is_main: bool, call: Call
-    ) -> AttentionPlan | BackwardPlan:
-        wanted = read_schedule(self._schedules.of(name, is_main)).keys()
-        if isinstance(problem, Backward):
-            return plan_backward(problem, self.target, call, wanted)
-        try:
-            return plan_attention(problem, self.target, call, wanted)
-        except ScheduleError as error:
-            if not (wanted and took_gemm_schedule(self.spec)):
-                raise
-            notice(f"`{self.spec.name}` runs as attention, with the default schedule: {error.message}")
-            return plan_attention(problem, self.target, call, {})
-
-    def _plan(self, part: Pass, is_main: bool, call: Call, tuned: Tuned | None) -> Plan:
+    def _plan(self, part: Pass, is_main: bool, call: Call, tuned: Tuned | None) -> Plan | AttentionPlan:
         planner = self._planner(part, is_main)
         try:
             return planner.plan(call, tuned(planner, call) if tuned else None)
         except ScheduleError as error:
+            if part.attention and planner.wanted.keys() and took_gemm_schedule(self.spec):
+                notice(f"`{self.spec.name}` runs as attention, with the default schedule: {error.message}")
+                return planner.given({}).plan(call)
             if self._schedules.names(part.name):
                 error.suggestions = tuple(
                     {key_of(part.name, key): value for key, value in keys.items()}

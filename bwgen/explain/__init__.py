@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from bwgen.compiler import Compiler, HandCompiler, compiler_for, find_target
-from bwgen.compiler.compiled import Compiled, CompiledPasses, CompiledRows
-from bwgen.explain import budgets, descriptors, gemm, passes, pipelines, structure
+from bwgen.compiler.compiled import Compiled, CompiledAttention, CompiledPasses, CompiledRows
+from bwgen.explain import attention, budgets, descriptors, gemm, passes, pipelines, structure, tiles
 from bwgen.explain.document import Explanation, Listing, Section
 from bwgen.handwritten import KernelSource, load_kernel
 from bwgen.signature import Call
@@ -36,6 +36,11 @@ def _kernel(compiler: Compiler | HandCompiler, compiled: Compiled, call: Call) -
     loads = stages = None
     if isinstance(compiled, CompiledRows):
         opening = [Section("Plan", [Listing("\n".join(compiled.plan.rows.describe()))])]
+    elif isinstance(compiled, CompiledAttention) and isinstance(compiler, Compiler):
+        chain, wanted = compiled.plan, compiler.planner_of(call, compiled.name)[0].wanted
+        opening = [attention.schedule(chain, wanted), attention.scheduler(chain, program)]
+        opening += [tiles.tiles(compiler.spec, compiler.cut(call), chain, call)]
+        loads = attention.loads(chain)
     elif compiled.family == "gemm" and isinstance(compiler, Compiler):
         plan, (planner, inner) = compiled.plan, compiler.planner_of(call, compiled.name)
         opening.insert(0, gemm.schedule(plan, planner.wanted))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from bwgen.compiler import Compiled
 
@@ -53,7 +54,33 @@ class Listing:
     text: str
 
 
-Block = str | Table | Map | Listing
+class Tile(Enum):
+    """What a kernel does with a tile of scores. Each is its mark and its meaning."""
+
+    SKIPPED = ".", "skipped"
+    INTERIOR = "#", "interior: no mask is applied"
+    MASKED = "/", "masked element by element"
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The steps of one tile of queries, each with its first key."""
+
+    label: str
+    steps: Sequence[tuple[int, Tile]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Tiles of queries from top to bottom, and keys from left to right."""
+
+    strips: Sequence[Strip]
+    across: str  # "keys", or in the backward kernel "queries"
+    keys: int
+    step: int  # keys
+
+
+Block = str | Table | Map | Listing | Picture
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from bwgen import tile
 from bwgen.explain.document import Section, Table, counted, joined
 from bwgen.kernels.gemm.budgets import make_plan
@@ -13,17 +15,19 @@ from bwgen.signature import Call
 
 
 def schedule(plan: Plan, wanted: Schedule) -> Section:
-    keys, given = plan.schedule.keys(), wanted.keys()
+    return Section("Schedule", [*who_chose(plan.schedule.keys(), wanted.keys()), _multiplication(plan)])
+
+
+def who_chose(keys: Mapping[str, object], given: Mapping[str, object]) -> list[str]:
     settings = {
         "You set": [key for key in keys if key in given],
         "The compiler chose": [key for key in keys if key not in given],
     }
-    lines = [
+    return [
         f"{who} {joined(f'`{key} = {written(keys[key])}`' for key in chosen)}."
         for who, chosen in settings.items()
         if chosen
     ]
-    return Section("Schedule", [*lines, _multiplication(plan)])
 
 
 def _multiplication(plan: Plan) -> str:
@@ -49,12 +53,12 @@ def _multiplication(plan: Plan) -> str:
 
 def loads(plan: Plan) -> Section:
     filled = [
-        (f"`{load.buffer.name}`", *_carried(load.matrix, load.buffer.layout), _transport(load))
+        (f"`{load.buffer.name}`", *carried(load.matrix, load.buffer.layout), _transport(load))
         for load in plan.loads
     ]
     slices = [
-        *((*_carried(each.matrix, each.buffer.layout), "TMA load") for each in plan.epilogue.inputs),
-        *((*_carried(each.matrix, each.buffer.layout), _store(each)) for each in plan.epilogue.outputs),
+        *((*carried(each.matrix, each.buffer.layout), "TMA load") for each in plan.epilogue.inputs),
+        *((*carried(each.matrix, each.buffer.layout), store_of(each)) for each in plan.epilogue.outputs),
     ]
     blocks: list[str | Table] = [
         Table(("Buffer", "Tensor", "Layout", "Bytes", "Transport"), filled, "Into each stage of each CTA"),
@@ -66,7 +70,7 @@ def loads(plan: Plan) -> Section:
     return Section("Loads", blocks, formerly="Streams")
 
 
-def _carried(matrix: tile.Matrix, layout: tile.SharedLayout | tile.BlockLayout) -> tuple[str, str, int]:
+def carried(matrix: tile.Matrix, layout: tile.SharedLayout | tile.BlockLayout) -> tuple[str, str, int]:
     return f"`{matrix.tensor.name}`: {matrix.tensor.format}", str(layout), layout.payload
 
 
@@ -79,7 +83,7 @@ def _transport(load: Load) -> str:
     return text
 
 
-def _store(output: tile.Output) -> str:
+def store_of(output: tile.Output) -> str:
     return "TMA store" if output.tma else f"threads store {counted(output.vector, 'byte')} each"
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from bwgen.explain.document import Explanation, Listing, Map, Table, sizes, spans
+from bwgen.explain.document import Explanation, Listing, Map, Picture, Table, sizes, spans
 from bwgen.explain.graph import Graph, graph
 from bwgen.explain.pipelines import rings_of
 from bwgen.explain.timeline import Lane, timeline
@@ -43,7 +43,7 @@ def page(explanation: Explanation, seed: int = 0) -> str:
     jinja.filters.update(
         spans=spans, sizes=sizes, tint=_tints([each.built.program for each in compiled.passes])
     )
-    jinja.tests.update(table=_is(Table), map=_is(Map), listing=_is(Listing))
+    jinja.tests.update(table=_is(Table), map=_is(Map), listing=_is(Listing), picture=_is(Picture))
     return jinja.get_template("explain.html.jinja").render(
         explanation=explanation,
         sources=_sources(compiled.spec),

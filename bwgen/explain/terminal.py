@@ -10,12 +10,13 @@ from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from bwgen.explain.document import Block, Explanation, Listing, Map, Table, spans
+from bwgen.explain.document import Block, Explanation, Listing, Map, Picture, Table, Tile, spans
 
 _WIDEST = 120
 _INDENT = "  "
 _BAR = 72  # characters
 _FILLS = (("#", "blue"), ("=", "green"), ("%", "yellow"), ("+", "magenta"), ("*", "red"), ("o", "cyan"))
+_TILES = {Tile.SKIPPED: "dim", Tile.INTERIOR: "blue", Tile.MASKED: "yellow"}
 
 
 def show(explanation: Explanation, console: Console | None = None) -> None:
@@ -51,6 +52,8 @@ def _block(block: Block, console: Console) -> RenderableType:
             return _table(block)
         case Listing():
             return Padding(Text(block.text.rstrip()), (0, 0, 0, len(_INDENT)))
+        case Picture():
+            return _picture(block, console.width - 2 * len(_INDENT))
         case Map():
             return _map(block, min(_BAR, console.width - 4))
     return _text(block) if console.color_system else Text(block)  # without colour, the backquotes stay
@@ -67,6 +70,23 @@ def _table(table: Table) -> RenderableType:
     for row in table.rows:
         grid.add_row(*map(_text, row))
     return Group(_text(table.title, "bold"), grid) if table.title else grid
+
+
+def _picture(picture: Picture, width: int) -> RenderableType:
+    """Where a mark stands for several steps, it is that of the costliest."""
+    margin, count = max(len(strip.label) for strip in picture.strips), -(-picture.keys // picture.step)
+    room = max(min(_BAR, width - margin), 1)
+    keys, gap = picture.step * -(-count // room), " " * (2 * count <= room)
+    lines = [Text(f"{'':{margin}}  {picture.across}, {keys:,} to a mark", "dim")]
+    for strip in picture.strips:
+        marks = [Tile.SKIPPED] * -(-picture.keys // keys)
+        for key, kind in sorted(strip.steps, key=lambda step: step[1] is Tile.MASKED):
+            marks[key // keys] = kind
+        lines.append(
+            Text.assemble(f"{strip.label:>{margin}}  ", *((x.value[0] + gap, _TILES[x]) for x in marks))
+        )
+    legend = (Text.assemble((kind.value[0], style), f" {kind.value[1]}") for kind, style in _TILES.items())
+    return Group(*lines, Text(), Text("   ").join(legend))
 
 
 def _map(memory: Map, width: int) -> RenderableType:

@@ -31,6 +31,9 @@ _ANYWHERE = (
     "moe scheduler=dynamic",
     "residual_norm scheduler=stream_k",
     "weight_grad scheduler=static split_k=2",
+    "attention scheduler=static stages=1",
+    "attention tile=128x64x64 slice=16",
+    "chain scheduler=dynamic",
 )
 _SWEEPS = {
     "wgmma": (
@@ -39,6 +42,8 @@ _SWEEPS = {
         "gemm tile=128x128x64 accumulators=2 cluster=2x1 scheduler=dynamic",
         "gemm tile=128x128x64 cluster=4x1 scheduler=static",
         "gemm tile=128x128x64 a_source=registers",
+        "attention tile=64x96x128",
+        "window_sinks tile=192x128x64",
     ),
     "tcgen05": (
         f"gemm {_PAIR} cluster=2x1 scheduler=static",
@@ -58,6 +63,7 @@ _SWEEPS = {
         "mxfp8 tile=128x192x128 cta_group=1",
         "nvfp4 tile=256x256x256 cta_group=2",
         "sparse tile=256x256x128 cta_group=2",
+        "attention tile=128x128x128 stages=3",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""What any spec is timed against: cuBLAS's products of the same sizes, with no scales and no epilogue.
+"""What a product is timed against: cuBLAS's products of the same sizes, with no scales and no epilogue.
 
 A spec with no product is timed against a copy.
 """
@@ -6,8 +6,9 @@ A spec with no product is timed against a copy.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -48,25 +49,58 @@ class Sizes:
         return " x ".join(map(str, (self.batch, self.m, self.n, self.k)[self.batch == 1 :]))
 
 
-def bare_products(card: Card, products: Sequence[tuple[Problem, Sizes]]) -> tuple[str, Side]:
-    """Their name, and a side that does each in turn."""
-    names, sides = zip(*(_bare_product(card, *each) for each in products), strict=True)
+@dataclass(frozen=True)
+class Peer:
+    name: str  # its library, and then its types
+    side: Side  # which has inputs of its own
+    operations: int
+    work: str
 
+    @property
+    def library(self) -> str:
+        return " and ".join(dict.fromkeys(re.findall(r"cuBLAS|cuDNN", self.name))) or self.name
+
+
+def in_turn(peers: Sequence[Peer]) -> Peer:
+    return Peer(
+        ", ".join(dict.fromkeys(each.name for each in peers)),
+        _each([each.side for each in peers]),
+        sum(each.operations for each in peers),
+        "; ".join(each.work for each in peers),
+    )
+
+
+def bare_products(card: Card, products: Sequence[tuple[Problem, Sizes]]) -> Peer:
+    types, sides = zip(*(_bare_product(card, *each) for each in products), strict=True)
+    return _products(", ".join(dict.fromkeys(types)), sides, [sizes for _, sizes in products])
+
+
+def products_in(card: Card, format: Format, products: Sequence[Sizes], remark: str) -> Peer:
+    peer = _products(str(format), [_side(card, sizes, format) for sizes in products], products)
+    return replace(peer, work=f"{peer.work}, {remark}")
+
+
+def _products(types: str, sides: Sequence[Side], products: Sequence[Sizes]) -> Peer:
+    work = f"the bare product{'s' * (len(products) > 1)}, {' and '.join(map(str, products))}"
+    return Peer(f"cuBLAS {types}", _each(sides), sum(sizes.operations for sizes in products), work)
+
+
+def _each(sides: Sequence[Side]) -> Side:
     def side(**_: object) -> None:
         for each in sides:
             each()
 
-    return "cuBLAS " + ", ".join(dict.fromkeys(names)), side
+    return side
 
 
-def copy_of(card: Card, moved: int) -> tuple[str, Side]:
+def copy_of(card: Card, moved: int) -> Peer:
     """It reads half of that many bytes and writes half."""
 
     def noise() -> dict[str, torch.Tensor]:
         return {"source": torch.randint(256, [-(-moved // 2)], dtype=torch.uint8, device=card.device)}
 
     sets = itertools.cycle(rotation(card, noise, bytes_of))
-    return "a copy", lambda **_: next(sets)["source"].clone()
+    return Peer("a copy", lambda **_: next(sets)["source"].clone(), 0, "of as many bytes")
 
 
 def _bare_product(card: Card, problem: Problem, sizes: Sizes) -> tuple[str, Side]:

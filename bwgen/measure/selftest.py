@@ -13,6 +13,7 @@ import numpy as np
 from bwgen.compiler import compile
 from bwgen.errors import DeviceError, SpecError
 from bwgen.fuse import passes_of, problem_of
+from bwgen.fuse.attention import Pairs
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import Target
 from bwgen.jit import Kernel, build
@@ -24,13 +25,14 @@ from bwgen.measure.guards import guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
 from bwgen.reference.judge import judge
-from bwgen.signature import Call
+from bwgen.signature import Call, Size
 
 if TYPE_CHECKING:
     from bwgen.measure.subject import Figures
 
 LARGE = {Axis.M: 4040, Axis.N: 3080}  # more tiles than SMs, so that rings wrap and schedulers hand out work
 TIMED = dict.fromkeys((Axis.M, Axis.N, Axis.K), 4096)
+_FEW_QUERIES = 32
 _EFFORT = Effort(rounds=20, turn_seconds=0.002, warm_seconds=0.1)
 # The ISA leaves the last bits of these open, or the order in which their sums meet.
 _UNREPEATABLE = re.compile(r"\.approx\b|\bdiv\.full\b|\b(?:red|atom|cp\.reduce)\.\S*add\S*\.b?f\d\d")
@@ -84,14 +86,29 @@ def run_check(target: Target, check: Check) -> Row:
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
     """For the main product, or without one, for the first and the last axis of the largest result."""
     call = Call(spec.dims, 1)
-    if products := [each for each in passes_of(spec, call).passes if each.family == "gemm"]:
-        axes = problem_of(max(products, key=lambda each: each.work(call)).spec).sizes
+    products = [each for each in passes_of(spec, call).passes if not each.rows]
+    main = max(products, key=lambda each: each.work(call), default=None)
+    if main and main.attention:
+        axes, sizes = _attention_axes(main.attention, call, sizes)
+    elif main:
+        axes = problem_of(main.spec).sizes
     else:
         shape = max((tensor.shape for tensor in spec.tensors if tensor.role != "in"), key=len)
         axes = dict(zip((Axis.M, Axis.N), shape[:1] + shape[-1:], strict=False))
     return {
         dim: size for axis, size in sizes.items() if axis in axes and isinstance(dim := axes[axis].dim, str)
     }
+
+
+def _attention_axes(
+    problem: Pairs, call: Call, sizes: Mapping[Axis, int]
+) -> tuple[dict[Axis, Size], Mapping[Axis, int]]:
+    """M is for the queries and N for the keys. Where the queries are few, as at decode, the batch grows."""
+    axes = {Axis.M: problem.sizes[Axis.M], Axis.N: problem.sizes[Axis.K]}
+    batches = [problem.sizes[axis] for axis in problem.batch_axes if axis is not problem.parts]
+    if batches and call.size(axes[Axis.M]) <= _FEW_QUERIES:
+        return axes | {Axis.M: batches[0]}, {**sizes, Axis.M: sizes[Axis.M] // _FEW_QUERIES}
+    return axes, sizes
 
 
 def _against_simulator(

@@ -11,9 +11,11 @@ from bwgen.errors import ArgumentError, Error
 from bwgen.fuse import passes_of, problem_of
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec
+from bwgen.masks import Mask
 from bwgen.measure.assembly import assemble_all
+from bwgen.measure.attention import Heads, distinct
 from bwgen.measure.card import Card
-from bwgen.measure.peers import Sizes, bare_products, copy_of
+from bwgen.measure.peers import Peer, Sizes, bare_products, copy_of, in_turn
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.tensors import agree, bytes_of, packed, results_of, uploaded
 from bwgen.measure.timing import FULL, Effort, Side, Timings, compare, rotation
@@ -45,10 +47,13 @@ class Subject:
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
         call = Call(self.dims, card.sms)
-        problems = (problem_of(each.spec) for each in passes_of(spec, call).passes if each.family == "gemm")
+        cut, self._examples = passes_of(spec, call), example_inputs(spec, self.dims)
+        problems = (problem_of(each.spec) for each in cut.passes if each.family == "gemm")
         self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
+        masks = (Mask(cut, each.attention, self.dims) for each in cut.passes if each.attention)
+        self.heads = distinct([Heads.of(mask.given(self._examples)) for mask in masks])
         self.operations = sum(sizes.operations for _, sizes in self.products)
-        self._examples = example_inputs(spec, self.dims)
+        self.operations += sum(each.operations for each in self.heads)
         upload = partial(uploaded, packed(spec, self._examples), card.device)
         self.inputs = upload()  # never timed, so that an `inout` stays as it was
         self._sets = rotation(card, upload, bytes_of)
@@ -80,7 +85,7 @@ class Subject:
 
     def figures(self, kernels: list[Kernel], effort: Effort = FULL) -> list[Figures]:
         """Of kernels that have been checked."""
-        peer, side = self._peer
+        peer, side = self.peer.name, self.peer.side
         ours = {str(number): kernel for number, kernel in enumerate(kernels)}
         timings = self.compare({**ours, peer: side}, effort)
         return [
@@ -101,8 +106,10 @@ class Subject:
         return bytes_of(self.inputs) + bytes_of(self._right)
 
     @cached_property
-    def _peer(self) -> tuple[str, Side]:
-        return bare_products(self.card, self.products) if self.products else copy_of(self.card, self.moved)
+    def peer(self) -> Peer:
+        peers = [bare_products(self.card, self.products)] if self.products else []
+        peers += [each.peer(self.card) for each in self.heads]
+        return in_turn(peers) if peers else copy_of(self.card, self.moved)
 
     def _on_host(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return host_values(inspect(self.spec, self.dims, {**self.inputs, **results}), but="in")

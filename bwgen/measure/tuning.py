@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from bwgen.compiler import Compiler
+from bwgen.compiler.attention import AttentionPlan
 from bwgen.errors import DeviceError
 from bwgen.jit import Kernel
+from bwgen.kernels.attention.plan import GROUP_ROWS
+from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.lang.settings import key_of
 from bwgen.measure.subject import Figures, Keys, Subject, WrongResult
 from bwgen.measure.timing import Effort
+
+AnyPlan = Plan | AttentionPlan
+Variation = Callable[[Any], Iterator[Keys]]  # changes to a plan of one family
 
 _QUICK = Effort(rounds=6, turn_seconds=0.003, warm_seconds=0.05)
 _BATCH = 12  # schedules that are compiled, and then timed, together
@@ -26,14 +32,14 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 
 @dataclass(frozen=True)
 class Trial:
-    plan: Plan
+    plan: AnyPlan
     kernel: Kernel
     gain: float  # the default's time over its own
 
 
 @dataclass(frozen=True)
 class Outcome:
-    plan: Plan
+    plan: AnyPlan
     figures: Figures
     default: Figures
     gain: float
@@ -80,8 +86,34 @@ def _details(plan: Plan) -> Iterator[Keys]:
     yield from (_FITTED | {"a_source": source} for source in ("smem", "tmem", "registers"))
 
 
+def _attention_tiles(plan: AttentionPlan) -> Iterator[Keys]:
+    unit = GROUP_ROWS[plan.target.unit]
+    shapes = product((unit, 2 * unit, 3 * unit), (32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256))
+    for rows, keys in sorted(shapes, key=lambda s: abs(s[0] - plan.rows) + abs(s[1] - plan.keys)):
+        yield dict.fromkeys(plan.schedule.keys(), "auto") | {"tile": (rows, keys, plan.width)}
+
+
+def _attention_divisions(plan: AttentionPlan) -> Iterator[Keys]:
+    yield from ({"scheduler": scheduler} for scheduler in ("static", "dynamic"))
+    yield from ({"stages": stages, "slice": "auto"} for stages in (2, 3, 4, 6))
+    yield from ({"cluster": cluster} for cluster in _CLUSTERS[:3])
+    yield from ({"cta_group": ctas, "stages": "auto"} for ctas in (1, 2))
+    yield from ({"a_source": source} for source in ("smem", "registers"))
+
+
+def _attention_details(plan: AttentionPlan) -> Iterator[Keys]:
+    yield from ({"raster": heads} for heads in (1, 2, 4, 8, 16, 64))
+    yield from ({"slice": columns} for columns in (16, 32, 64))
+
+
 # How to vary a plan, and how many of the best plans to vary. `promote_every` is left alone: it buys accuracy.
 _STEPS = ((_tiles, 1), (_divisions, 3), (_divisions, 1), (_details, 1), (_details, 1))
+_ATTENTION_STEPS = (
+    (_attention_tiles, 1),
+    (_attention_divisions, 3),
+    (_attention_divisions, 1),
+    (_attention_details, 1),
+)
 
 
 class Tuner:
@@ -93,45 +125,49 @@ class Tuner:
         self.name = name or kernel.compiled_for(**subject.inputs).main.name
         plan = self.planner.plan(self.call)
         self._default = Trial(plan, self._build(plan), 1.0)
-        self._trials, self._seen = [self._default], {plan.schedule}
+        self._trials, self._seen = [self._default], set[Hashable]([plan.schedule])
         self._wrong: list[tuple[Keys, str]] = []
-        # Swapping the operands would change what the user's tile or cluster means.
-        self._swaps = {schedule.swap for *_, schedule in self.planner.ranked(self.call, self.planner.wanted)}
+        self._steps: Sequence[tuple[Variation, int]] = _ATTENTION_STEPS
+        self._swaps: set[int | None] = {None}
+        if isinstance(self.planner, Planner):
+            # Swapping the operands would change what the user's tile or cluster means.
+            ranked = self.planner.ranked(self.call, self.planner.wanted)
+            self._steps, self._swaps = _STEPS, {schedule.swap for *_, schedule in ranked}
 
     def search(self, seconds: float, advance: Callable[[float, float], None]) -> Outcome:
         """No batch starts after `seconds`. `advance` is told the share that is done, and the best gain."""
         start = time.monotonic()
         self.subject.check(self._default.kernel)
-        for step, (vary, width) in enumerate(_STEPS):
+        for step, (vary, width) in enumerate(self._steps):
             plans = [plan for trial in self._best(width) for plan in self._variations(trial.plan, vary)]
             for first in range(0, len(plans), _BATCH):
                 spent = (time.monotonic() - start) / seconds
-                if spent >= (step + 2) / (len(_STEPS) + 1):  # the later steps keep their share of the time
+                if spent >= (step + 2) / (len(self._steps) + 1):  # the later steps keep their share
                     break
-                advance(max(spent, (step + first / len(plans)) / len(_STEPS)), self._best(1)[0].gain)
+                advance(max(spent, (step + first / len(plans)) / len(self._steps)), self._best(1)[0].gain)
                 self._try(plans[first : first + _BATCH])
         return self._decide()
 
-    def _build(self, plan: Plan) -> Kernel:
+    def _build(self, plan: AnyPlan) -> Kernel:
         keys = {key_of(self.name, key): value for key, value in plan.schedule.keys().items()}
         return self.subject.build({**self._schedule, **keys})
 
     def _best(self, count: int) -> list[Trial]:
         return sorted(self._trials, key=lambda trial: -trial.gain)[:count]
 
-    def _variations(self, base: Plan, vary: Callable[[Plan], Iterator[Keys]]) -> Iterator[Plan]:
+    def _variations(self, base: AnyPlan, vary: Variation) -> Iterator[AnyPlan]:
         for change in vary(base):
             keys = {**base.schedule.keys(), **change, **self.planner.wanted.keys()}
-            plan = self.planner.attempt(self.call, keys) if keys["swap"] in self._swaps else None
+            plan = self.planner.attempt(self.call, keys) if keys.get("swap") in self._swaps else None
             if plan and self._is_new(plan.schedule):
                 yield plan
 
-    def _is_new(self, schedule: Schedule) -> bool:
+    def _is_new(self, schedule: Hashable) -> bool:
         new = schedule not in self._seen
         self._seen.add(schedule)
         return new
 
-    def _try(self, plans: list[Plan]) -> None:
+    def _try(self, plans: list[AnyPlan]) -> None:
         kernels = list(map(self._build, plans))
         self.subject.assemble(kernels)
         right = []

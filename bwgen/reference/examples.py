@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,19 @@ _PATTERNS = {
 
 
 def example_inputs(
-    spec: Spec, dims: Mapping[str, int], seed: int = 0, integers: bool = False
+    spec: Spec,
+    dims: Mapping[str, int],
+    seed: int = 0,
+    integers: bool = False,
+    only: Collection[str] | None = None,
 ) -> dict[str, Any]:
-    """Each `in` and `inout`, as a call takes it.
+    """Each `in` and `inout`, as a call takes it, or `only` those that are named.
 
     With `integers`, the values are small whole numbers and the scales powers of two, so that sums are exact.
     """
     draw = _Draw(spec, dims, np.random.default_rng(seed % 2**64), integers)
-    return {tensor.name: draw.argument(tensor) for tensor in spec.tensors if tensor.role != "out"}
+    wanted = (tensor for tensor in spec.tensors if only is None or tensor.name in only)
+    return {tensor.name: draw.argument(tensor) for tensor in wanted if tensor.role != "out"}
 
 
 class _Draw:

@@ -60,5 +60,5 @@ def test_the_page_has_a_run_of_each_product_and_its_links_lead_to_one_place_each
 def test_every_sample_has_a_page_and_a_text(name):
     explanation = explain(samples()[name])
     assert "Registers" in shown(explanation)
-    products = sum(each.family == "gemm" for each in explanation.compiled.passes)
+    products = sum(each.family != "rows" for each in explanation.compiled.passes)
     assert page(explanation).count("ran in the simulator") == products

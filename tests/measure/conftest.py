@@ -39,6 +39,11 @@ def card():
 
 
 @pytest.fixture
+def on_paper(card, monkeypatch):
+    monkeypatch.setattr("bwgen.measure.card.Card", lambda wanted: card)
+
+
+@pytest.fixture
 def plain_peer(monkeypatch):
     """torch's plain attention stands in for cuDNN's."""
     from torch.nn.attention import SDPBackend

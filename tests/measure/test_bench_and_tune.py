@@ -27,11 +27,6 @@ TWO = """kernel two {
 }"""
 
 
-@pytest.fixture
-def on_paper(card, monkeypatch):
-    monkeypatch.setattr("bwgen.measure.card.Card", lambda wanted: card)
-
-
 def subject_of(card, sample, sizes=SMALL):
     spec = load(samples()[sample])
     return Subject(card, spec, {dim: sizes[dim] for dim in spec.dims if dim in sizes})
@@ -40,7 +35,7 @@ def subject_of(card, sample, sizes=SMALL):
 @pytest.mark.parametrize(
     "sample", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK)) for name in samples()]
 )
-def test_any_spec_is_checked_and_then_timed_beside_its_bare_products_or_a_copy(card, sample):
+def test_any_spec_is_checked_and_then_timed_beside_its_bare_products_or_a_copy(card, plain_peer, sample):
     card.target = SM_100A
     subject = subject_of(card, sample)
     kernel = subject.build({})
@@ -48,7 +43,7 @@ def test_any_spec_is_checked_and_then_timed_beside_its_bare_products_or_a_copy(c
     (figures,) = subject.figures([kernel])
     subject.check(kernel)  # the timing has changed no input that it uses
     assert figures.tflops == pytest.approx(subject.operations / figures.seconds / 1e12)
-    assert figures.peer.startswith("a copy" if sample == "layer_norm" else "cuBLAS")
+    assert figures.peer.startswith("a copy" if sample == "layer_norm" else ("cuBLAS", "cuDNN"))
 
 
 @pytest.mark.parametrize("after_a_right_result", [False, True])

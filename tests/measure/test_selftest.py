@@ -6,6 +6,8 @@ import pytest
 import bwgen
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_90A, TARGETS
+from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.lang import load
 from bwgen.measure import guards, report, selftest
 from bwgen.measure.checks import Check, checks_for
 from bwgen.measure.children import Failure
@@ -41,6 +43,7 @@ def simulated_gpu(monkeypatch):
 def test_every_schedule_of_the_sweep_is_legal_and_each_scheduler_and_source_of_a_is_in_it(target):
     sweep = [check for check in checks_for(target, samples()) if check.settings]
     plans = [bwgen.compile(c.spec, target.name, c.schedule, c.dims).plan.schedule for c in sweep]
+    plans = [plan for plan in plans if isinstance(plan, Schedule)]
     assert {plan.scheduler for plan in plans} == {"static", "dynamic", "stream_k"}
     assert len({plan.a_source for plan in plans}) == 2
     assert {plan.cta_group for plan in plans} == ({1} if target is SM_90A else {1, 2})
@@ -86,6 +89,18 @@ def test_bits_are_not_compared_after_an_approximate_instruction(simulated_gpu):
 
 def test_a_sample_that_the_gpu_lacks_the_hardware_for_is_skipped():
     assert selftest.run_check(SM_90A, Check(samples()["nvfp4"])).status == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("sample", "dims"),
+    [
+        ("attention", {"S": 4040, "T": 3080}),
+        ("paged", {"B": 126, "T": 3080}),
+        ("chain", {"M": 4040, "I": 3080}),
+    ],
+)
+def test_attention_grows_along_its_keys_and_its_queries_or_at_decode_its_batch(sample, dims):
+    assert selftest.dims_at(load(samples()[sample]), selftest.LARGE) == dims
 
 
 def test_rows_of_one_spec_are_timed_together(card, monkeypatch):

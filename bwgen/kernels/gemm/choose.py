@@ -62,6 +62,9 @@ class Planner:
     def wanted(self) -> Schedule:
         return read_schedule(self.settings)
 
+    def given(self, settings: Mapping[str, Setting]) -> Planner:
+        return Planner(self.spec, self.target, settings)
+
     def plan(self, call: Call, tuned: Mapping[str, Any] | None = None) -> Plan:
         """`tuned` stands in for a schedule that the user left wholly open, where it still works."""
         try:
@@ -70,7 +73,7 @@ class Planner:
             return self._search(call, self.wanted)
         except InvalidSetting as error:
             others = {key: setting for key, setting in self.settings.items() if key != error.key}
-            chosen = Planner(self.spec, self.target, others).plan(call).schedule.keys()
+            chosen = self.given(others).plan(call).schedule.keys()
             if error.key in KEYS:
                 value = self.settings[error.key].value
                 if error.key == "tile" and isinstance(value, tuple):  # M x N, most likely

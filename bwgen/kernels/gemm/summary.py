@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.schedule import written
 
 
-def schedule_lines(plan: Plan, name: str = "") -> list[str]:
-    """A block to paste into a spec. `name` is that of the pass, if there are several."""
+def schedule_lines(plan: Any, name: str = "") -> list[str]:
+    """A block to paste into a spec, of any family. `name` is that of the pass, if there are several."""
     keys = plan.schedule.keys()
     width = max(map(len, keys))
     return [
