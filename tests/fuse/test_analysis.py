@@ -14,12 +14,11 @@ from bwgen.reference.reference import reference, scopes
 from bwgen.signature import Size
 from tests.fuse.problem_values import solve
 from tests.support.random_specs import random_spec
-from tests.support.specs import FORMS, SAMPLES, kernel, sample
+from tests.support.specs import ATTENTION, FORMS, SAMPLES, kernel, sample
 
 # These take several passes, or work on blocks of columns.
 LAYERS = ["cross_entropy", "expert_grad", "layer_norm", "lora", "moe_mlp", "norm_linear"]
 LAYERS += ["rope_cache", "swiglu_mxfp8"]
-ATTENTION = ["attention", "block_sparse", "fp8_attention", "latent", "paged", "varlen", "window_sinks"]
 
 
 def assert_problem_equals_reference(spec, dims, seed=0, integers=False):

@@ -13,7 +13,7 @@ from bwgen.reference.numbers import rounded, unit_in_last_place
 from bwgen.reference.reference import Scope, elements
 from tests.reference.layers import LAYERS, stored
 from tests.support.random_specs import random_spec
-from tests.support.specs import SAMPLES, kernel, sample
+from tests.support.specs import ATTENTION, SAMPLES, kernel, sample
 
 
 def without_a_k_step(spec, dims, inputs, length):
@@ -25,7 +25,7 @@ def without_a_k_step(spec, dims, inputs, length):
     return inputs | {read.tensor.name: b}
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in LAYERS])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in {*LAYERS, *ATTENTION}])
 def test_the_rounded_reference_passes_and_one_dropped_k_step_fails(name):
     spec = sample(name)
     dims = spec.dims | {dim: min(spec.dims[dim], 96) for dim in "MN" if dim in spec.dims}

@@ -14,15 +14,15 @@ from bwgen.reference.judge import judge
 from bwgen.runtime.cuda.driver import find_gpu
 from tests.runtime.mock_driver import FIRST_CONTEXT
 from tests.runtime.test_export import nvcc
+from tests.support.specs import ATTENTION
 
 PAGED = bwgen.sample("paged")
 DECODE = {"B": 1, "H": 2, "G": 1, "T": 512, "Pages": 32, "D": 16}  # whose keys are cut into parts
-SAMPLES = ("attention", "block_sparse", "chain", "fp8_attention", "latent", "paged", "varlen", "window_sinks")
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "paged")) for name in SAMPLES]
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "paged")) for name in ATTENTION]
 )
 def test_a_pickle_has_the_same_plans(name, arch):
     compiled = bwgen.compile(bwgen.sample(name), arch)

@@ -6,6 +6,16 @@ from bwgen.lang import load
 
 FOLDER = Path(__file__).parents[2] / "samples"
 SAMPLES = sorted(path.stem for path in FOLDER.glob("*.bwk"))
+ATTENTION = [
+    "attention",
+    "block_sparse",
+    "chain",
+    "fp8_attention",
+    "latent",
+    "paged",
+    "varlen",
+    "window_sinks",
+]
 
 # Statements for `kernel`, in forms that no sample has.
 FORMS = {
