@@ -10,11 +10,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import bwgen
-from benchmarks.case import SampledCase
+from benchmarks.case import SampledCase, TrainingCase, built
 from bwgen.measure.attention import cudnn_attention
 
 _ROWS = 48  # of a head, that are checked
 _CAP = 30
+_CHUNK = 512  # queries whose scores are held at once
 
 
 def _spread(length, count):
@@ -41,11 +42,6 @@ def _prepared(prepare, peer):
     return side
 
 
-@cache
-def _kernel(spec):
-    return bwgen.build(spec)
-
-
 def _spec(causal=False, window=None, cap=None):
     score = "sum(d, q[b, h, i, d] * k[b, h / (H / G), j, d]) / sqrt(D)"
     score = f"{cap} * tanh({score} / {cap})" if cap else score
@@ -62,39 +58,74 @@ def _sees(i, j, window=None):
     return (j <= i) & (i - j < window) if window else j <= i
 
 
-def _whole(label, shape, peers, causal=False, window=None, cap=None):
+def _whole(kind, name, shape, peers, backward, causal=False, window=None, cap=None):
     """Sequences of one length."""
     batch, heads, groups, length, size = shape
     places, rows = [(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)], _spread(length, _ROWS)
     pairs = window * (length - window / 2) if window else length * length / (1 + causal)
 
+    shared = heads // groups
+
+    def sees_of(queries):
+        return (
+            _sees(queries[:, None], torch.arange(length, device=queries.device), window) if causal else None
+        )
+
     def sample(type, q, k, v):
-        keys = torch.arange(length, device=q.device)
-        sees = _sees(keys[rows, None], keys, window) if causal else None
-        shared = heads // groups
+        sees = sees_of(torch.tensor(rows, device=q.device))
         return [
             _attend(q[b, h, rows], k[b, h // shared], v[b, h // shared], type, sees, cap) for b, h in places
         ]
 
+    def gradients(type, q, k, v, grad_o):
+        last = (x[-1, -count:] for x, count in ((q, shared), (k, 1), (v, 1), (grad_o, shared)))
+        return [x[-1, rows] for x in _gradients(*last, type, sees_of, cap)]
+
+    label, dims = (
+        f"{_text(shape)} {name}".strip(),
+        dict(zip("BHGSTD", (*shape[:4], length, size), strict=True)),
+    )
+    common = _spec(causal, window, cap), dims
+    if backward:
+        return TrainingCase(
+            *("attention", f"{kind}_grad {label}", *common),
+            {peer: partial(_with_backward, call) for peer, call in peers.items()},
+            gradients,
+            multiplications=lambda **_: batch * heads * pairs * 7 * size,
+            compared=lambda *results: torch.cat([x[-1, -1, rows] for x in results]),
+        )
     return SampledCase(
-        "attention",
-        label,
-        _spec(causal, window, cap),
-        {"B": batch, "H": heads, "G": groups, "S": length, "T": length, "D": size},
-        peers,
-        sample,
+        *("attention", f"{kind} {label}", *common, peers, sample),
         multiplications=lambda **_: batch * heads * pairs * 2 * size,
         compared=lambda o: torch.cat([o[b, h, rows] for b, h in places]),
     )
+
+
+def _gradients(q, k, v, grad_o, type, sees_of, cap):
+    """Of heads that share one of keys, by plain torch in `type`. The chunks' shares add in float64."""
+    leaves = [x.to(type).requires_grad_() for x in (q.clone(), k.clone(), v.clone())]
+    totals = [torch.zeros_like(x, dtype=torch.float64) for x in leaves]
+    for rows in torch.arange(q.shape[1], device=q.device).split(_CHUNK):
+        o = _attend(leaves[0][:, rows], leaves[1][0], leaves[2][0], type, sees_of(rows), cap)
+        for total, share in zip(
+            totals, torch.autograd.grad(o, leaves, grad_o[:, rows].to(type)), strict=True
+        ):
+            total += share
+    return [total.to(type) for total in totals]
+
+
+def _with_backward(peer, grad_o, **inputs):
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    return torch.autograd.grad(peer(**leaves), list(leaves.values()), grad_o)
 
 
 def _text(shape):
     return "x".join(map(str, shape))
 
 
-def dense(shape, causal=False):
+def dense(shape, causal=False, backward=False):
     peers = {"cuDNN": partial(cudnn_attention, causal=causal)}
-    return _whole(f"dense {_text(shape)}" + " causal" * causal, shape, peers, causal)
+    return _whole("dense", "causal" * causal, shape, peers, backward, causal)
 
 
 def _flex_attention(length, window, cap, device):
@@ -105,11 +136,11 @@ def _flex_attention(length, window, cap, device):
     return partial(torch.compile(flex_attention, dynamic=False), score_mod=capped, block_mask=blocks)
 
 
-def flex(name, shape, window=None, cap=None):
+def flex(name, shape, window=None, cap=None, backward=False):
     """Each is causal."""
     compiled = cache(partial(_flex_attention, shape[3], window, cap))
     peers = {"FlexAttention": lambda q, k, v: compiled(q.device)(q, k, v)}
-    return _whole(f"flex {_text(shape)} {name}", shape, peers, True, window, cap)
+    return _whole("flex", name, shape, peers, backward, True, window, cap)
 
 
 def varlen(lengths, heads):
@@ -216,7 +247,7 @@ def uneven(shape):
     def evenly(k, v, **_):
         return k, v, *(make(None).to(k.device) for make in _in_pages([mean] * batch, 16).values())
 
-    peer = _prepared(evenly, lambda *inputs: _kernel(bwgen.sample("paged"))(*inputs))
+    peer = _prepared(evenly, lambda *inputs: built(bwgen.sample("paged"))(*inputs))
     return _paged("uneven", shape, lengths, {"even lengths": peer})
 
 
@@ -260,7 +291,7 @@ def fp8(heads, length):
         f"fp8 {heads}x{length}x128",
         bwgen.sample("fp8_attention"),
         {"H": heads, "S": length, "D": 128},
-        {"bwgen in bf16": _prepared(widened, lambda _, *inputs: _kernel(_spec())(*inputs)[0])},
+        {"bwgen in bf16": _prepared(widened, lambda _, *inputs: built(_spec())(*inputs)[0])},
         sample,
         multiplications=lambda H, S, D: H * S * S * 2 * D,
         special=dict.fromkeys(("sq", "sk", "sv"), lambda dims: torch.rand(dims["H"]) / 2 + 0.75),
@@ -281,9 +312,14 @@ _DENSE = (
 _FLEX = {"causal": {}, "window": {"window": 1024}, "cap": {"cap": _CAP}}
 _DECODE = ((1, 32, 8, 32768), (16, 32, 8, 4096), (128, 64, 8, 2048))
 
+# Those that take longest to compile come first.
 ATTENTION = (
-    *(dense(*each) for each in _DENSE),
-    *(flex(name, (2, 16, 16, 8192, 128), **variant) for name, variant in _FLEX.items()),
+    *(
+        flex(name, (2, 16, 16, 8192, 128), **variant, backward=backward)
+        for backward in (True, False)
+        for name, variant in _FLEX.items()
+    ),
+    *(dense(*each, backward) for backward in (True, False) for each in _DENSE),
     varlen([*Random(0).sample(range(1, 3000), 18), 1, 3000], 16),
     *map(paged, _DECODE),
     *map(uneven, _DECODE[1:]),

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import torch
 
+import bwgen
 from bwgen.lang import load
 from bwgen.measure.tensors import largest_error
 from bwgen.signature import extent
 
 _loaded = cache(load)
+built = cache(bwgen.build)
+_grad = cache(bwgen.grad)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,19 @@ class Case:
     def operations(self):
         return 2 * self.multiplications(**self.dims)
 
+    @property
+    def passes(self):
+        """The specs that run. The last one's kernel is checked."""
+        return (self.spec,)
+
+    def timed(self, kernel):
+        """The side that is timed, given that kernel."""
+        return kernel
+
+    def arguments(self, inputs):
+        """What that kernel takes, for a set of inputs."""
+        return inputs
+
     def reference(self, inputs):
         """The exact result, and the tolerance."""
         wide = {name: x.double() if torch.is_tensor(x) else x for name, x in inputs.items()}
@@ -45,8 +61,11 @@ class Case:
 
     def inputs(self, device):
         """A fresh set."""
+        return self._drawn(self.spec, device)
+
+    def _drawn(self, spec, device):
         values = {}
-        for tensor in _loaded(self.spec).tensors:
+        for tensor in _loaded(spec).tensors:
             if tensor.name in self.special:
                 value = self.special[tensor.name](self.dims)
                 values[tensor.name] = value if tensor.by_value else value.to(device)
@@ -65,3 +84,33 @@ class SampledCase(Case):
         """The error may be twice that of plain torch in bf16."""
         exact, plain = (torch.cat([*self.exact(type, **inputs)]) for type in (torch.float64, torch.bfloat16))
         return exact, 2 * largest_error(plain, exact)
+
+
+class TrainingCase(SampledCase):
+    """The forward and the backward pass of `bwgen.grad`. The second is checked, and takes the schedule."""
+
+    @property
+    def passes(self):
+        return _grad(self.spec)
+
+    def inputs(self, device):
+        inputs = super().inputs(device)
+        outputs = self._forward(inputs)
+        graded = (tensor.name for tensor in _loaded(self.spec).tensors if tensor.role == "out")
+        return inputs | {f"grad_{name}": torch.randn_like(outputs[name]) for name in graded}
+
+    def arguments(self, inputs):
+        return _taken(self.passes[1], inputs | self._forward(inputs))
+
+    def timed(self, kernel):
+        return lambda **inputs: kernel(**self.arguments(inputs))
+
+    def _forward(self, inputs):
+        forward = self.passes[0]
+        names = [tensor.name for tensor in _loaded(forward).tensors if tensor.role == "out"]
+        results = built(forward)(**_taken(forward, inputs))
+        return dict(zip(names, results if len(names) > 1 else [results], strict=True))
+
+
+def _taken(spec, values):
+    return {tensor.name: values[tensor.name] for tensor in _loaded(spec).tensors if tensor.role == "in"}

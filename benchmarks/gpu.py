@@ -25,7 +25,7 @@ HOST, UNSEEN = "host", "unseen"
 BRIEF = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)
 _UNSEEN_SHAPES, _UNSEEN_SEED = 64, 1000  # never give this seed to `benchmarks.sweep`
 _TOGETHER = "attention"  # its cases take longer to compile than to time, and many fit the GPU at once
-_MOST_CHILDREN = 24
+_MOST_CHILDREN = 32
 _OTHER_WORK = ("bare product", "even lengths")  # peers whose results are not the case's
 _card = cache(Card)
 
@@ -111,7 +111,7 @@ def _prepare(card, case, schedules):
     for asked in schedules:
         try:
             kernel, row = _checked(card, case, asked, sets[0], exact, tolerance)
-            kernels[str(len(rows))] = kernel
+            kernels[str(len(rows))] = case.timed(kernel)
         except Exception as error:
             error.add_note(f"with the schedule {asked}")
             card.synchronize()
@@ -142,7 +142,7 @@ def _built(card, spec, keys):
 
 
 def _checked(card, case, asked, inputs, exact, tolerance):
-    kernel = _built(card, case.spec, tuple(asked.items()))
+    kernel, inputs = _built(card, case.passes[-1], tuple(asked.items())), case.arguments(inputs)
     results = results_of(kernel, inputs)
     result, compiled = case.compared(*results.values()), kernel.compiled_for(**inputs)
     schedule = compiled.plan.schedule.keys()

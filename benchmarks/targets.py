@@ -6,7 +6,8 @@ PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", 
 GPU_SUITES = (*PRODUCT_SUITES, "layers", "attention")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
-MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0, "attention dense": 1.02, "attention paged": 1.0}
+MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
+MEANS |= {"attention dense": 1.02, "attention dense_grad": 1.0, "attention paged": 1.0}
 _RATIOS = {  # by group or by case, then by peer
     "dense": {"cuBLAS": 0.97},
     "layouts": {"cuBLAS": 0.98},
@@ -21,6 +22,8 @@ _RATIOS = {  # by group or by case, then by peer
     "bound launch": {"F.linear": 3.0},
     "attention dense": {"cuDNN": 0.95},
     "attention flex": {"FlexAttention": 1.4},
+    "attention dense_grad": {"cuDNN": 0.92},
+    "attention flex_grad": {"FlexAttention": 1.3},
     "attention varlen": {"varlen_attn": 1.8},
     "attention paged": {"cuDNN": 0.95},
     "attention uneven": {"even lengths": 0.91},

@@ -54,7 +54,7 @@ def scheduler(plan: AttentionPlan, program: Program) -> Section:
     assert found
     text = (
         f"A unit of work is {counted(program.cluster.size, 'tile')} of {plan.rows} rows, with all its steps. "
-        f"The tiles of {counted(plan.schedule.raster, 'head')} are taken together, to share their operands in "
+        f"The tiles of {counted(plan.schedule.raster, 'head')} are taken together, to share operands in "
         f"L2. Scheduler: {found.source.value}."
     )
     return Section("Scheduler", [text + " No tile spans two sequences." * bool(plan.problem.run)])

@@ -46,9 +46,9 @@ class Heads:
     groups: int  # heads of keys and values
     queries: int
     keys: int
-    seen: float  # by the average query
     depth: int
     width: int
+    seen: float  # keys, by the average query
     format: Format
     is_causal: bool
     is_masked: bool
@@ -60,15 +60,20 @@ class Heads:
     def of(mask: Mask) -> Heads:
         problem = mask.problem
         batches = {axis: mask.size(axis) for axis in problem.batch_axes if axis is not problem.parts}
-        axis, shared = problem.sharing or (next(reversed(batches), Axis.BATCH0), None)
+        read = (
+            problem.k if isinstance(problem, Attention) else problem.products[0][not mask.is_transposed].read
+        )
+        distinct = {axis: _distinct(mask, read, axis) for axis in batches}
+        axis = max(reversed(batches), key=lambda each: batches[each] / distinct[each], default=Axis.BATCH0)
         heads, (rows, sees) = batches.pop(axis, 1), _sample(mask)
         ahead = np.arange(sees.shape[1]) - rows[:, None]
         queries, keys = (mask.size(each) for each in (Axis.M, Axis.K)[:: -1 if mask.is_transposed else 1])
         products = tuple(map(mask.extent, problem.depths))
         values = problem.v if isinstance(problem, Attention) else problem.operands[0].read
         return Heads(
-            *(prod(batches.values()), heads, -(-heads // mask.extent(shared)) if shared else heads),
-            *(queries, keys, float(sees.mean()) * keys, products[0], products[1]),
+            *(prod(batches.values()), heads, distinct.get(axis, 1)),
+            *(queries, keys, products[0], products[1]),
+            seen=float(sees.mean()) * keys,
             format=F16 if values.tensor.format is F16 else BF16,
             is_causal=bool((sees == (ahead >= 0 if mask.is_transposed else ahead <= 0)).all()),
             is_masked=not sees.all(),
@@ -99,9 +104,10 @@ class Heads:
     def _text(self, keys: int) -> str:
         shared = f" on {self.groups} of keys" * (self.groups < self.heads)
         mask = ", causal" if self.is_causal else " (the mean that the spec's mask leaves)" * self.is_masked
+        work = "the backward pass" if self.is_backward else "attention"
         sizes = f"{self.depth}" + f" and {self.width}" * (self.width != self.depth)
         return (
-            f"{'the backward pass' if self.is_backward else 'attention'} of {self.batch} x {self.heads} heads{shared}, of size {sizes}: "
+            f"{work} of {self.batch} x {self.heads} heads{shared}, of size {sizes}: "
             f"{self.queries} {'query' if self.queries == 1 else 'queries'} by {keys} keys{mask}"
         ) + "".join(f", with no {name}" for name in self.left_out or ())
 
@@ -132,7 +138,7 @@ class Heads:
         return products_in(card, self.format, sizes, remark)
 
 
-def distinct(passes: Sequence[Heads]) -> list[Heads]:
+def as_cudnn_has_them(passes: Sequence[Heads]) -> list[Heads]:
     """Where several passes make the gradients, cuDNN has one. That with the most work stands for them."""
     backward = sorted((each for each in passes if each.is_backward), key=lambda each: each.operations)
     return [each for each in passes if not each.is_backward] + backward[-1:]
@@ -144,7 +150,7 @@ def _forward(attend: Callable[..., torch.Tensor], sets: Sequence[Inputs]) -> Sid
 
 
 def _backward(attend: Callable[..., torch.Tensor], sets: Sequence[Inputs]) -> Side:
-    """torch runs a backward pass on its forward pass's stream, so that is made on each stream's first call."""
+    """torch runs a backward pass on its forward pass's stream, so each stream's first call makes that."""
 
     @cache
     def turns(stream: object) -> Iterator[tuple[Any, ...]]:
@@ -156,6 +162,14 @@ def _backward(attend: Callable[..., torch.Tensor], sets: Sequence[Inputs]) -> Si
         return torch.autograd.grad(*next(turns(stream)), retain_graph=True)
 
     return side
+
+
+def _distinct(mask: Mask, keys: Read, axis: Axis) -> int:
+    """How many different keys lie along a batch axis."""
+    own = [index for index in keys.indices if axis in index.axes]
+    if any(index.axes != {axis} or any(isinstance(x, Read) for x in index.walk()) for index in own):
+        return mask.size(axis)
+    return max((len(np.unique(mask.value(x, {axis: np.arange(mask.size(axis))}))) for x in own), default=1)
 
 
 def _left_out(mask: Mask) -> tuple[str, ...] | None:

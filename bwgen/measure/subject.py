@@ -13,7 +13,7 @@ from bwgen.jit import Kernel, build
 from bwgen.lang import Spec
 from bwgen.masks import Mask
 from bwgen.measure.assembly import assemble_all
-from bwgen.measure.attention import Heads, distinct
+from bwgen.measure.attention import Heads, as_cudnn_has_them
 from bwgen.measure.card import Card
 from bwgen.measure.peers import Peer, Sizes, bare_products, copy_of, in_turn
 from bwgen.measure.sampling import judge_sample
@@ -51,7 +51,7 @@ class Subject:
         problems = (problem_of(each.spec) for each in cut.passes if each.family == "gemm")
         self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
         masks = (Mask(cut, each.attention, self.dims) for each in cut.passes if each.attention)
-        self.heads = distinct([Heads.of(mask.given(self._examples)) for mask in masks])
+        self.heads = as_cudnn_has_them([Heads.of(mask.given(self._examples)) for mask in masks])
         self.operations = sum(sizes.operations for _, sizes in self.products)
         self.operations += sum(each.operations for each in self.heads)
         upload = partial(uploaded, packed(spec, self._examples), card.device)

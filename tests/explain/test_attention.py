@@ -71,6 +71,14 @@ def test_a_bound_that_an_earlier_pass_computes_is_drawn():
         assert [key for key, _ in strip.steps] == [*range(0, count, 32)]
 
 
+def test_the_backward_kernel_is_drawn_with_its_keys_down_the_side():
+    explanation = explain(bwgen.grad(masked("j <= i"))[1], "sm_90a", {"tile": (128, 64, 16)})
+    assert [(strip.label, [key for key, _ in strip.steps]) for strip in strips_of(explanation)] == [
+        ("keys 0-127", [0, 64, 128]),
+        ("keys 128-191", [128]),
+    ]
+
+
 def test_long_sequences_are_drawn_in_part_and_empty_ones_not_at_all():
     huge = explain(bwgen.sample("paged"), "sm_90a", dims={"B": 1000, "T": 65536, "Pages": 1 << 22})
     assert "32 of the 1,000 lines" in huge["Tiles"].blocks[-1]

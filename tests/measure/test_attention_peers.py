@@ -45,6 +45,16 @@ def test_the_peer_says_what_it_computes(card, plain_peer, sample, dims, name, wo
     assert peer.name == name and peer.work.endswith(work)
 
 
+def test_a_backward_pass_is_timed_beside_cudnns(card, plain_peer):
+    subject = Subject(card, load(bwgen.grad(bwgen.sample("attention"))[1]), {"B": 1, "T": 200, "D": 16})
+    assert (
+        subject.peer.work.startswith("the backward pass of 1 x 4 heads on 2")
+        and "causal" in subject.peer.work
+    )
+    assert subject.operations == 10 * 4 * 16 * 200 * 201 / 2
+    assert [x.shape[1] for x in subject.heads[0].peer(card).side()] == [4, 2, 2]
+
+
 def test_heads_that_cudnn_lacks_are_timed_beside_their_bare_products(card):
     peer = subject_of(card, "latent").peer  # it has no kernel at all for a CPU
     assert peer.name == "cuBLAS bf16" and "cuDNN has no kernel" in peer.work

@@ -20,6 +20,7 @@ slow = pytest.mark.exhaustive
         pytest.param(attention.dense((2, 2, 2, 64, 64)), marks=slow),
         pytest.param(attention.flex("window", (1, 2, 2, 128, 64), window=40), marks=slow),
         pytest.param(attention.flex("cap", (1, 2, 2, 128, 64), cap=2), marks=slow),
+        pytest.param(attention.dense((2, 2, 1, 64, 64), causal=True, backward=True), marks=slow),
         pytest.param(attention.varlen([30, 1, 70], 2), marks=slow),
         pytest.param(attention.paged((2, 4, 2, 64)), marks=slow),
         pytest.param(attention.uneven((2, 4, 2, 64)), marks=slow),
