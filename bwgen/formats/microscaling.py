@@ -1,4 +1,4 @@
-"""Quantization to the OCP microscaling formats and to NVFP4, in blocks along the last axis."""
+"""Quantization to the OCP microscaling formats, NVFP4, int4 and fp8, in blocks along the last axis."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from bwgen.formats.arrays import (
     viewed,
 )
 from bwgen.formats.packing import packed_codes
-from bwgen.isa.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, Format
+from bwgen.isa.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, I4, Format
 
 _ELEMENTS = {
     "mxfp8": E4M3,
@@ -34,9 +34,14 @@ _ELEMENTS = {
     "nvfp4": E2M1,
     "mxfp8_e5m2": E5M2,
     "mxfp6_e2m3": E2M3,
+    "int4": I4,
+    "fp8": E4M3,
 }
-_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e3m2": 28.0, "e2m3": 7.5, "e2m1": 6.0}
+_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e3m2": 28.0, "e2m3": 7.5, "e2m1": 6.0, "i4": 7.0}
 _NAN = {"e8m0": 0xFF, "e4m3": 0x7F}
+_OF_ANY_BLOCK, _USUAL_BLOCK = ("int4", "fp8"), 128
+_SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126, "float32": 2.0**-126}  # of those formats' scales
+_ROUNDINGS = ("standard", "up")
 
 
 class Quantized(NamedTuple):
@@ -44,45 +49,109 @@ class Quantized(NamedTuple):
     scales: Array  # in plain rows; `block_scales` makes the `blocked` form
 
 
-def quantize(x: Array, format: str, *, global_scale: float | Array = 1.0) -> Quantized:
+def quantize(
+    x: Array,
+    format: str,
+    *,
+    global_scale: float | Array = 1.0,
+    rounding: str = "standard",
+    block: int | None = None,
+) -> Quantized:
     """Values and scales whose product, times `global_scale`, is close to `x`.
 
     `global_scale` is a number, or an array that broadcasts to `x` and has a last axis of 1. An array may hold
     zero where `x` does. Elements round to nearest even and saturate, and no scale is negative. A block that
     holds Inf or NaN gets a scale of NaN, as does one whose `global_scale` proves wrong inside a graph.
+    With `rounding="up"` a scale is the least with which no element saturates, as in cuBLAS.
     """
     x = _floats(x, "quantize")
     if format not in _ELEMENTS:
         raise bad_argument(f"there is no format `{format}`", suggest(str(format), _ELEMENTS))
-    xp, element, length = library_of(x), _ELEMENTS[format], x.shape[-1]
-    block, scale_format = (16, E4M3) if format == "nvfp4" else (32, E8M0)
-    count = blocks_of(length, block)
-    if xp is not np and x.is_cuda and x.numel() and (result := _by_kernel(x, element, block, global_scale)):
+    if rounding not in _ROUNDINGS:
+        raise bad_argument(f"there is no rounding `{rounding}`", suggest(str(rounding), _ROUNDINGS))
+    xp, element, length, up = library_of(x), _ELEMENTS[format], x.shape[-1], rounding == "up"
+    block = _block(format, block, length)
+    count, is_fixed = blocks_of(length, block), format not in _OF_ANY_BLOCK
+    has_kernel = is_fixed and not (up and format == "nvfp4") and xp is not np and x.is_cuda and x.numel()
+    if has_kernel and (result := _by_kernel(x, element, block, global_scale, up)):
         return result
     blocks = _blocks(x, block)
     divisors, usable = _divisors(global_scale, blocks)
     usable = usable & xp.isfinite(blocks).all(-1)
     blocks = divided(xp.where(usable[..., None], blocks, 0), divisors)
-    largest = xp.amax(xp.abs(blocks), -1)
-    if scale_format is E8M0:  # OCP: the exponent of the largest magnitude, less that of the largest element
-        exponents = xp.clip(_exponents(largest) - int(math.log2(_LARGEST[element.name])), -127, None)
-        codes, scaled = exponents + 127, blocks * _powers_of_two(-exponents)[..., None]
+    if is_fixed:
+        scale_format, fit = (E4M3, _by_e4m3) if format == "nvfp4" else (E8M0, _by_power_of_two)
+        codes, scaled = fit(blocks, _LARGEST[element.name], up)
+        codes = stored(converted(xp.where(usable, codes, _NAN[scale_format.name]), "uint8"))
+        scales = viewed(codes, scale_format.dtype_name)
     else:
-        least = 2.0 ** (E4M3.least_exponent - E4M3.fraction_bits)
-        codes, rounded = _nearest(xp.clip(divided(largest, _LARGEST[element.name]), least, None), E4M3)
-        scaled = divided(blocks, rounded[..., None])
-    signs = converted(xp.signbit(scaled), "uint8") << element.bits - 1
-    values = converted(_nearest(xp.abs(scaled), element)[0], "uint8") | signs
-    values = values.reshape(*x.shape[:-1], count * block)
+        type = dtype_name(x) if element is I4 and dtype_name(x) in _SMALLEST else "float32"
+        scales, scaled = _by_float(blocks, _LARGEST[element.name], up, type)
+        scales = converted(xp.where(usable, scales, math.nan), type)
+    values = _codes(scaled, element).reshape(*x.shape[:-1], count * block)
     if length < count * block:
         values = padded(stored(values)[..., :length], length)
-    scales = stored(converted(xp.where(usable, codes, _NAN[scale_format.name]), "uint8"))
     is_packed = xp is not np and element.bits < 8
-    values = packed_codes(values, element) if is_packed else viewed(values, element.dtype_name)
-    return Quantized(values, viewed(scales, scale_format.dtype_name))
+    return Quantized(
+        packed_codes(values, element) if is_packed else viewed(values, element.dtype_name), scales
+    )
 
 
-def _by_kernel(x: Array, element: Format, block: int, global_scale: float | Array) -> Quantized | None:
+def _block(format: str, wanted: int | None, length: int) -> int:
+    own = _USUAL_BLOCK if format in _OF_ANY_BLOCK else 16 if format == "nvfp4" else 32
+    if wanted in (None, own):
+        return own
+    if format not in _OF_ANY_BLOCK:
+        raise bad_argument(f"{format} has blocks of {own}, not {wanted}", "leave `block` out")
+    if not isinstance(wanted, int) or wanted < 1:
+        raise bad_argument(f"`block` is a number of elements, not {wanted!r}")
+    return min(wanted, max(length, 1))
+
+
+def _peaks(blocks: Array) -> Array:
+    return library_of(blocks).amax(abs(blocks), -1)
+
+
+def _by_power_of_two(blocks: Array, largest: float, up: bool) -> tuple[Array, Array]:
+    """The scales' codes and the scaled blocks. OCP's rule is the peak's exponent less that of `largest`."""
+    xp = library_of(blocks)
+    if up:
+        least = xp.clip(divided(_peaks(blocks), largest), None, 2.0**127)
+        exponents = xp.where(least > 2.0**-127, (viewed(least, "int32") + (1 << 23) - 1 >> 23) - 127, -127)
+    else:
+        exponents = xp.clip(_exponents(_peaks(blocks)) - int(math.log2(largest)), -127, None)
+    return exponents + 127, blocks * _powers_of_two(-exponents)[..., None]
+
+
+def _by_e4m3(blocks: Array, largest: float, up: bool) -> tuple[Array, Array]:
+    smallest = 2.0 ** (E4M3.least_exponent - E4M3.fraction_bits)
+    least = library_of(blocks).clip(divided(_peaks(blocks), largest), smallest, None)
+    codes, rounded = _rounded(least, E4M3, up)
+    return codes, divided(blocks, rounded[..., None])
+
+
+def _by_float(blocks: Array, largest: float, up: bool, type: str) -> tuple[Array, Array]:
+    """Scales in f32 that the type holds exactly, and the scaled blocks."""
+    xp = library_of(blocks)
+    least = xp.clip(divided(_peaks(blocks), largest), _SMALLEST[type], None)
+    scales = converted(least, type)
+    if up and type != "float32":
+        scales = viewed(viewed(scales, "int16") + (converted(scales, "float32") < least), type)
+    scales = converted(scales, "float32")
+    return scales, divided(blocks, scales[..., None])
+
+
+def _codes(scaled: Array, element: Format) -> Array:
+    xp = library_of(scaled)
+    if element is I4:
+        return converted(converted(xp.clip(xp.round(scaled), -8, 7), "int32") & 15, "uint8")
+    signs = converted(xp.signbit(scaled), "uint8") << element.bits - 1
+    return converted(_rounded(xp.abs(scaled), element)[0], "uint8") | signs
+
+
+def _by_kernel(
+    x: Array, element: Format, block: int, global_scale: float | Array, up: bool
+) -> Quantized | None:
     """None on a GPU that bwgen cannot compile for."""
     from bwgen.torch import quantizing
 
@@ -93,7 +162,7 @@ def _by_kernel(x: Array, element: Format, block: int, global_scale: float | Arra
         scales = _global_scales(global_scale, x, (*x.shape[:-1], blocks_of(x.shape[-1], block)))
         if not is_number and is_readable(scales) and not _is_positive(scales).all():
             _divisors(global_scale, _blocks(x, block))  # which refuses all but a zero for zeros
-    return Quantized(*quantizing.quantized(x, scales, element.name, _LARGEST[element.name], block))
+    return Quantized(*quantizing.quantized(x, scales, element.name, _LARGEST[element.name], block, up))
 
 
 def nvfp4_global_scale(x: Array) -> Array:
@@ -167,12 +236,12 @@ def _for_each_block(given: Array, shape: tuple[int, ...]) -> Array:
     return scales
 
 
-def _nearest(magnitudes: Array, format: Format) -> tuple[Array, Array]:
-    """The code of the nearest value, or the even one of two, and that value."""
+def _rounded(magnitudes: Array, format: Format, up: bool = False) -> tuple[Array, Array]:
+    """The code of the nearest value, or the even one of two, or with `up` the next; and that value."""
     xp = library_of(magnitudes)
     magnitudes = xp.clip(magnitudes, None, _LARGEST[format.name])
     exponents = xp.clip(_exponents(magnitudes), format.least_exponent, None)
-    steps = xp.round(magnitudes * _powers_of_two(format.fraction_bits - exponents))
+    steps = (xp.ceil if up else xp.round)(magnitudes * _powers_of_two(format.fraction_bits - exponents))
     codes = (exponents - format.least_exponent << format.fraction_bits) + converted(steps, "int32")
     return codes, steps * _powers_of_two(exponents - format.fraction_bits)
 

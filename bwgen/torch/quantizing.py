@@ -34,13 +34,16 @@ _BY_POWER_OF_TWO = """let above[m, b] = e8m0(top[m, b])
   let halves[m, b] = where(top[m, b] == inf, 4, where(above[m, b] <= top[m, b], 2, 1))
   let fitted[m, b] = above[m, b] * (halves[m, b] * {half_step!r})
   let scaled[m, k] = value[m, k] * f32(1 / scale[m, k / 32])"""
+_ROUNDED_UP = """let fitted[m, b] = e8m0(f32(top[m, b] / {largest!r}))
+  let scaled[m, k] = value[m, k] * f32(1 / scale[m, k / 32])"""
 _BY_E4M3 = """let fitted[m, b] = maximum(f32(top[m, b] / {largest!r}), 0.001953125)
   let scaled[m, k] = f32(value[m, k] / scale[m, k / 16])"""
 
 
 @torch.compiler.assume_constant_result
-def spec_of(type: str, element: str, largest: float, block: int, has_global_scale: bool) -> str:
+def spec_of(type: str, element: str, largest: float, block: int, has_global_scale: bool, up: bool) -> str:
     half_step = 0.5 ** (int(math.log2(largest)) + 1)
+    rule = _ROUNDED_UP if up else _BY_POWER_OF_TWO if block == 32 else _BY_E4M3
     return _SPEC.format(
         type=type,
         element=element,
@@ -48,7 +51,7 @@ def spec_of(type: str, element: str, largest: float, block: int, has_global_scal
         scale="e8m0" if block == 32 else "e4m3",
         given=f"in g: f32[M, K / {block}]" * has_global_scale,
         divided=(_OVER_GLOBAL_SCALE if has_global_scale else _AS_IT_IS).format(block=block),
-        scaled=(_BY_POWER_OF_TWO if block == 32 else _BY_E4M3).format(half_step=half_step, largest=largest),
+        scaled=rule.format(half_step=half_step, largest=largest),
     )
 
 
@@ -68,7 +71,12 @@ def _has_kernels(ordinal: int) -> bool:
 
 
 def quantized(
-    x: torch.Tensor, global_scales: torch.Tensor | None, element: str, largest: float, block: int
+    x: torch.Tensor,
+    global_scales: torch.Tensor | None,
+    element: str,
+    largest: float,
+    block: int,
+    up: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The values and the scales. `global_scales` broadcasts to the shape of those."""
     x = x if x.dtype in _TYPES else x.float()
@@ -76,5 +84,6 @@ def quantized(
     inputs = [x.reshape(-1, x.shape[-1])]
     if global_scales is not None:
         inputs.append(global_scales.expand(*leading, count).reshape(-1, count))
-    values, scales = run(spec_of(_TYPES[x.dtype], element, largest, block, global_scales is not None), inputs)
+    spec = spec_of(_TYPES[x.dtype], element, largest, block, global_scales is not None, up)
+    values, scales = run(spec, inputs)
     return values.view(*leading, values.shape[-1]), scales.view(*leading, count)

@@ -244,3 +244,46 @@ def test_torch_tensors_give_the_bytes_that_numpy_arrays_do():
 def test_a_bad_argument_is_refused_with_its_cause(call, message):
     with pytest.raises(ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", [*QUANTIZED, "nvfp4"])
+def test_a_scale_that_is_rounded_up_is_the_least_with_which_nothing_saturates(name):
+    x, block = normal(40, 96), 16 if name == "nvfp4" else 32
+    values, scales = formats.quantize(x, name, rounding="up")
+    least = np.abs(x).reshape(40, -1, block).max(-1) / np.float32(ml_dtypes.finfo(values.dtype).max)
+    below = (scales.view(np.uint8) - 1).view(scales.dtype)
+    assert (scales.astype(float) >= least).all() and (below.astype(float) < least).all()
+    assert (values == (x / scales.astype(np.float32).repeat(block, -1)).astype(values.dtype)).all()
+
+
+@pytest.mark.parametrize("block", [None, 32, 200, 10**12])
+@pytest.mark.parametrize(
+    ("name", "type", "scale_type", "largest"),
+    [
+        ("int4", "float16", "float16", 7),
+        ("int4", "float32", "float32", 7),
+        ("fp8", "bfloat16", "float32", 448),
+    ],
+)
+def test_int4_and_fp8_scale_each_blocks_peak_to_the_largest_element(name, type, scale_type, largest, block):
+    x, size = normal(6, 200).astype(type), min(block or 128, 200)
+    x[0], x[1, 0] = 0, np.inf
+    values, scales = formats.quantize(x, name, block=block)
+    peaks = np.maximum.reduceat(np.abs(x.astype(np.float32)), range(0, 200, size), -1)
+    assert scales.dtype == scale_type and (scales[2:] == (peaks[2:] / largest).astype(scale_type)).all()
+    quotients = x[2:].astype(np.float32) / scales[2:].astype(np.float32).repeat(size, -1)[:, :200]
+    assert (values[2:] == (quotients.round() if name == "int4" else quotients).astype(values.dtype)).all()
+    assert not values[0].astype(float).any() and (scales[0] > 0).all() and np.isnan(scales[1, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("mxfp8", {"block": 64}, "has blocks of 32"),
+        ("int4", {"block": 0}, "a number of elements"),
+        ("fp8", {"rounding": "upp"}, "no rounding `upp`"),
+    ],
+)
+def test_a_block_or_a_rounding_that_a_format_lacks_is_refused(name, keys, message):
+    with pytest.raises(ArgumentError, match=message):
+        formats.quantize(normal(2, 64), name, **keys)

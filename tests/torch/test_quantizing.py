@@ -45,6 +45,22 @@ def test_the_kernel_gives_the_bytes_that_numpy_does(device, name, length, global
     assert as_bytes(quantizing.quantized(x, scales, *FORMATS[name])) == wanted
 
 
+def test_the_kernel_rounds_scales_up_as_numpy_does(device):
+    x = every_magnitude(90, 64).to(device)
+    wanted = formats.quantize(x.cpu().numpy(), "mxfp8", rounding="up")
+    assert as_bytes(quantizing.quantized(x, None, *FORMATS["mxfp8"], up=True)) == as_bytes(wanted)
+
+
+@pytest.mark.parametrize("rounding", ["standard", "up"])
+@pytest.mark.parametrize("name", ["int4", "fp8", "nvfp4"])
+def test_torch_and_numpy_quantize_bf16_alike(device, name, rounding):
+    x = every_magnitude(90, 200).to(device, torch.bfloat16)
+    found = formats.quantize(x, name, rounding=rounding)
+    values, scales = formats.quantize(x.float().cpu().numpy().astype("bfloat16"), name, rounding=rounding)
+    assert as_bytes(found[:1]) == [(values if name == "fp8" else formats.pack(values)).tobytes()]
+    np.testing.assert_array_equal(found.scales.float().cpu(), scales.astype("float32"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantize_takes_the_kernel_on_a_gpu_for_any_view(name):
