@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,12 @@ from bwgen import DeviceError
 from bwgen.runtime.cuda.driver import find_gpu
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on cores that other tests need
+
+
+def pytest_collection_finish():
+    """A kernel is many small objects. By default, sweeping them and torch's takes a third of the time."""
+    gc.freeze()
+    gc.set_threshold(200_000, 4, 4)
 
 
 def pytest_runtest_setup(item):
