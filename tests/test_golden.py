@@ -46,17 +46,24 @@ def test_a_sample_is_left_out_only_where_its_target_lacks_the_instruction(sample
     assert refused.value.code == "target-lacks"
 
 
-@pytest.mark.parametrize("size", ["example", "large"])
-@pytest.mark.parametrize(("sample", "arch"), kernels(TARGETS))
+def assemblies():
+    for sample, arch in kernels(TARGETS):
+        for size in ("example", "large"):
+            is_quick = (size == "large") == (arch in STORED) and (arch in STORED or sample == "gemm")
+            yield pytest.param(sample, arch, size, marks=() if is_quick else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("sample", "arch", "size"), [*assemblies()])
 def test_a_sample_assembles_with_no_spill_and_no_note(sample, arch, size):
     pytest.importorskip("cuda.bindings")
     spec = load(SAMPLES[sample])
-    # Counts of batches and of experts stay as they are.
-    dims = {name: LARGE for name, example in spec.dims.items() if size == "large" and example > 16}
-    compiled = bwgen.compile(spec, arch, dims=dims)
-    assembled = assemble(compiled.kernel_source, compiled.target)
-    assert assembled.registers > 0, "the log was not understood"
-    assert (assembled.spill_bytes, assembled.notes) == (0, ())
+    # Counts of batches and of experts, and the size of a head, stay as they are.
+    grown = [name for name, example in spec.dims.items() if size == "large" and example > 16 and name != "D"]
+    compiled = bwgen.compile(spec, arch, dims=dict.fromkeys(grown, LARGE))
+    for each in compiled.passes:
+        assembled = assemble(each.kernel_source, compiled.target)
+        assert assembled.registers > 0, "the log was not understood"
+        assert (assembled.spill_bytes, assembled.notes) == (0, ()), each.name
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from enum import Enum
 from functools import cached_property
 
 from bwgen.fuse.problem import BATCH_AXES, Axis, Expr, Read, Run, Store
+from bwgen.isa.formats import Format
 from bwgen.signature import Size, Tensor
 
 
@@ -58,7 +59,8 @@ class Attention(Pairs):
     depth: Size
     q: Read
     k: Read
-    v: Read
+    v: Read  # it and `k` may have 8 bits, whatever they meet
+    format: Format  # of 16 bits, that the weights are rounded to
     is_softmax: bool
     score: Expr
     gain: Expr | None  # it does not vary along K

@@ -17,7 +17,7 @@ from bwgen.fuse.rows import name_of
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.fuse.weights import Weights, scaled, unmasked
-from bwgen.isa.formats import BF16, E4M3, E5M2, F16, Format
+from bwgen.isa.formats import BF16, E4M3, E5M2, F16, I8, Format
 from bwgen.lang.conditions import all_of, conjuncts, stretch_of
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Read
 from bwgen.lang.products import Side, product_of
@@ -37,6 +37,10 @@ from bwgen.signature import Call, Compound, Size, Tensor
 _WIDEST = {True: (576, 512), False: (256, 256)}  # under a softmax or not: the depth, and the values' columns
 _BLOCK = 128  # rows of a tile, and keys that a part starts at a multiple of
 _FEWEST_KEYS = 256  # of a part
+_WAVES, _LIGHT = (
+    4,
+    128,
+)  # of uneven parts; and their keys for each row, at which results add 3% to the traffic
 _PARTS = (64, 32, 16, 8, 4, 2)
 _ONE = Size(None)
 
@@ -53,6 +57,7 @@ class Chain:
     q: Read
     k: Read
     v: Read
+    format: Format  # of the weights
     is_softmax: bool
     score: Expr
     factor: Expr | None
@@ -191,7 +196,7 @@ class Chains:
         )
         run = next((group for group in groups if group.index == query), None)
         reads = [
-            self._operand(side, own, inside(within, inner), run)
+            self._operand(side, own, inside(within, inner), run, is_streamed=side is k)
             for side, own in zip((q, k), formats, strict=True)
         ]
         bare = graph.add(replace(inner, body=graph.apply("*", *reads, span=inner.span)))
@@ -202,7 +207,7 @@ class Chains:
                 graph.replaced(expr, {inner: scaled(graph, bare, others)}), within, run, bare
             )
 
-        v = self._operand(values, format, within, run)
+        v = self._operand(values, format, within, run, is_streamed=True)
         if any(query in positions_in(read) for read in (reads[1], v)):
             return None
         axes = {index: size for index, size in scope.items() if index in varying} | {column: scope[column]}
@@ -210,7 +215,18 @@ class Chains:
             _sharing(index, axes[index], (reads[1], v)) for index in axes if index not in (query, column)
         )
         return Chain(
-            *(axes, query, (key, total.size), column, bare, reads[0], reads[1], v, bool(weights.scores)),
+            *(
+                axes,
+                query,
+                (key, total.size),
+                column,
+                bare,
+                reads[0],
+                reads[1],
+                v,
+                format,
+                bool(weights.scores),
+            ),
             *(settled(score), factor and settled(factor), tuple(map(settled, mask))),
             *(run, None if run else next(filter(None, shares), None)),
         )
@@ -230,9 +246,13 @@ class Chains:
     def _is_longer(self, first: Size, second: Size) -> bool:
         return self.questions.ask(lambda call: call.size(first) > call.size(second))
 
-    def _operand(self, side: Side, format: Format, scope: Scope, run: Group | None) -> Read:
+    def _operand(
+        self, side: Side, format: Format, scope: Scope, run: Group | None, is_streamed: bool
+    ) -> Read:
+        """The kernel itself widens 8-bit keys and values, since a pass would triple their traffic."""
         operand, value = side.operand, side.value
-        if operand and not operand.scale and side.format is format and not operand.read.tensor.sparse:
+        is_taken = side.format is format or (is_streamed and side.format in (E4M3, E5M2, I8))
+        if operand and not operand.scale and is_taken and not operand.read.tensor.sparse:
             read = self._settled(operand.read, scope, run)
             assert isinstance(read, Read)
             return read
@@ -278,18 +298,24 @@ class Chains:
         }
 
     def _parts(self, chain: Chain) -> int:
-        """Enough to fill the GPU once, or several times if only the GPU knows how long each tile is."""
+        """Enough to fill the GPU once. More even out lengths that only it knows, if they cost little."""
         if chain.run or len(chain.scope) > len(BATCH_AXES) + 1:
             return 1
         shared = chain.sharing or (None, _ONE)
-        batches = [size for index, size in chain.scope.items() if index not in (chain.query, chain.column)]
-        queries, keys = chain.scope[chain.query], chain.key[1]
-        is_uneven = any(isinstance(x, Read) and x.indices for part in chain.mask for x in part.walk())
+        batches = {i: size for i, size in chain.scope.items() if i not in (chain.query, chain.column)}
+        reads = (x for part in chain.mask for x in part.walk() if isinstance(x, Read))
+        uneven = [batches[index] for index in batches.keys() & {i for x in reads for i in free_indices(x)}]
 
         def best(call: Call) -> int:
-            heads = volume(call, [shared[1]])
-            tiles = max(volume(call, batches) // heads, 1) * -(-volume(call, [queries]) * heads // _BLOCK)
-            room = min(call.sms * (4 if is_uneven else 1) // tiles, call.size(keys) // _FEWEST_KEYS)
+            heads, keys = volume(call, [shared[1]]), call.size(chain.key[1])
+            rows = volume(call, [chain.scope[chain.query]]) * heads
+            height = _BLOCK // 2 if call.size(chain.scope[chain.column]) > _WIDEST[False][1] else _BLOCK
+            tiles = max(volume(call, batches.values()) // heads, 1) * -(-rows // height)
+            room = min(call.sms // tiles, keys // _FEWEST_KEYS)
+            if volume(call, uneven) > 1:
+                room = max(
+                    room, min(_WAVES * call.sms // tiles, keys // _FEWEST_KEYS, keys // (_LIGHT * rows))
+                )
             return next((count for count in _PARTS if count <= room), 1)
 
         def is_best(count: int) -> bool:

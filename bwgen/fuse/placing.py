@@ -126,6 +126,7 @@ def _attention(graph: Graph, chain: Chain, stores: tuple[Store, ...]) -> Attenti
         q=q,
         k=k,
         v=v,
+        format=chain.format,
         is_softmax=chain.is_softmax,
         score=placed(score),
         gain=gain and placed(gain),

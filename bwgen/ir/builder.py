@@ -107,9 +107,11 @@ class Builder(Emitter):
                 self.remember(key, result)
         return result
 
-    def halves(self, value: Reg) -> tuple[Reg, ...]:
+    def halves(self, value: Reg, words: Type = Type.I32) -> tuple[Reg, ...]:
         def make() -> tuple[Reg, ...]:
-            results = self.registers(2, Type.I32 if value.type is Type.I64 else Type.B16)
+            results = self.registers(2, words if value.type is Type.I64 else Type.B16)
+            if not value.mutable:
+                self.remember(("whole", *results), value)
             self.emit(ops.Compute(f"mov.{value.type.storage}", results, (value,)))
             return results
 
@@ -254,6 +256,11 @@ class Builder(Emitter):
         self.needs_warp("a shuffle")
         result = self.register(type_of(value))
         self.emit(ops.Shuffle((result,), mode, value, lane))
+        return result
+
+    def extreme_of_warp(self, name: Literal["min", "max"], value: Reg) -> Reg:
+        self.needs_warp("a reduction over lanes")
+        self.emit(ops.ReduceLanes((result := self.register(Type.I32),), name, value))
         return result
 
     def load(

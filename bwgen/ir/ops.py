@@ -229,6 +229,12 @@ class Shuffle(Op, family="thread", pure=True):
     lane: Int
 
 
+class ReduceLanes(Op, family="thread", pure=True):
+    results: tuple[Integer]
+    function: Literal["min", "max"]
+    value: Integer
+
+
 class Ballot(Op, family="thread", pure=True):
     results: tuple[Integer]
     condition: Predicate
@@ -323,6 +329,11 @@ class PrefetchMap(Op, family="copy"):
     map: Wide
 
 
+class PrefetchBox(Op, family="copy"):
+    map: Wide
+    coordinates: tuple[Int, ...]
+
+
 class LoadBox(Op, family="copy"):
     destination: OnChip
     map: Wide
@@ -363,6 +374,10 @@ class CopyAsync(Op, family="copy"):
     source: Global
     size: Literal[4, 8, 16]
     valid: Int
+
+
+class WaitCopies(Op, family="copy"):
+    """For all of this thread's `CopyAsync`."""
 
 
 class ArriveAfterCopies(Op, family="copy"):

@@ -80,7 +80,7 @@ _ACCEPTS: dict[str, _Accepted] = {
     "b32": _INTEGER | _FLOAT,
     **dict.fromkeys(("f32", "tf32"), _FLOAT),
     **dict.fromkeys(("s32", "u32", "f16x2", "bf16x2"), _INTEGER),
-    **dict.fromkeys(("s64", "u64", "b64"), _WIDE),
+    **dict.fromkeys(("s64", "u64", "b64", "f32x2"), _WIDE),
     **dict.fromkeys(("b16", "u16", "f16", "e4m3x2", "e5m2x2"), _HALF),
 }
 # The result, then the operands. T is the opcode's last type, D its first, P a predicate and I an i32.
@@ -99,7 +99,7 @@ _FORMS = {
     }.items()
     for name in names.split()
 }
-_HALVES = {"mov.b64": _INTEGER, "mov.b32": _HALF}
+_HALVES = {"mov.b64": _INTEGER | _FLOAT, "mov.b32": _HALF}
 
 
 @cache

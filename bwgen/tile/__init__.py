@@ -88,6 +88,7 @@ from bwgen.tile.multiply import (
     mma_wait,
     reads_transposed,
 )
+from bwgen.tile.packed import exp2_by_polynomial, packed_add, packed_fma, packed_multiply
 from bwgen.tile.padding import clear_padding
 from bwgen.tile.pipelines import Pipeline
 from bwgen.tile.places import Access
@@ -106,13 +107,16 @@ from bwgen.tile.scalars import (
     comment,
     elected,
     from_first_lane,
+    from_lane,
     held,
     in_any_lane,
     integer,
     is_not,
     least,
+    least_of_warp,
     loop,
     most,
+    most_of_warp,
     named,
     times,
     when,
@@ -127,9 +131,11 @@ from bwgen.tile.stores import Output, Staging, store
 from bwgen.tile.tcgen05 import copy_to_tmem
 from bwgen.tile.teams import Partial, Team
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk, Window, extent
+from bwgen.tile.tma import prefetch
 from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
 from bwgen.tile.transports import CpAsync, Elements, Tma, Transport, lines_cut, plan_block_load, plan_load
+from bwgen.tile.transposing import reordered, transpose_reordered
 
 ROWS, COLUMNS = Side
 TMA, CP_ASYNC, THREADS, MMA = Access
@@ -243,12 +249,14 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "exp2_by_polynomial",
     "extent",
     "floor",
     "floor_divide",
     "fma",
     "fragment_layout",
     "from_first_lane",
+    "from_lane",
     "full",
     "gelu",
     "gelu_grad",
@@ -262,6 +270,7 @@ __all__ = [
     "kernel",
     "lane_index",
     "least",
+    "least_of_warp",
     "lines_cut",
     "load",
     "load_registers",
@@ -274,10 +283,15 @@ __all__ = [
     "mma_group",
     "mma_wait",
     "most",
+    "most_of_warp",
     "named",
+    "packed_add",
+    "packed_fma",
+    "packed_multiply",
     "plan_block_load",
     "plan_load",
     "power_dividing",
+    "prefetch",
     "prepare_load",
     "product",
     "reads_transposed",
@@ -287,6 +301,7 @@ __all__ = [
     "relu",
     "relu_grad",
     "remainder",
+    "reordered",
     "rint",
     "role",
     "rsqrt",
@@ -308,6 +323,7 @@ __all__ = [
     "target",
     "thread_index",
     "times",
+    "transpose_reordered",
     "uniform",
     "variable",
     "warp_index",

@@ -49,6 +49,7 @@ def load(
 
     By default it takes the fastest way that the role has declared and the argument allows. `evict_first`
     tells L2 that TMA's lines will not be read again. A `Tma` that was planned for fewer rows fills those.
+    A role that has declared only `THREADS` can be given a `CpAsync`, and then waits for its copies here.
     """
     check_kind(
         "the place of a load", destination, SharedTile | BlockTile, "for registers, use `load_registers`"
@@ -77,7 +78,8 @@ def load(
     via = via or _fastest(place, layout, source)
     if not place.lease and not isinstance(via, Elements):
         raise misuse("transport", f"nothing could wait for {via} here", fix="load into a `tile.Pipeline`")
-    place.touch(access_of(via))
+    waits = isinstance(via, CpAsync) and place.lease and Access.CP_ASYNC not in place.lease.allowed
+    place.touch(Access.THREADS if waits else access_of(via))
     if isinstance(via, Tma):
         load_boxes(place, layout, source, via, evict_first)
         return
@@ -89,6 +91,8 @@ def load(
         if source.first_column is not None and not layout.transposed:
             place.touch(Access.THREADS)
             _first_pieces(place.address, layout, source, via.size)
+        if waits:
+            trace().b.emit(ops.WaitCopies())
     else:
         _elements(place.address, layout, source, via)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+from bwgen.ir import ops
 from bwgen.ir.values import Condition
 from bwgen.isa.formats import F32, Format
 from bwgen.isa.mma import Kind, as_multiplied, kinds_for
@@ -89,8 +90,17 @@ def mma_group() -> AbstractContextManager[object]:
 
 
 def mma_wait() -> None:
-    """On Hopper, waits here for every MMA, rather than where its result is first needed."""
-    trace().flight.wait(lambda group: True)
+    """On Hopper, waits here for every MMA, rather than where its result is first needed.
+
+    ptxas moves a wait to the top of its basic block, ahead of the work that was to overlap the MMA. So a
+    loop of one lap, which ptxas cannot see through, starts a new block.
+    """
+    t = trace()
+    if t.flight.groups:
+        always = t.for_role("always", lambda: t.b.special("dynamic_smem_size") != 1)
+        with t.b.loop("before_wait", until=always, unroll=True):
+            t.b.emit(ops.SyncWarp())
+    t.flight.wait(lambda group: True)
 
 
 def fragment_layout(rows: int, columns: int, operand: Format | None = None) -> Layout:

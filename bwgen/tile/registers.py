@@ -130,7 +130,7 @@ class RegisterTile:
         if not isinstance(value, RegisterTile):
             value = RegisterTile.of(self.layout, [value] * len(self.layout.cells))
         elif value.shape != self.shape:
-            value = RegisterTile.of(self.layout, _broadcast(value, self.layout))
+            value = RegisterTile.of(self.layout, broadcast(value, self.layout))
         new = [words[0] for words in value.in_layout(self.layout).words(self.format, self.per_register)]
         if {*new} & {*self.registers}:  # so that no register is overwritten before it is read
             new = list(map(t.b.held, new))
@@ -150,13 +150,13 @@ class RegisterTile:
         t.flight.wait_to_write(self.registers)
         if self.format.bits < 32 or not self.registers[0].mutable:
             raise misuse("invalid-operation", "only a variable of f32 or i32 can be added to")
-        values = _broadcast(value if value.format is self.format else value.to(self.format), self.layout)
+        values = broadcast(value if value.format is self.format else value.to(self.format), self.layout)
         if times is None:
             opcode = "add.s32" if self.format is I32 else "add.rn.f32"
             for total, each in zip(self.registers, values, strict=True):
                 t.b.update(total, opcode, total, each)
             return
-        factors = _broadcast(times, self.layout) if isinstance(times, RegisterTile) else [times] * len(values)
+        factors = broadcast(times, self.layout) if isinstance(times, RegisterTile) else [times] * len(values)
         for total, each, factor in zip(self.registers, values, factors, strict=True):
             t.b.update(total, "fma.rn.f32", each, as_type(Type.F32, factor), total)
 
@@ -229,12 +229,12 @@ def apply(function: Callable[..., Any], *operands: Any) -> RegisterTile:
         if other.shape[0] > layout.shape[0] == 1 or other.shape[1] > layout.shape[1] == 1:
             layout = layout.outer(other) or layout
     columns = [
-        _broadcast(x, layout) if isinstance(x, RegisterTile) else [x] * len(layout.cells) for x in operands
+        broadcast(x, layout) if isinstance(x, RegisterTile) else [x] * len(layout.cells) for x in operands
     ]
     return RegisterTile.of(layout, list(map(function, *columns)))
 
 
-def _broadcast(tile: RegisterTile, layout: Layout) -> Sequence[Reg]:
+def broadcast(tile: RegisterTile, layout: Layout) -> Sequence[Reg]:
     flat = [side for side in Side if tile.shape[side] == 1 < layout.shape[side]]
     wanted = layout
     for side in flat:

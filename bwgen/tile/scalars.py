@@ -36,9 +36,21 @@ def held(value: Value) -> Reg:
     return trace().b.held(value)
 
 
+def from_lane(value: Int, lane: Int) -> Int:
+    return trace().b.shuffle("idx", value, lane) if isinstance(value, Reg) else value
+
+
 def from_first_lane(value: Int) -> Int:
     """It also tells ptxas that the lanes agree, even on what they loaded, so loops on it stay uniform."""
-    return trace().b.shuffle("idx", value, 0) if isinstance(value, Reg) else value
+    return from_lane(value, 0)
+
+
+def least_of_warp(value: Int) -> Int:
+    return trace().b.extreme_of_warp("min", value) if isinstance(value, Reg) else value
+
+
+def most_of_warp(value: Int) -> Int:
+    return trace().b.extreme_of_warp("max", value) if isinstance(value, Reg) else value
 
 
 def in_any_lane(condition: Condition) -> Condition:

@@ -158,9 +158,9 @@ class SharedTile:
             b.store("shared", address + v.offset, *chosen, size=length * shared.bits // 8)
 
     def keep_rows(self, first: Int, end: Int) -> None:
-        """Zeroes the other rows of a whole buffer, ahead of this role's MMAs. A `Barrier` must follow."""
+        """Zeroes the other rows of a whole buffer, before this role reads it. A `Barrier` must follow."""
         t, shared = trace(), self.whole("clearing rows")
-        self.place.touch(Access.MMA)
+        self.place.touch(Access(0))
         length = 1 if shared.transposed else min(shared.width, 16) * 8 // shared.bits
         above = least(most(first, 0), shared.rows)
         kept, across = least(most(end, above), shared.rows) - above, shared.columns // length

@@ -236,7 +236,7 @@ def load_together(tiles: Sequence[TmemTile], layout: Layout, column: Int) -> lis
 
 
 def store_together(tiles: Sequence[TmemTile], values: Sequence[RegisterTile], column: Int) -> None:
-    """A producer waits for its stores only when it passes the slot on."""
+    """In a pipeline's slot, the wait for them comes only when the slot is passed on."""
     b = trace().b
     for tile, value in zip(tiles, values, strict=True):
         accesses = list(tile.accesses(value.layout, column))
@@ -245,7 +245,7 @@ def store_together(tiles: Sequence[TmemTile], values: Sequence[RegisterTile], co
             b.emit(ops.StoreTmem(at(address), tuple(words[n] for n in numbers), shape))
     leases = [tile.place.lease for tile in tiles]
     for lease in leases:
-        if lease and lease.fills:
+        if lease:
             lease.is_storing = True
-    if not all(lease and lease.fills for lease in leases):
+    if not all(leases):
         b.emit(ops.WaitTmem("st"))

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from bwgen import tile
 from bwgen.kernels.attention.epilogue import finish
 from bwgen.kernels.attention.parts import Parts
-from bwgen.kernels.attention.softmax import Softmax
+from bwgen.kernels.attention.softmax import Softmax, Statistics
 from bwgen.kernels.attention.steps import Steps
 from bwgen.tile import Int, Layout, Pipeline, SharedTile, Slot, TmemTile
 
 ROWS = 128
-_RESCALED_COLUMNS = 32
+_PIECE = 32  # columns that pass between tensor memory and registers at once, where registers are short
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Half:
     first_row: int
     scores: Pipeline  # a slot comes back with the weights in it
     output: Pipeline
-    statistics: Pipeline | None  # what the output shrinks by at each step; at the end, peaks and sums
+    statistics: Pipeline | None  # what the output shrinks by at each step; at the end, bases and sums
 
 
 def _weights_in(parts: Parts, scores: TmemTile) -> TmemTile:
-    return scores.alias(tile.TmemLayout.operand(parts.plan.values.buffer.layout.format, *scores.shape))
+    return scores.alias(tile.TmemLayout.operand(parts.plan.weights, *scores.shape))
 
 
 def _by_row(columns: int) -> Layout:
@@ -88,7 +88,7 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
             if plan.v:
                 with parts.keys.consume() as (k,):
                     score_all(queries, k)
-                for before in steps.rest():
+                for _, before in steps.rest():
                     step(queries, before)
         if plan.v:
             with parts.values.consume() as (v,):
@@ -97,24 +97,28 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
 
 def soften(parts: Parts, half: Half) -> None:
     plan, layout = parts.plan, _by_row(parts.plan.keys)
+    columns = tile.power_dividing(plan.keys, _PIECE)
     for work in parts.scheduler:
         steps, is_first = Steps(plan, work), tile.variable(True, "is_first")
-        softmax = Softmax(plan, steps, layout, work.column + half.first_row)
+        softmax = Softmax(plan, steps, layout, steps.queries.row + half.first_row)
         for key in steps.all():
             with half.scores.consume() as slot:
                 (scores,) = slot
-                shrink, weights = softmax.step(tile.variable(scores.load(layout), "scores"), key)
-                if half.statistics and shrink is not None:
+                rescaling, weights = softmax.step(tile.variable(scores.load(layout), "scores"), key)
+                if half.statistics and rescaling:
                     with tile.when(~is_first, "shrinks"), half.statistics.produce() as (first, _):
-                        first.store(shrink)
+                        first.store(rescaling.shrink)
                 for each in weights:
-                    _weights_in(parts, scores).store(each)
+                    for column in range(0, plan.keys, columns):
+                        cut = slice(None), slice(column, column + columns)
+                        _weights_in(parts, scores)[cut].store(each[cut])
                     slot.release()
             is_first.set(False)
         if half.statistics:
+            statistics = softmax.statistics()
             with half.statistics.produce() as (first, second):
-                first.store(softmax.peak.held())
-                second.store(softmax.total())
+                first.store(statistics.base)
+                second.store(statistics.total)
 
 
 def correct(parts: Parts, staging: tile.Staging | None, halves: Sequence[Half]) -> None:
@@ -128,9 +132,9 @@ def correct(parts: Parts, staging: tile.Staging | None, halves: Sequence[Half]) 
             statistics = None
             if half.statistics:
                 with half.statistics.consume() as (first, second):
-                    statistics = first.load(flat), second.load(flat)
+                    statistics = Statistics(first.load(flat), second.load(flat))
             with half.output.consume() as (output,):
-                corner = work.column + half.first_row, 0
+                corner = steps.queries.row + half.first_row, 0
                 finish(plan, steps.queries, corner, output, layout, statistics, staging)
 
 
@@ -143,6 +147,6 @@ def _rescale(half: Half, layout: Layout) -> None:
     with half.output.consume() as (output,):
         if shrink is not None:
             with tile.when(tile.in_any_lane(shrink != 1.0), "rescale"):
-                columns = tile.power_dividing(output.shape[1], _RESCALED_COLUMNS)
+                columns = tile.power_dividing(output.shape[1], _PIECE)
                 for piece in tile.slices(output, columns=columns, layout=layout):
-                    piece.store([values * shrink for values in piece.load()])
+                    piece.store([tile.packed_multiply(values, shrink) for values in piece.load()])

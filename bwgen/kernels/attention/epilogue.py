@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import log
+from math import inf, log
 
 from bwgen import tile
 from bwgen.fuse.attention import Computed, Kind
 from bwgen.fuse.problem import Axis, Expr, Store
 from bwgen.kernels.attention.plan import Plan
+from bwgen.kernels.attention.softmax import Statistics
 from bwgen.kernels.attention.steps import Queries
 from bwgen.tile import Int, Layout, Reg, RegisterTile
-
-Statistics = tuple[RegisterTile, RegisterTile]  # each row's greatest score in units of log2, and its sum
 
 
 def finish(
@@ -29,8 +28,9 @@ def finish(
     by_row: dict[int, dict[Kind, Reg]] = {down: {} for down, _ in flat.cells}
     scales: dict[int, Reg] = {}
     if statistics:
-        peak, total = statistics
-        lse, scale = (peak + tile.log2(total)) * log(2), tile.where(total == 0.0, 0.0, tile.reciprocal(total))
+        base, total = statistics.base, statistics.total
+        lse, scale = (base + tile.log2(total)) * log(2), tile.where(total == 0.0, 0.0, tile.reciprocal(total))
+        peak = tile.where(total == 0.0, -inf, tile.fma(total, 0.0, base))  # if it is wanted, it is the base
         scales = dict(zip(by_row, scale.values, strict=True))
         for own, *pair in zip(by_row.values(), lse.values, (peak * log(2)).values, strict=True):
             own |= zip((Kind.LSE, Kind.PEAK), pair, strict=True)

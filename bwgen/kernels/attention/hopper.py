@@ -7,15 +7,18 @@ the warpgroups take turns to issue, so one's softmax overlaps another's products
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from bwgen import tile
-from bwgen.kernels.attention.epilogue import Statistics, finish
+from bwgen.kernels.attention.epilogue import finish
 from bwgen.kernels.attention.parts import Parts
-from bwgen.kernels.attention.softmax import Softmax
+from bwgen.kernels.attention.plan import Plan
+from bwgen.kernels.attention.softmax import Rescaling, Softmax, Statistics
 from bwgen.kernels.attention.steps import Steps
-from bwgen.tile import COLUMNS, RegisterTile
+from bwgen.tile import COLUMNS, Condition, Int, RegisterTile, SharedTile
+
+_VECTOR = 8  # of bf16
 
 
 @dataclass(frozen=True)
@@ -26,72 +29,158 @@ class Handover:
     statistics: tile.Pipeline
 
 
-def math(
-    parts: Parts, staging: tile.Staging | None, turns: tile.Turns | None, handover: Handover | None
-) -> None:
-    plan, format = parts.plan, parts.plan.values.buffer.layout.format
+class Output:
+    """8-bit MMAs add in 14 bits, and would lose whole keys of a long row.
 
-    @contextmanager
-    def turn() -> Iterator[None]:
-        if turns:
-            turns.wait()
-        yield
-        if turns:
-            turns.pass_on()
+    So every few steps the accumulator's leading bits move to shared memory, and only the rest stays.
+    """
 
-    def take(shrink: RegisterTile | None, new: RegisterTile) -> None:
-        weights.set(new)
-        if shrink is not None:
-            output.set(output * shrink)
+    def __init__(self, plan: Plan, leading: tile.Slot | None = None) -> None:
+        self.accumulator, self._period = (
+            tile.accumulator(plan.rows, plan.own_width),
+            plan.schedule.promote_every,
+        )
+        self._leading = leading
+        for own, place in self._pieces():
+            place.store(own)
 
-    def overlapped() -> None:
-        with parts.queries.consume() as (q,):
-            with parts.keys.consume() as (k,), turn():
-                parts.score(scores, q, k)
-            weights.set(*softmax.step(scores, steps.key)[1])
-            for before in steps.rest():
+    def rescale(self, rescaling: Rescaling | None, step: Int = 1) -> None:
+        if rescaling is None:
+            return
+        is_due: Condition = tile.any_of(rescaling.is_due, bool(self._period) and step % self._period == 0)
+        with tile.when(is_due, "rescale"):
+            self.complete()
+            self.accumulator.set(self.accumulator * rescaling.shrink)
+            for own, place in self._pieces():
+                place.store(leading := own.to(place.format))
+                own.set(own - leading)
+
+    def complete(self) -> None:
+        for own, place in self._pieces():
+            own.add(place.load(own.layout))
+
+    def _pieces(self) -> Iterator[tuple[RegisterTile, SharedTile]]:
+        """A thread has a row of the buffer to itself."""
+        for whole in self._leading or ():
+            row = tile.thread_index()
+            for first in range(0, whole.shape[1], _VECTOR):
+                own = self.accumulator.pick(tile.Layout.vector(_VECTOR), range(first, first + _VECTOR))
+                yield own, whole[row : row + 1, first : first + _VECTOR]
+
+
+class Math:
+    """One tile, in the warpgroups that take its softmax."""
+
+    def __init__(
+        self, parts: Parts, work: tile.Work, turns: tile.Turns | None, leading: tile.Slot | None
+    ) -> None:
+        self.leading = leading
+        self.parts, self.plan, self.work, self.turns = parts, parts.plan, work, turns
+        plan = parts.plan
+        self.scores = tile.full(tile.fragment_layout(plan.rows, plan.keys), None, name="scores")
+        layout = tile.fragment_layout(plan.rows, plan.keys, plan.weights)
+        self.weights = tile.full(layout, None, plan.weights, "weights")
+
+    def overlapped(self) -> None:
+        parts = self.parts
+        with self._queries() as q:
+            with parts.keys.consume() as (k,):
+                with self._turn():
+                    parts.score(self.scores, q, k)
+                self._begin()
+            steps = self.steps
+            self._take(*self.softmax.step(self.scores, steps.key)[1])
+            for step, before in steps.rest():
                 with parts.values.consume() as (v,):
                     parts.clear_unused(steps, v, before)
-                    with parts.keys.consume() as (k,), turn():
-                        parts.score(scores, q, k)
-                        tile.mma(output, weights, parts.operand(steps, v))
-                    shrink, (new,) = softmax.step(scores, steps.key)
-                take(shrink, new)
+                    with parts.keys.consume() as (k,), self._turn():
+                        parts.score(self.scores, q, k)
+                        self._attend(v)
+                    rescaling, (weights,) = self.softmax.step(self.scores, steps.key)
+                    tile.mma_wait()
+                self.output.rescale(rescaling, step)
+                self._take(weights)
         with parts.values.consume() as (v,):
             parts.clear_unused(steps, v, steps.key)
-            tile.mma(output, weights, parts.operand(steps, v))
+            self._attend(v)
 
-    def in_turn() -> None:
-        """Only two stages fit that hold both keys and values, and one of them must be loading."""
-        with parts.queries.consume() as (q,):
-            for key in steps.all():
-                with parts.keys.consume() as (k,):
-                    with turn():
-                        parts.score(scores, q, k)
-                    shrink, (new,) = softmax.step(scores, key)
-                    parts.clear_unused(steps, k, key)
-                    take(shrink, new)
-                    if handover and shrink is not None:
-                        with handover.weights.produce() as (shared, factors):
-                            shared.store(weights)
-                            factors.store(shrink)
-                    tile.mma(output, weights, parts.operand(steps, k))
+    def in_turn(self, handover: Handover | None) -> None:
+        """One product at a time, where registers or stages are too few to overlap them."""
+        parts = self.parts
+        self._begin()
+        with self._queries() as q:
+            for step, key in self.steps.numbered():
+                with parts.keys.consume() as slot:
+                    (k,) = slot
+                    with self._turn():
+                        parts.score(self.scores, q, k)
+                    if self.plan.v:
+                        slot.release()
+                    rescaling, weights = self.softmax.step(self.scores, key)
+                    self.output.rescale(rescaling, step)
+                    self._take(next(weights))
+                    next(weights, None)
+                    with parts.values.consume() if self.plan.v else nullcontext(slot) as (v,):
+                        parts.clear_unused(self.steps, v, key)
+                        if handover and rescaling:
+                            with handover.weights.produce() as (shared, factors):
+                                shared.store(self.weights)
+                                factors.store(rescaling.shrink)
+                        self._attend(v)
 
+    def _begin(self) -> None:
+        self.steps, self.output = self.parts.steps_of(self.work), Output(self.plan, self.leading)
+        self.softmax = Softmax(self.plan, self.steps, self.scores.layout, self.steps.queries.row)
+
+    @contextmanager
+    def _queries(self) -> Iterator[SharedTile | RegisterTile]:
+        """In registers they cost shared memory no reads, and the next tile's can be loaded meanwhile."""
+        plan = self.plan
+        with self.parts.queries.consume() as slot:
+            (whole,) = slot
+            q = whole[:, : plan.depth]
+            if plan.schedule.a_source == "registers":
+                q = q.load(tile.fragment_layout(plan.rows, plan.depth, q.format))
+                slot.release()
+            yield q
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self.turns:
+            self.turns.wait()
+        yield
+        if self.turns:
+            self.turns.pass_on()
+
+    def _take(self, weights: RegisterTile) -> None:
+        self.weights.set(tile.reordered(weights) if self.plan.weights.bits == 8 else weights)
+
+    def _attend(self, v: SharedTile) -> None:
+        tile.mma(self.output.accumulator, self.weights, self.parts.operand(self.steps, v))
+
+
+def math(
+    parts: Parts,
+    staging: tile.Staging | None,
+    turns: tile.Turns | None,
+    leading: tile.Slot | None,
+    handover: Handover | None,
+) -> None:
+    plan = parts.plan
     if turns:
         with tile.when(turns.own == plan.groups - 1, "first_turn"):
             turns.pass_on()
     for work in parts.scheduler:
-        steps, output = parts.steps_of(work), tile.accumulator(plan.rows, plan.own_width)
-        scores = tile.full(tile.fragment_layout(plan.rows, plan.keys), None, name="scores")
-        weights = tile.full(scores.layout, None, format, "weights")
-        softmax = Softmax(plan, steps, scores.layout, work.column)
-        (overlapped if plan.v else in_turn)()
-        statistics = (softmax.peak.held(), softmax.total()) if plan.problem.is_softmax else None
+        own = Math(parts, work, turns, leading)
+        own.overlapped() if plan.overlaps else own.in_turn(handover)
+        statistics = own.softmax.statistics() if plan.problem.is_softmax else None
         if handover and statistics:
-            with handover.statistics.produce() as (peak, total):
-                peak.store(statistics[0])
-                total.store(statistics[1])
-        finish(plan, steps.queries, (work.column, 0), output, output.layout, statistics, staging)
+            with handover.statistics.produce() as (base, total):
+                base.store(statistics.base)
+                total.store(statistics.total)
+        own.output.complete()
+        queries, output = own.steps.queries, own.output.accumulator
+        finish(plan, queries, (queries.row, 0), output, output.layout, statistics, staging)
     if turns:
         with tile.when(turns.own == 0, "last_turn"):
             turns.wait()
@@ -100,12 +189,14 @@ def math(
 def other_half(parts: Parts, staging: tile.Staging | None, handover: Handover) -> None:
     plan = parts.plan
     for work in parts.scheduler:
-        steps, output = Steps(plan, work), tile.accumulator(plan.rows, plan.own_width)
-        flat = output.layout.collapsed(COLUMNS)
+        steps, output = Steps(plan, work), Output(plan)
+        accumulator, flat = output.accumulator, output.accumulator.layout.collapsed(COLUMNS)
         for _ in tile.loop(steps.count, name="step", empty=False):
             with parts.keys.consume() as (k,), handover.weights.consume() as (weights, factors):
-                output.set(output * factors.load(flat))
-                tile.mma(output, weights, parts.operand(steps, k, plan.own_width))
-        with handover.statistics.consume() as (peak, total):
-            statistics: Statistics = peak.load(flat), total.load(flat)
-        finish(plan, steps.queries, (work.column, plan.own_width), output, output.layout, statistics, staging)
+                shrink = factors.load(flat)
+                output.rescale(Rescaling(tile.in_any_lane(tile.any_of(*(shrink != 1.0).values)), shrink))
+                tile.mma(accumulator, weights, parts.operand(steps, k, plan.own_width))
+        with handover.statistics.consume() as (base, total):
+            statistics = Statistics(base.load(flat), total.load(flat))
+        corner = steps.queries.row, plan.own_width
+        finish(plan, steps.queries, corner, accumulator, accumulator.layout, statistics, staging)

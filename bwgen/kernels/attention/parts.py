@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bwgen import tile
 from bwgen.kernels.attention.plan import Plan
 from bwgen.kernels.attention.steps import Steps
-from bwgen.tile import Int, SharedTile
+from bwgen.tile import Int, RegisterTile, SharedTile
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,14 @@ class Parts:
         """For the role that multiplies."""
         return Steps(self.plan, work, clears=bool(self.barrier))
 
-    def score(self, scores: tile.Accumulator, q: SharedTile, k: SharedTile) -> None:
+    def score(self, scores: tile.Accumulator, q: SharedTile | RegisterTile, k: SharedTile) -> None:
         tile.mma(scores, q[:, : self.plan.depth], k[:, : self.plan.depth], accumulate=False)
 
     def operand(self, steps: Steps, values: SharedTile, first: int = 0) -> SharedTile:
         """The B of the second product, for an accumulator that starts at the tile's column `first`."""
         start = first if self.plan.v else steps.queries.column + first
-        return values[:, start : start + self.plan.own_width].T
+        return values[:, start : start + self.plan.own_width // self.plan.cta_group].T
 
     def clear_unused(self, steps: Steps, values: SharedTile, key: Int) -> None:
-        """A weight of 0 does not stop a NaN in the tensor cores, so the rows that nobody owns are zeroed."""
         if self.barrier:
-            first, end = (bound - key for bound in steps.owned)
-            with tile.when(tile.any_of(first > 0, end < self.plan.keys), "unused_keys"):
-                values.keep_rows(first, end)
-                self.barrier.sync()
+            steps.clear_unused(values, key, self.barrier)

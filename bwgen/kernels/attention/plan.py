@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import lcm
 
 from bwgen import tile
 from bwgen.fuse.attention import Attention, Pairs
 from bwgen.fuse.problem import Axis, Expr, Read, Store
+from bwgen.isa.formats import Format
 from bwgen.isa.targets import Target
 from bwgen.signature import Compound, Size
 
 GROUP_ROWS = {"wgmma": 64, "tcgen05": 128}  # the queries of one warpgroup
 WIDEST = 256  # columns of an MMA
+_ALIGNED_KEYS = 16  # where keys are neighbours in memory
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,12 @@ class Load:
     buffer: tile.Buffer[tile.SharedLayout]
     via: tile.Transport
     page: int = 0  # the keys of one box, if they lie in pages
+    converted: tile.Buffer[tile.SharedLayout] | None = None  # if the tensor cores cannot take it as stored
 
     def __str__(self) -> str:
         pages = f", {self.page} keys at a time" * bool(self.page)
-        return f"load {self.buffer.name}: {self.buffer.layout}, by {self.via}{pages}"
+        then = f"; then as {self.converted.layout.format}, {self.converted.layout}" if self.converted else ""
+        return f"load {self.buffer.name}: {self.buffer.layout}, by {self.via}{pages}{then}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Schedule:
     scheduler: str
     raster: int  # heads whose tiles run together, since their keys and values fit in L2
     slice: int
+    cluster: tuple[int, int] = (1, 1)  # CTAs whose tiles share keys: by multicast, or on Blackwell as a pair
+    a_source: str = "smem"  # of the queries
+    promote_every: int = 0  # steps
 
     def keys(self) -> dict[str, object]:
         return dict(vars(self))
@@ -74,9 +82,19 @@ class Tiling:
         raise NotImplementedError
 
     @property
+    def ctas(self) -> int:
+        return self.schedule.cluster[0]
+
+    @property
     def stepped(self) -> tuple[Load, ...]:
         """The loads of each step."""
         return tuple(load for load in self.loads if Axis.K in load.read.axes)
+
+    @property
+    def alignment(self) -> int:
+        """Of the keys at which a step can start."""
+        transposed = (_ALIGNED_KEYS for load in self.stepped if load.matrix.adjacent is tile.ROWS)
+        return lcm(*(load.page or 1 for load in self.stepped), *transposed, self.keys if self.skips else 1)
 
     @property
     def packing(self) -> tuple[Axis, Size] | None:
@@ -93,6 +111,10 @@ class Tiling:
 class Plan(Tiling):
     problem: Attention
     depth: int  # that the first product sums over, with zeros past the spec's
+    weights: Format  # in which they meet the values
+    polynomial_period: int  # two of this many exponentials take a polynomial; none if it is 0
+    overlaps: bool  # a step's first product is issued ahead of the step before's second
+    is_streamed: bool  # no other tile reads a tile's keys and values
     q: Load
     k: Load
     v: Load | None  # None where the values are columns of the keys, and one load serves both
@@ -105,6 +127,15 @@ class Plan(Tiling):
     def groups(self) -> int:
         """The warpgroups that take a softmax each."""
         return self.rows // GROUP_ROWS[self.target.unit]
+
+    @property
+    def prefetches(self) -> bool:
+        """Where one load is both keys and values, its two stages cannot cover memory's latency."""
+        return not self.v
+
+    @property
+    def cta_group(self) -> int:
+        return self.ctas if self.target.has_tmem else 1
 
     @property
     def loads(self) -> tuple[Load, ...]:

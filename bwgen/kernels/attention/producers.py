@@ -2,49 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
 from bwgen.kernels.attention.plan import Load, Plan
-from bwgen.kernels.attention.steps import Steps
+from bwgen.kernels.attention.steps import Queries, Steps
 from bwgen.tile import Int
 
 
 def fill_stages(plan: Plan, scheduler: tile.Scheduler, pipelines: Mapping[Load, tile.Pipeline]) -> None:
-    """The keys run one step ahead of the values, as their products do."""
-
-    def fill(load: Load | None, key: Int) -> None:
-        if load and load in pipelines:
-            windows = _windows(
-                load, steps, key, load is plan.v
-            )  # ahead of the wait, since it may read a table of pages
-            with pipelines[load].produce() as (whole,):
-                for first, window in windows.items():
-                    tile.load(whole[first : first + (load.page or plan.keys), :], window, load.via)
-
     for work in scheduler:
         steps = Steps(plan, work)
-        fill(plan.k, steps.key)
-        if plan.q in pipelines:
-            with pipelines[plan.q].produce() as slot:
-                for number, part in enumerate(slot):
-                    row = steps.queries.row + number * part.shape[0]
-                    tile.load(part, steps.queries.window(plan.q.read, plan.q.matrix, row, 0), plan.q.via)
-        for before in steps.rest() if pipelines.keys() - {plan.q} else ():
-            fill(plan.k, steps.key)
-            fill(plan.v, before)
-        fill(plan.v, steps.key)
+        queries = steps.queries
+        for load, key in steps.loads(plan, pipelines):
+            if load is plan.q:
+                with _produced(load, pipelines[load]) as slot:
+                    for number, part in enumerate(slot):
+                        row = queries.row + number * part.shape[0]
+                        tile.load(part, queries.window(load.read, load.matrix, row, 0), load.via)
+                continue
+            windows = _windows(plan, load, queries, key)  # ahead of the wait: it may read a table of pages
+            for _, window in windows() if plan.prefetches else ():
+                tile.prefetch(load.buffer.layout, window, load.via)
+            with _produced(load, pipelines[load]) as (whole,):
+                for first, window in windows():
+                    part = whole[first : first + (load.page or whole.shape[0]), :]
+                    tile.load(part, window, load.via, evict_first=plan.is_streamed)
 
 
-def _windows(load: Load, steps: Steps, key: Int, is_cut: bool) -> dict[int, tile.Window]:
-    """By their first rows in the buffer. If it `is_cut`, the buffer has only the tile's columns."""
-    origin, column = steps.queries.origin, steps.queries.column if is_cut else 0
+@contextmanager
+def _produced(load: Load, pipeline: tile.Pipeline) -> Iterator[tile.Slot]:
+    is_alone = isinstance(load.via, tile.Tma) and not load.page
+    with tile.elected() if is_alone else nullcontext(), pipeline.produce() as slot:
+        yield slot
+
+
+def _windows(
+    plan: Plan, load: Load, queries: Queries, key: Int
+) -> Callable[[], Iterable[tuple[int, tile.Window]]]:
+    """Each with its first row in the buffer. Each lane looks up one page, which takes few registers."""
+    origin, column = queries.origin, queries.column if load is plan.v else 0
+    if plan.cta_group == 2:  # each CTA has half of each product's B
+        if load is plan.v:
+            column = column + queries.cta * load.buffer.layout.columns
+        else:
+            key = key + queries.cta * load.buffer.layout.rows
     if not load.page:
-        return {0: origin.window(load.read, load.matrix, (Axis.K, Axis.N), (key, column))}
-    windows, axis = {}, load.matrix.walks[0].axis
-    for first in range(0, steps.plan.keys, load.page):
-        indices = origin.at({Axis.K: key + first, Axis.N: column}).indices(load.read)
+        window = origin.at({}).window(load.read, load.matrix, (Axis.K, Axis.N), (key, column))
+        return lambda: [(0, window)]
+    own = key + tile.lane_index() % (plan.keys // load.page) * load.page
+    own_indices = origin.at({Axis.K: own, Axis.N: column}).indices(load.read)
+
+    def page(first: int) -> tuple[int, tile.Window]:
+        indices = [
+            tile.from_lane(index, first // load.page) if Axis.K in subscript.axes else index
+            for index, subscript in zip(own_indices, load.read.indices, strict=True)
+        ]
         outer = tuple(indices[each] for each in load.matrix.outer)
-        windows[first] = tile.Window(load.matrix, (indices[axis or 0], column), outer)
-    return windows
+        return first, tile.Window(load.matrix, (indices[load.matrix.walks[0].axis or 0], column), outer)
+
+    return lambda: map(page, range(0, plan.keys, load.page))

@@ -8,22 +8,25 @@ from functools import partial
 
 from bwgen import tile
 from bwgen.kernels.attention import blackwell, hopper
+from bwgen.kernels.attention.convert import convert
 from bwgen.kernels.attention.parts import Parts
 from bwgen.kernels.attention.plan import Load, Plan, rows_of
 from bwgen.kernels.attention.producers import fill_stages
 from bwgen.kernels.attention.steps import Steps, may_hold_nan
-from bwgen.tile import F32, MMA, THREADS, WARPGROUP, Buffer, Pipeline, Role
+from bwgen.tile import BF16, F32, MMA, THREADS, WARPGROUP, Buffer, Pipeline, Role
 
 _PURPOSES = {
     "load": "loads queries, keys and values by TMA",
     "copy": "loads what TMA cannot reach",
+    "convert": "makes of 8-bit keys and values what the tensor cores take",
     "math": "issues the MMAs, takes the softmax between them, and finishes the output",
     "other_half": "multiplies the same weights by the other half of the values, and finishes that",
     "mma": "issues the MMAs, from one thread",
     "softmax": "turns scores into weights, with a row to each thread",
     "correction": "rescales the output when a row's peak rises, and finishes it",
 }
-_STATISTICS_STAGES = 2
+_STATISTICS_STAGES = _CONVERTED_STAGES = 2
+_TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave the others their registers
 
 
 def declare(plan: Plan) -> tile.Program:
@@ -35,36 +38,58 @@ def declare(plan: Plan) -> tile.Program:
 def _declare(plan: Plan, program: tile.Program) -> None:
     """Roles run later, so they can name the parts that are made after them."""
     parts: Parts
-    pipelines: dict[Load, Pipeline] = {}
+    filled: dict[Load, Pipeline] = {}
+    multiplied: dict[Load, Pipeline] = {}
 
     def fill(own: list[Load]) -> None:
-        fill_stages(plan, parts.scheduler, {load: pipelines[load] for load in own})
+        fill_stages(plan, parts.scheduler, {load: filled[load] for load in own})
+
+    def rewrite() -> None:
+        convert(
+            plan, parts.scheduler, {load: (filled[load], multiplied[load]) for load in rewritten}, barrier
+        )
 
     def laps(load: Load) -> Iterator[object]:
         for work in parts.scheduler:
             yield from [work] if load is plan.q else tile.loop(Steps(plan, work).count, empty=False)
 
+    tile.set_cluster(plan.ctas, pairs=plan.cta_group == 2)
     fillers: dict[Load, Role] = {}
     for name, by_tma in (("load", True), ("copy", False)):
         if own := [load for load in plan.loads if isinstance(load.via, tile.Tma) == by_tma]:
             warps = 1 if by_tma or own == [plan.q] else WARPGROUP
             fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps))
+    if rewritten := [load for load in plan.loads if load.converted]:
+        converter = _role(program, "convert", rewrite, _TRANSPOSERS if plan.weights.bits == 8 else WARPGROUP)
     roles = _blackwell_roles if plan.target.has_tmem else _hopper_roles
     multipliers = roles(plan, program, lambda: parts)
     scheduler = _scheduler(plan)
     for load, name in zip(plan.loads, ("queries", "keys", "values"), strict=False):
-        count = plan.rows // load.buffer.layout.rows if load is plan.q else 1
-        buffers = [replace(load.buffer, name=f"q{n}") for n in range(count)] if count > 1 else [load.buffer]
-        pipelines[load] = Pipeline(
-            name,
-            1 if load is plan.q else plan.schedule.stages,
-            *buffers,
-            producers={fillers[load]: tile.access_of(load.via)},
-            consumers=dict.fromkeys(multipliers[: 1 if load is plan.q else None], MMA),
-            laps=partial(laps, load),
+        stages, producers = plan.schedule.stages, {fillers[load]: tile.access_of(load.via)}
+        consumers, buffers = dict.fromkeys(multipliers, MMA), [load.converted or load.buffer]
+        if load is plan.q:
+            stages = 1
+            if isinstance(load.via, tile.CpAsync):  # waiting once for each tile spares a warp that notifies
+                producers = {fillers[load]: THREADS}
+            consumers = {multipliers[0]: THREADS if plan.schedule.a_source == "registers" else MMA}
+            count = plan.rows // load.buffer.layout.rows
+            buffers = [replace(load.buffer, name=f"q{n}") for n in range(count)] if count > 1 else buffers
+        if load.converted:
+            filled[load] = Pipeline(
+                f"stored_{name}", stages, load.buffer, producers=producers, consumers={converter: THREADS}
+            )
+            stages, producers = min(stages, _CONVERTED_STAGES), {converter: THREADS}
+        multiplied[load] = Pipeline(
+            name, stages, *buffers, producers=producers, consumers=consumers, laps=partial(laps, load)
         )
-    barrier = tile.Barrier(multipliers[0]) if may_hold_nan(plan) else None
-    parts = Parts(plan, scheduler, pipelines[plan.q], pipelines[plan.k], pipelines[plan.values], barrier)
+        filled.setdefault(load, multiplied[load])
+    # Whoever reads the values first clears those that their sequence does not have.
+    clearer = converter if plan.values.converted else multipliers[0]
+    clearing = tile.Barrier(clearer) if may_hold_nan(plan) else None
+    barrier, own_barrier = (clearing, None) if plan.values.converted else (None, clearing)
+    parts = Parts(
+        plan, scheduler, multiplied[plan.q], multiplied[plan.k], multiplied[plan.values], own_barrier
+    )
 
 
 def _role(program: tile.Program, name: str, function: Callable[[], None], warps: int, holds: int = 0) -> Role:
@@ -82,26 +107,31 @@ def _by_row(name: str, rows: int) -> Buffer[tile.SharedLayout]:
 
 def _hopper_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts]) -> list[Role]:
     def math() -> None:
-        hopper.math(parts(), staging, turns, handover if is_wide else None)
+        hopper.math(parts(), staging, turns, leading, handover if is_wide else None)
 
     def other_half() -> None:
         hopper.other_half(parts(), other_staging, handover)
 
-    is_wide, holds = plan.own_width < plan.width, (plan.own_width + plan.keys) // 2 + plan.keys // 4
+    is_wide, schedule = plan.own_width < plan.width, plan.schedule
+    bits = (plan.own_width + plan.keys) * 32 + plan.keys * plan.weights.bits * plan.overlaps  # of one row
+    bits += plan.depth * plan.q.buffer.layout.bits * (schedule.a_source == "registers")
+    holds = bits // 64  # a thread has a quarter of two rows
     first = _role(program, "math", math, WARPGROUP * plan.groups, holds)
     staging: tile.Staging | None = _staging(plan, first)
     turns: tile.Turns | None = tile.Turns(first) if plan.groups > 1 else None
+    kept = Buffer("leading", tile.SharedLayout.of(BF16, 32 * first.warps, plan.width // 2))
+    leading: tile.Slot | None = tile.allocate("leading", kept) if schedule.promote_every else None
     if not is_wide:
         return [first]
     second = _role(program, "other_half", other_half, WARPGROUP, plan.own_width // 2)
     other_staging: tile.Staging | None = _staging(plan, second)
-    weights = Buffer("weights", tile.SharedLayout.of(plan.values.buffer.layout.format, plan.rows, plan.keys))
-    shrink, peak, total = (_by_row(name, plan.rows) for name in ("shrink", "peak", "total"))
+    weights = Buffer("weights", tile.SharedLayout.of(plan.weights, plan.rows, plan.keys))
+    shrink, base, total = (_by_row(name, plan.rows) for name in ("shrink", "base", "total"))
     handover: hopper.Handover = hopper.Handover(
         Pipeline(
             "weights", 1, weights, shrink, producers={first: THREADS}, consumers={second: THREADS | MMA}
         ),
-        Pipeline("statistics", 1, peak, total, producers={first: THREADS}, consumers={second: THREADS}),
+        Pipeline("statistics", 1, base, total, producers={first: THREADS}, consumers={second: THREADS}),
     )
     return [first, second]
 
@@ -116,7 +146,7 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
     halves: list[blackwell.Half] = []
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
     softeners = [
-        _role(program, "softmax", partial(soften, n), WARPGROUP, plan.keys + 16) for n in range(plan.groups)
+        _role(program, "softmax", partial(soften, n), WARPGROUP, plan.keys + 32) for n in range(plan.groups)
     ]
     finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
     halves += [_half(plan, n, multiplier, softener, finisher) for n, softener in enumerate(softeners)]
@@ -153,12 +183,12 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         batches[plan.packing[0]] = tile.ceil_div(batches[plan.packing[0]], heads)
     sizes = [*batches.values(), *[plan.value_tiles] * (plan.value_tiles > 1)]
     return tile.Scheduler(
-        (1, tile.size_of(rows_of(problem, plan.is_packed)), 1),
-        (1, plan.rows, 1),
+        (plan.ctas, tile.size_of(rows_of(problem, plan.is_packed)), 1),
+        (plan.cta_group, plan.rows * plan.ctas, 1),
         schedule.scheduler,
         batches=sizes,
         batch_sides=[tile.ROWS] * len(sizes),
-        raster=schedule.raster,
+        raster=schedule.raster * plan.ctas // plan.cta_group,
         runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
         last_first=True,
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
 from math import e, inf, log2
 
 from bwgen import tile
@@ -11,13 +13,33 @@ from bwgen.fuse.problem import Axis, Expr, Number
 from bwgen.kernels.attention.plan import Plan
 from bwgen.kernels.attention.steps import Steps
 from bwgen.kernels.common.formulas import Point
-from bwgen.tile import COLUMNS, Int, Layout, Reg, RegisterTile
+from bwgen.tile import COLUMNS, Condition, Int, Layout, Reg, RegisterTile
 
-_LAZY = 8.0  # a row keeps its old maximum until a score is 2 ** 8 times as heavy
+_HEAVIEST = 8.0  # in units of log2: f16 and e4m3 both hold such a weight
+_NARROW_SLACK = 2.0  # e4m3 has few binades, and the light weights need the rest
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """By what each row's output so far shrinks. Unless `is_due`, that is 1 in all of a warp."""
+
+    is_due: Condition
+    shrink: RegisterTile
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Each row's sum of `2 ** (score - base)`, for scores in units of log2."""
+
+    base: RegisterTile
+    total: RegisterTile
 
 
 class Softmax:
-    """The state of some rows of one tile: their greatest score in units of log2, and their sum of weights."""
+    """The state of some rows of one tile.
+
+    A row keeps its base until a weight would grow too heavy, so most steps need no shuffle and no rescaling.
+    """
 
     def __init__(self, plan: Plan, steps: Steps, layout: Layout, first_row: Int) -> None:
         self.plan, self.problem, self.steps, self.layout = plan, plan.problem, steps, layout
@@ -39,7 +61,7 @@ class Softmax:
         self._end = RegisterTile.of(self.flat, [tile.choose(steps.is_empty, 0, end) for end in ends])
         gains = [point.value(problem.gain) if problem.gain else 1.0 for point in self._rows.values()]
         self._gain, self._sign = RegisterTile.of(self.flat, gains) * log2(e), None
-        self._flips: tile.Condition = False
+        self._flips: Condition = False
         if not problem.is_gain_positive:  # the greatest score is then not that of the greatest product
             is_positive = self._gain > 0.0
             self._flips = tile.in_any_lane(tile.any_of(*(~is_positive).values))
@@ -47,58 +69,87 @@ class Softmax:
                 tile.where(is_positive, 1.0, self._gain),
                 tile.where(is_positive, self._gain, 1.0),
             )
-        self.peak = tile.full(self.flat, -inf, name="peak")
-        self._total = tile.full(
-            tile.reduce(
-                tile.indices(layout, COLUMNS) + tile.indices(layout, tile.ROWS), COLUMNS, lanes=False
-            ).layout,
-            0,
-            name="total",
+        # How far the base lies below the peak when it is set, and how far the peak may then rise.
+        self._lift, self._slack = 0.0, 0.0 if problem.needs(Kind.PEAK) else _HEAVIEST
+        if plan.weights.bits == 8 and self._slack:
+            self._lift, self._slack = _HEAVIEST - _NARROW_SLACK, _NARROW_SLACK
+        self._base, self._limit = (
+            tile.full(self.flat, 0, name="base"),
+            tile.full(self.flat, -inf, name="limit"),
         )
-        self._is_lazy = plan.target.has_tmem and not problem.needs(Kind.PEAK)
+        self._total = tile.full(self.flat, 0, name="total")  # of this thread's columns
 
-    def step(self, scores: RegisterTile, key: Int) -> tuple[RegisterTile | None, Iterator[RegisterTile]]:
-        """Given a variable with the products: by what the output so far shrinks, and then the weights."""
+    def step(self, scores: RegisterTile, key: Int) -> tuple[Rescaling | None, Iterator[RegisterTile]]:
+        """Given a variable with the products. The weights come once, and are summed after that."""
         problem, points = self.problem, self._points(scores.held(), key)
         factor = self._evaluated(problem.factor, points) if problem.factor else None
         if not isinstance(problem.score, Computed):
             scores.set(self._evaluated(problem.score, points))
-        masked = -inf if problem.is_softmax else 0.0
-        conditions = [self._evaluated(condition, points) for condition in self._conditions]
-        is_edge = bool(conditions) or tile.any_of(self.steps.is_edge(key), self._flips)
-        with tile.when(is_edge, "edge"):
+        self._mask(scores, key, [self._evaluated(condition, points) for condition in self._conditions])
+        if not problem.is_softmax:
+            return None, iter([scores.held()])
+        return self._rebase(scores.held()), self._weights(scores.held(), factor)
+
+    def statistics(self) -> Statistics:
+        return Statistics(self._base.held(), self._across_lanes(self._total.held(), tile.ADD))
+
+    def _mask(self, scores: RegisterTile, key: Int, conditions: list[RegisterTile]) -> None:
+        problem = self.problem
+        with tile.when(bool(conditions) or tile.any_of(self.steps.is_edge(key), self._flips), "edge"):
             across, lane = self._columns(key)
             sees = across < self._end - lane
             for condition in (*conditions, *([across >= self._first - lane] if problem.first else [])):
                 sees = sees & condition
-            scores.set(tile.where(sees, scores if self._sign is None else scores * self._sign, masked))
-        if not problem.is_softmax:
-            return None, iter([scores.held()])
-        values, old = scores.held(), self.peak.held()
-        peak = tile.maximum(tile.reduce(values, COLUMNS, tile.MAX) * self._gain, old)
-        peak = tile.where(peak - old > _LAZY, peak, old) if self._is_lazy else peak
-        base = tile.where(peak == -inf, 0.0, peak)
-        self.peak.set(peak)
-        shrink = tile.exp2(old - base)
-        return shrink, self._weights(values, base, shrink, factor)
+            signed = scores if self._sign is None else scores * self._sign
+            scores.set(tile.where(sees, signed, -inf if problem.is_softmax else 0.0))
 
-    def _weights(
-        self, scores: RegisterTile, base: RegisterTile, shrink: RegisterTile, factor: RegisterTile | None
-    ) -> Iterator[RegisterTile]:
-        weights = tile.exp2(tile.fma(scores, self._gain, -base))
-        yield weights if factor is None else weights * factor
-        sums = tile.reduce(weights, COLUMNS, lanes=False)
-        self._total.set(tile.fma(self._total, RegisterTile.of(sums.layout, shrink.values), sums))
+    def _rebase(self, scores: RegisterTile) -> Rescaling:
+        own = reduce(tile.maximum, [self._in_thread(part, tile.MAX) for part in self._parts(scores)])
+        own, shrink = own * self._gain, tile.full(self.flat, 1, name="shrink")
+        is_due = tile.in_any_lane(tile.any_of(*(own > self._limit).values))
+        with tile.when(is_due, "rebase"):
+            peak = self._across_lanes(own, tile.MAX)
+            rises = peak > self._limit
+            base = tile.where(rises, peak - self._lift if self._lift else peak, self._base)
+            shrink.set(tile.exp2(tile.minimum(self._base - base, 0.0)))  # the first base may lie below 0
+            self._total.set(self._total * shrink)
+            self._limit.set(tile.where(rises, peak + self._slack, self._limit))
+            self._base.set(base)
+        return Rescaling(is_due, shrink.held())
 
-    def total(self) -> RegisterTile:
-        return RegisterTile.of(self.flat, tile.reduce(self._total.held(), COLUMNS).values)
+    def _weights(self, scores: RegisterTile, factor: RegisterTile | None) -> Iterator[RegisterTile]:
+        weights = self._exp2(tile.packed_fma(scores, self._gain, -self._base))
+        yield weights if factor is None else tile.packed_multiply(weights, factor)
+        parts = self._parts(weights, 8) if self.plan.target.has_tmem else [weights]
+        self._total.add(self._in_thread(reduce(tile.packed_add, parts), tile.ADD))
+
+    def _exp2(self, exponents: RegisterTile) -> RegisterTile:
+        """The last pair of each few takes the polynomial, so that the two kinds overlap."""
+        period, values = self.plan.polynomial_period, [*tile.exp2(exponents).values]
+        for end in range(period, len(values) + 1, period) if period else ():
+            pair = RegisterTile.of(Layout.vector(2), exponents.values[end - 2 : end])
+            values[end - 2 : end] = tile.exp2_by_polynomial(pair).values
+        return RegisterTile.of(exponents.layout, values)
+
+    def _parts(self, values: RegisterTile, columns: int = 0) -> list[RegisterTile]:
+        """Several short chains of operations finish sooner than one long one."""
+        columns = columns or values.shape[1] // (4 // len(self.flat.cells))
+        return [values[:, first : first + columns] for first in range(0, values.shape[1], columns)]
+
+    def _in_thread(self, values: RegisterTile, merge: tile.Merge) -> RegisterTile:
+        return RegisterTile.of(self.flat, tile.reduce(values, COLUMNS, merge, lanes=False).values)
+
+    def _across_lanes(self, values: RegisterTile, merge: tile.Merge) -> RegisterTile:
+        distances = (1, 2) if self.layout.fragment_vector else ()
+        return RegisterTile.of(
+            self.flat, [tile.across_lanes([x], distances, merge)[0] for x in values.values]
+        )
 
     def _columns(self, key: Int) -> tuple[RegisterTile, Int]:
         """Each element's key, as a constant and what all of a thread's have in common."""
         line = self.layout.collapsed(tile.ROWS)
-        return RegisterTile.of(line, [across for _, across in line.cells]), tile.coordinates(line, 0, key)[0][
-            1
-        ]
+        (_, own), *_ = tile.coordinates(line, 0, key)
+        return RegisterTile.of(line, [across for _, across in line.cells]), own
 
     def _points(self, products: RegisterTile, key: Int) -> list[Point]:
         points, cells = [], tile.coordinates(self.layout, 0, key)

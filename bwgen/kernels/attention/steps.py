@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from math import lcm
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Read
-from bwgen.kernels.attention.plan import Tiling
+from bwgen.kernels.attention.plan import Load, Plan, Tiling
 from bwgen.kernels.common.formulas import Point
 from bwgen.tile import Condition, Int, Reg, Work
 
-_LANES = (1, 2, 4, 8, 16)
-_ALIGNED_KEYS = 16  # where keys are neighbours in memory
-
 
 class Queries:
-    """The scheduler's columns are the rows of attention, so that heads can be its rows."""
+    """The scheduler's columns are the rows of attention, so that heads and a cluster can be its rows."""
 
     def __init__(self, plan: Tiling, work: Work) -> None:
-        self.plan, self.row, self.end = plan, work.column, work.end[1]
+        self.plan, self.end, self.cta = plan, work.end[1], work.row
+        self.row = work.column + work.row * plan.rows if plan.ctas > 1 else work.column
         places = dict(zip(plan.problem.batch_axes, work.batch, strict=False))
         if plan.packing:
             places[plan.packing[0]] = places[plan.packing[0]] * tile.extent(plan.packing[1])
@@ -65,7 +62,7 @@ class Steps:
             over_rows(ends, rule)
             for ends, rule in zip(zip(*stretches, strict=True), (tile.MAX, tile.MIN), strict=True)
         ]
-        start = self.first // self._alignment * self._alignment
+        start = self.first // plan.alignment * plan.alignment
         self.count = tile.named("steps", tile.most(tile.ceil_div(self.end - start, plan.keys), 1))
         self._key = tile.variable(start + (self.count - 1) * plan.keys, "key")
         self.is_empty: Condition = False
@@ -83,30 +80,42 @@ class Steps:
             queries.stretch(queries.row + tile.lane_index() + down) for down in range(0, self.plan.rows, 32)
         ]
 
-    @cached_property
-    def _alignment(self) -> int:
-        """Of the keys at which a step can start."""
-        loads = self.plan.stepped
-        transposed = (_ALIGNED_KEYS for load in loads if load.matrix.adjacent is tile.ROWS)
-        return lcm(*(load.page or 1 for load in loads), *transposed, self.plan.keys if self.plan.skips else 1)
-
     @property
     def key(self) -> Reg:
         """The first of the step at hand."""
         return tile.held(self._key)
 
-    def rest(self) -> Iterator[Reg]:
-        """A loop on the GPU over the steps after the first. It gives the key of the step before."""
-        for _ in tile.loop(1, self.count, name="step"):
+    def rest(self) -> Iterator[tuple[Int, Reg]]:
+        """A loop on the GPU over the steps after the first: its number, and the key of the step before."""
+        for step in tile.loop(1, self.count, name="step"):
             before = self.key
             self._advance()
-            yield before
+            yield step, before
+
+    def loads(self, plan: Plan, own: Collection[Load]) -> Iterator[tuple[Load, Reg]]:
+        """Those of `own`, each with its key. The keys run one step ahead of the values, as their MMAs do."""
+        q, k, v = plan.q, plan.k, plan.v
+        yield from ((load, self.key) for load in (k, q) if load in own)
+        for _, before in self.rest() if k in own or v in own else ():
+            yield from ((load, key) for load, key in ((k, self.key), (v, before)) if load and load in own)
+        if v and v in own:
+            yield v, self.key
+
+    def clear_unused(self, values: tile.SharedTile, key: Int, barrier: tile.Barrier) -> None:
+        """A weight of 0 does not stop a NaN in the tensor cores, so the rows that nobody owns are zeroed."""
+        first, end = (bound - key for bound in self.owned)
+        with tile.when(tile.any_of(first > 0, end < self.plan.keys), "unused_keys"):
+            values.keep_rows(first, end)
+            barrier.sync()
 
     def all(self) -> Iterator[Reg]:
+        return (key for _, key in self.numbered())
+
+    def numbered(self) -> Iterator[tuple[Int, Reg]]:
         for step in tile.loop(self.count, name="step", empty=False):
             with tile.when(step > 0, "advance"):
                 self._advance()
-            yield self.key
+            yield step, self.key
 
     def _advance(self) -> None:
         self._key.set(self._key - self.plan.keys)
@@ -161,9 +170,8 @@ def may_hold_nan(plan: Tiling) -> bool:
 
 
 def over_rows(values: Sequence[Int], rule: tile.Merge) -> Int:
-    if all(isinstance(value, int) for value in values):
-        return values[0]
-    own: Sequence[Reg] = [tile.held(values[0])]
-    for value in values[1:]:
-        own = rule.join(own, [tile.held(value)])
-    return tile.from_first_lane(tile.across_lanes(own, _LANES, rule)[0])
+    """Of all of these, in all lanes."""
+    if rule is tile.ADD:
+        return tile.from_first_lane(tile.across_lanes([sum(values)], (1, 2, 4, 8, 16), rule)[0])
+    own, of_warp = (tile.least, tile.least_of_warp) if rule is tile.MIN else (tile.most, tile.most_of_warp)
+    return of_warp(reduce(own, values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from math import prod
 
@@ -35,10 +36,9 @@ class Vectors:
         self._accesses = [*self._targets, *nest.reads]
         self.lengths = {axis: 1 for loop in nest.loops for axis in loop.axes}
         self.streams: dict[Axis, list[Read]] = {}
-        for access in self._accesses:  # one that lacks an index of another is small, or comes from cache
-            if not any(access.axes < other.axes for other in self._accesses) and (
-                axis := self._along(access)
-            ):
+        sizes = {access: Counter(axis.size for axis in access.axes) for access in self._accesses}
+        for access, own in sizes.items():  # one that lacks a size of another is small, or comes from cache
+            if not any(own < other for other in sizes.values()) and (axis := self._along(access)):
                 self.streams.setdefault(axis, []).append(access)
 
     def choose(self, points: int) -> None:

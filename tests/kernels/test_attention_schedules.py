@@ -1,0 +1,76 @@
+"""The forms of the attention kernel that a schedule, or an operand's type, chooses."""
+
+import numpy as np
+import pytest
+
+import bwgen
+from tests.support.exact import sample, spec_of
+
+
+def unmasked(q="bf16", kv="bf16", values="v[j, e]"):
+    return spec_of(
+        f"in q: {q}[S, D]; in k: {kv}[T, D]; in v: {kv}[{'T, D' if values == 'v[j, e]' else 'D, T'}]",
+        "out o: bf16[S, D]",
+        f"o[i, e] = sum(j, softmax(j, sum(d, q[i, d] * k[j, d]) / 8) * {values})",
+        dims="S = 70, T = 208, D = 64",
+    )
+
+
+def judged_plan(machine, spec, schedule=None, sms=2, **dims):
+    """Of the spec's only pass."""
+    kernel = bwgen.build(spec, machine.arch, machine.device, schedule, dims, sms=sms)
+    inputs = kernel.example_inputs()
+    verdict = kernel.check(**inputs)
+    assert verdict.passed, verdict.text
+    (only,) = kernel.compiled_for(**inputs).passes
+    return only.plan
+
+
+def test_two_ctas_share_keys_and_values_though_one_has_no_queries_left(machine):
+    schedule = {"tile": (128, 64, 64), "cluster": (2, 1)}
+    assert judged_plan(machine, unmasked(), schedule, S=300).cta_group == 1 + machine.has_pairs
+
+
+def test_a_cluster_is_refused_where_a_mask_gives_its_tiles_different_keys():
+    with pytest.raises(bwgen.ScheduleError) as refused:
+        bwgen.compile(sample("attention"), "sm_100a", {"cluster": (2, 1)})
+    assert refused.value.code == "cluster-shape"
+
+
+@pytest.mark.parametrize(("keys", "overlaps"), [(80, True), (128, False)])
+def test_three_warpgroups_overlap_their_products_only_if_registers_allow(machine, keys, overlaps):
+    if machine.has_pairs:
+        pytest.skip("tensor memory holds the scores")
+    assert judged_plan(machine, unmasked(), {"tile": (192, keys, 128)}, S=200, D=128).overlaps == overlaps
+
+
+@pytest.mark.parametrize(("stored", "values"), [("e4m3", "v[j, e]"), ("i8", "v[e, j]"), ("e5m2", "v[j, e]")])
+def test_the_kernel_itself_widens_an_8_bit_cache(machine, stored, values):
+    plan = judged_plan(machine, unmasked(kv=stored, values=values))
+    assert plan.k.converted and plan.v.converted
+
+
+@pytest.mark.parametrize("values", ["v[j, e]", "v[e, j]"])
+def test_8_bit_values_meet_8_bit_weights_however_they_lie(machine, values):
+    plan = judged_plan(machine, unmasked("e4m3", "e4m3", values))
+    assert plan.weights.bits == 8
+    assert bool(plan.v.converted) == (not machine.has_pairs)
+
+
+def test_promotion_keeps_what_hoppers_14_bit_sums_lose_of_a_long_row():
+    def mean_of_equal_values(schedule):
+        dims = {"S": 8, "T": 8192, "D": 32}
+        kernel = bwgen.build(unmasked("e4m3", "e4m3"), "sm_90a", "sim", schedule, dims, sms=1)
+        q, k, v = kernel.example_inputs().values()
+        q[...], v[...] = 0, 1.125
+        return kernel(q, k, v).astype(np.float32)
+
+    assert mean_of_equal_values({}) == pytest.approx(1.125, rel=0.02)
+    assert (mean_of_equal_values({"promote_every": 0}) < 1.04).all()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("block", [64, 128, 256])
+def test_a_tile_is_chosen_that_a_table_of_blocks_can_skip(arch, block):
+    compiled = bwgen.compile(sample("block_sparse").replace("128", str(block)), arch, dims={"S": 1 << 15})
+    assert bool(compiled.plan.skips) == (block >= (64 if arch == "sm_90a" else 128))
