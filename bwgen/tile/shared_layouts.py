@@ -101,6 +101,8 @@ class SharedLayout:
         if self.atom32:
             return line * 128 + (byte % 128 ^ line % 4 * 32) + byte // 128 * self.panel_bytes
         (line, more_lines), (byte, more_bytes) = split(line), split(byte)
+        if self.panels == 1 and not 0 <= more_bytes < self.width:  # the other part makes up for it
+            byte, more_bytes = byte + more_bytes, 0
         constant = more_lines // 8 * 8 * self.width + more_bytes // self.width * self.panel_bytes
         line, byte = line + more_lines % 8, byte + more_bytes % self.width
         panel, within = (byte // self.width, byte % self.width) if self.panels > 1 else (0, byte)

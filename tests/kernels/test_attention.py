@@ -265,3 +265,10 @@ def test_the_workspace_is_linear_in_the_length(name, arch):
         return Evaluator(dims, {}, 0)(bwgen.compile(sample(name), arch, dims=dims).temporaries.size)
 
     assert workspace(131_072) <= 2 * workspace(65_536) <= 131_072 * 4096
+
+
+def test_the_ragged_end_of_a_padded_row_is_stored_from_its_own_slice(machine):
+    tensors = "in x: bf16[M, K]; in a: bf16[R, K]; in b: bf16[N, R]; out y: f32[M, N]"
+    chain = "y[m, n] = sum(r, relu(sum(k, x[m, k] * a[r, k])) * b[n, r])"
+    spec = spec_of(tensors, chain, dims="M = 37, N = 39, K = 40, R = 16")
+    machine.judged(spec, place=lambda name, array: Guarded(array, padding=name == "y"))
