@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -13,7 +13,7 @@ from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import BF16
 from bwgen.lang import limits
-from bwgen.lang.conditions import all_of, conjuncts, guarded, stretch_of
+from bwgen.lang.conditions import all_of, conjuncts, guarded, selected, stretch_of
 from bwgen.lang.factors import Operand, factors_of, is_widened
 from bwgen.lang.folding import folded
 from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Read
@@ -139,6 +139,8 @@ class Operands:
 
     def _stored(self, side: Side, mask: Expr | None, copy: bool, scope: Scope) -> list[Expr]:
         """The operand, and its scale."""
+        is_masked, side = side.mask, self._without_idle_masks(side)
+        mask = all_of(self._not_implied(conjuncts(mask), side.value))
         operand = side.operand
         scale = [self._settled(operand.scale, scope)] if operand and operand.scale else []
         if operand and not (copy or mask):
@@ -158,9 +160,30 @@ class Operands:
         read = self.temporaries.store(
             value, axes, "operand", reason, side.format, whole=True, like=side.value
         )
-        if side.mask:
+        if is_masked:
             self.products.masked.add(read.tensor.name)
         return [graph.substitute(read, tuple((run, group) for group, run in runs.items())), *scale]
+
+    def _without_idle_masks(self, side: Side) -> Side:
+        if not (side.mask and (found := selected(side.value, 0))):
+            return side
+        value, mask = found[1], all_of(self._not_implied(conjuncts(side.mask), found[1]))
+        is_stored = isinstance(value, Read) and not mask and value.tensor.format is side.format
+        operand = Operand(value) if isinstance(value, Read) and is_stored else None
+        return Side(self.graph.masked(mask, value), operand, side.format, mask)
+
+    def _not_implied(self, conditions: Iterable[Expr], value: Expr) -> list[Expr]:
+        """Without those where the value is 0 anyway: it is masked already, or read out of range."""
+        graph, implied = self.graph, list[Expr]()
+        while (found := selected(value, 0)) or (isinstance(value, Cast) and value.format.signed):
+            implied += conjuncts(found[0]) if found else ()
+            value = found[1] if found else value.children[0]
+        if isinstance(value, Read) and value.tensor.format.signed:
+            for at, size in zip(value.indices, value.tensor.shape, strict=True):
+                ends = (">=", graph.number(0, at.span)), ("<", graph.extent(size, at.span))
+                implied += [graph.apply(sign, at, end, kind="bool", span=at.span) for sign, end in ends]
+        known = {*map(self.temporaries.patterns.of, implied)}
+        return [each for each in conditions if self.temporaries.patterns.of(each) not in known]
 
     def _chained(self, expr: Expr, scope: Scope) -> Expr | None:
         """Products that are added come first and bare, so that one accumulator can hold them all."""
