@@ -8,17 +8,14 @@ wait succeeds at once.
 """
 
 import re
-import shutil
-import subprocess
 import sys
-import tempfile
 from collections import deque
 from dataclasses import dataclass
-from importlib import util
 from itertools import pairwise
 from pathlib import Path
 
 import bwgen
+from bwgen.budget.sass import Code, disassemble
 from bwgen.lang import load
 from bwgen.runtime.cuda.nvrtc import assemble
 from bwgen.runtime.samples import samples
@@ -26,7 +23,6 @@ from bwgen.runtime.samples import samples
 CUTLASS = {"gemm": 41, "nvfp4": 83}
 LARGE = dict.fromkeys("MNKT", 8192)
 
-_LINE = re.compile(r"^(\.L_\w+):|/\*[0-9a-f]+\*/\s+(@\S+\s+)?([^;]+);", re.MULTILINE)
 _MMA, _TENSOR_CORE = re.compile(r"UTC\w*MMA"), re.compile(r"UTC(\w*MMA|CP|BAR)")
 
 
@@ -40,43 +36,14 @@ class Loop:
         return len(self.instructions) * 4 / self.mmas
 
 
-def disassemble(cubin):
-    packaged = [str(Path(root, "cu13/bin")) for root in util.find_spec("nvidia").submodule_search_locations]
-    program = shutil.which("nvdisasm", path=":".join(packaged)) or shutil.which("nvdisasm")
-    if not program:
-        raise bwgen.DeviceError(
-            "counting instructions needs nvdisasm", fix="pip install nvidia-cuda-nvdisasm"
-        )
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(cubin)
-        return subprocess.check_output([program, "--print-code", file.name], text=True)
-
-
 def issuing_loop(listing):
-    code, following = _flow(listing)
+    read = Code(listing)
+    code, following = list(map(str, read.instructions)), read.following
     laps = [_way(following, at, at) for at, text in enumerate(code) if _MMA.match(text)]
     lap = min(filter(None, laps), key=len)
     stops = [at for at in range(min(lap), max(lap) + 1) if _TENSOR_CORE.match(code[at])]
     path = sorted(at for start, end in pairwise([*stops, stops[0]]) for at in _way(following, start, end))
     return Loop([code[at] for at in path], sum(bool(_MMA.match(code[at])) for at in path))
-
-
-def _flow(listing):
-    """The instructions, and for each those that may come next."""
-    code, guarded, labels = [], [], {}
-    for label, guard, text in _LINE.findall(listing):
-        if label:
-            labels[label] = len(code)
-        else:
-            code.append(text.strip())
-            guarded.append(bool(guard))
-    following = []
-    for at, text in enumerate(code):
-        jump = re.match(r"BRA\S*\s+(.*)`\((\S+)\)", text)
-        ends = not guarded[at] and (not jump[1] if jump else text.startswith(("EXIT", "RET", "BPT")))
-        following.append([labels[jump[2]]] if jump else [])
-        following[-1] += [] if ends or at + 1 == len(code) else [at + 1]
-    return code, following
 
 
 def _way(following, start, end):

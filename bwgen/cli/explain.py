@@ -19,7 +19,7 @@ def command(
     dim: Dims = None,
     settings: Settings = None,
 ) -> None:
-    """Show a spec's passes, and each one's roles, pipelines, budgets and descriptors."""
+    """Predict a spec's time, and show its passes, with their roles, pipelines, budgets and descriptors."""
     from bwgen.explain import explain
 
     loaded = read_kernel(spec)

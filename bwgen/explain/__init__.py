@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 from bwgen.compiler import Compiler, HandCompiler, compiler_for, find_target
 from bwgen.compiler.compiled import Compiled, CompiledAttention, CompiledPasses, CompiledRows
 from bwgen.explain import attention, budgets, descriptors, gemm, passes, pipelines, structure, tiles
 from bwgen.explain.document import Explanation, Listing, Section
+from bwgen.explain.prediction import prediction
 from bwgen.handwritten import KernelSource, load_kernel
 from bwgen.signature import Call
 
@@ -24,10 +27,11 @@ def explain(
     checked, target = load_kernel(spec), find_target(arch)
     compiler, call = compiler_for(checked, target, schedule), Call(checked.with_dims(dims), target.sms)
     compiled = compiler.compile(call)
+    predict = partial(prediction, compiled, call)
     if not isinstance(compiled, CompiledPasses):
-        return _kernel(compiler, compiled, call)
+        return replace(_kernel(compiler, compiled, call), predict=predict)
     each = [_kernel(compiler, kernel, call) for kernel in compiled.passes]
-    return Explanation(compiled, call.dims, [passes.passes(compiled, call)], each)
+    return Explanation(compiled, call.dims, [passes.passes(compiled, call)], each, predict)
 
 
 def _kernel(compiler: Compiler | HandCompiler, compiled: Compiled, call: Call) -> Explanation:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from bwgen.compiler import Compiled
 
@@ -96,6 +97,12 @@ class Explanation:
     dims: Mapping[str, int]
     sections: Sequence[Section]
     passes: Sequence[Explanation] = ()  # of each kernel, if the spec is cut
+    predict: Callable[[], Section] | None = None  # which takes the assembler and a second or so
+
+    @cached_property
+    def opening(self) -> Sequence[Section]:
+        """What is shown ahead of `sections`."""
+        return [self.predict()] if self.predict else []
 
     @property
     def title(self) -> str:
@@ -109,7 +116,8 @@ class Explanation:
     def __getitem__(self, title: str) -> Section:
         """A section of its own, or of the main pass."""
         main = (s for each in self.passes if each.compiled is self.compiled.main for s in each.sections)
-        return {key: s for s in (*self.sections, *main) for key in (s.title, s.formerly) if key}[title]
+        found = {key: s for s in (*self.sections, *main) for key in (s.title, s.formerly) if key}
+        return found.get(title) or {section.title: section for section in self.opening}[title]
 
 
 def sizes(dims: Mapping[str, int]) -> str:

@@ -34,7 +34,7 @@ def show(explanation: Explanation, console: Console | None = None) -> None:
 
 
 def _sections(explanation: Explanation, console: Console) -> None:
-    for section in explanation.sections:
+    for section in (*explanation.opening, *explanation.sections):
         console.print()
         console.print(Text(section.title, "bold underline"))
         for block in section.blocks:

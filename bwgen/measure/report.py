@@ -33,7 +33,7 @@ def speed(row: Row) -> str:
     if not (figures := row.figures):
         return ""
     rate = f"{figures.tflops:,.0f} TFLOP/s" if figures.tflops else f"{figures.gigabytes_per_second:,.0f} GB/s"
-    return f"{rate}, {figures.ratio:.2f} x {figures.peer}"
+    return f"{rate}, {figures.ratio:.2f} x {figures.peer}" + f"; {row.prediction}" * bool(row.prediction)
 
 
 def report(notes: Sequence[str], rows: Sequence[Row]) -> str:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bwgen.budget import predict
 from bwgen.compiler import compile
-from bwgen.errors import DeviceError, SpecError
+from bwgen.errors import DeviceError, Error, SpecError
 from bwgen.fuse import passes_of, problem_of
 from bwgen.fuse.attention import Pairs
 from bwgen.fuse.problem import Axis
@@ -28,7 +29,7 @@ from bwgen.reference.judge import judge
 from bwgen.signature import Call, Size
 
 if TYPE_CHECKING:
-    from bwgen.measure.subject import Figures
+    from bwgen.measure.subject import Figures, Subject
 
 LARGE = {Axis.M: 4040, Axis.N: 3080}  # more tiles than SMs, so that rings wrap and schedulers hand out work
 TIMED = dict.fromkeys((Axis.M, Axis.N, Axis.K), 4096)
@@ -47,6 +48,7 @@ class Row:
     schedule: Mapping[str, Any] = field(default_factory=dict)
     detail: str = ""
     figures: Figures | None = None
+    prediction: str = ""  # beside the measured time
 
     @property
     def failed(self) -> bool:
@@ -172,4 +174,20 @@ def time_rows(target: Target, rows: Sequence[Row]) -> list[Row]:
             text = f"at {subject.dims}, {error.message}"
             wrong.append(Row(row.check, "wrong", text, subject.schedule_of(kernel)))
     figures = subject.figures([kernel for _, kernel in right], _EFFORT)
-    return wrong + [replace(row, figures=each) for (row, _), each in zip(right, figures, strict=True)]
+    return wrong + [
+        replace(row, figures=each, prediction=_prediction(subject, kernel, each.seconds))
+        for (row, kernel), each in zip(right, figures, strict=True)
+    ]
+
+
+def _prediction(subject: Subject, kernel: Kernel, seconds: float) -> str:
+    compiled, call = kernel.compiled_for(**subject.inputs), kernel.call_for(**subject.inputs)
+    try:
+        budgets = predict(compiled, call, subject.examples).values()
+    except Error as error:
+        return f"{seconds * 1e6:,.1f} µs measured, and no prediction: {error.message}"
+    predicted, bound = sum(each.seconds for each in budgets), max(budgets, key=lambda b: b.seconds).bound
+    return (
+        f"{seconds * 1e6:,.1f} µs measured, {predicted * 1e6:,.1f} predicted "
+        f"({predicted / seconds - 1:+.0%}; bound: {bound})"
+    )

@@ -47,14 +47,14 @@ class Subject:
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
         call = Call(self.dims, card.sms)
-        cut, self._examples = passes_of(spec, call), example_inputs(spec, self.dims)
+        cut, self.examples = passes_of(spec, call), example_inputs(spec, self.dims)
         problems = (problem_of(each.spec) for each in cut.passes if each.family == "gemm")
         self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
         masks = (Mask(cut, each.attention, self.dims) for each in cut.passes if each.attention)
-        self.heads = as_cudnn_has_them([Heads.of(mask.given(self._examples)) for mask in masks])
+        self.heads = as_cudnn_has_them([Heads.of(mask.given(self.examples)) for mask in masks])
         self.operations = sum(sizes.operations for _, sizes in self.products)
         self.operations += sum(each.operations for each in self.heads)
-        upload = partial(uploaded, packed(spec, self._examples), card.device)
+        upload = partial(uploaded, packed(spec, self.examples), card.device)
         self.inputs = upload()  # never timed, so that an `inout` stays as it was
         self._sets = rotation(card, upload, bytes_of)
         self._right: dict[str, Any] = {}  # the first results that the judge passed
@@ -75,7 +75,7 @@ class Subject:
             return
         others = self._on_host(self._right) if self._right else None
         compiled = kernel.compiled_for(**self.inputs)
-        verdict = judge_sample(compiled, self.dims, self._examples, self._on_host(results), others)
+        verdict = judge_sample(compiled, self.dims, self.examples, self._on_host(results), others)
         if not verdict:
             raise WrongResult(f"of those judged, {verdict}", code="wrong-result")
         self._right = self._right or results

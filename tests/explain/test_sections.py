@@ -165,6 +165,7 @@ def test_the_command_prints_every_section_as_plain_text(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert "M = 4096" in lines[0]
     assert [line for line in lines[1:] if line[:1].isalpha()] == [
+        "Prediction",
         "Schedule",
         "Scheduler",
         "Warps",

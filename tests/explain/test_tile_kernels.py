@@ -76,6 +76,7 @@ def solid_edges(kernel, arch):
 def test_the_command_prints_every_general_section_and_draws_a_run(name, arch, tmp_path, capsys):
     assert status_of(EXAMPLES / name, "--arch", arch) == 0
     assert [line for line in capsys.readouterr().out.splitlines()[1:] if line[:1].isalpha()] == [
+        "Prediction",
         "Scheduler",
         "Warps",
         "Pipelines",

@@ -108,7 +108,10 @@ def test_rows_of_one_spec_are_timed_together(card, monkeypatch):
     monkeypatch.setattr(selftest, "_card", lambda target: card)
     monkeypatch.setattr(selftest, "TIMED", dict.fromkeys(selftest.TIMED, 64))
     rows = [selftest.Row(check, "ok", "right") for check in (GEMM, Check(GEMM.spec))]
-    assert all("x cuBLAS bf16" in report.speed(row) for row in selftest.time_rows(SM_90A, rows))
+    speeds = [report.speed(row) for row in selftest.time_rows(SM_90A, rows)]
+    assert all(
+        "x cuBLAS bf16" in speed and " measured, " in speed and " predicted (" in speed for speed in speeds
+    )
     assert card.captured[-1][0] == 3
 
 

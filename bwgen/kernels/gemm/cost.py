@@ -53,7 +53,7 @@ class Costs:
 
 HOPPER = Costs()
 # Not fitted. From published peak rates; the handicaps of the candidates keep the published tile in front.
-_BLACKWELL = replace(
+BLACKWELL = replace(
     HOPPER,
     dram_byte=HOPPER.dram_byte * 0.42,
     l2_byte=HOPPER.l2_byte / 2,
@@ -178,7 +178,7 @@ class Estimate:
     def __init__(self, load: Workload, schedule: Schedule, costs: Costs | None = None) -> None:
         assert schedule.tile and schedule.cluster and schedule.cta_group
         self.load, self.schedule = load, schedule
-        self.costs = costs = costs or (_BLACKWELL if load.in_tmem else HOPPER)
+        self.costs = costs = costs or (BLACKWELL if load.in_tmem else HOPPER)
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
