@@ -13,7 +13,7 @@ from bwgen.tile.regions import round_up
 
 WARPGROUP = 4  # warps
 _MOST = 248  # registers of a thread
-_LIGHT, _LIGHTEST = 40, 24  # of a warpgroup whose warps only issue and wait
+_LIGHT = (40, 32, 24)  # of a warpgroup whose warps only issue and wait
 _HELPER = 56  # of one that computes, but holds no tile for long
 _LEAST_SPARE, _AMPLE_SPARE = 32, 88  # beside what a thread holds, for addresses and passing values
 
@@ -90,7 +90,7 @@ def share_registers(roles: Sequence[Role], holds: Mapping[Role, int]) -> dict[Ro
     helpers = sum(role.warps // WARPGROUP for role in roles if not holds[role] and not role.is_light)
     lights = groups - helpers - sum(heavy.values())
     needed = max((round_up(holds[r] + _LEAST_SPARE, 8) for r in roles if r.is_light and holds[r]), default=0)
-    for light in (max(_LIGHT, needed), max(_LIGHTEST, needed)):
+    for light in (max(each, needed) for each in _LIGHT):
         pool = launch * groups - light * lights
         spare = pool - _HELPER * helpers - sum(holds[role] * count for role, count in heavy.items())
         spare = min(spare // max(sum(heavy.values()), 1), _AMPLE_SPARE + 7 if helpers else _MOST)

@@ -28,6 +28,7 @@ _PANEL = 64  # elements of a line that has the widest swizzle
 _LEAST_PAGE = 8  # keys: a box starts where the swizzle does
 _POLYNOMIAL_PERIOD = 8  # on Blackwell, where exponentials would take as long as the products
 _GAIN_OF_THREE = 1.07  # warpgroups over two on Hopper: a softmax then has two others' products to hide behind
+_LONG = 8192  # queries, from which a tall tile wastes little along a mask's edge
 _PROMOTION = 16  # steps
 
 
@@ -104,7 +105,8 @@ class _Planner:
     def _stages(self, shape: Shape) -> tuple[int, ...]:
         """Short steps need a third to cover a load's latency."""
         rows, keys, width = shape
-        return (3, 2) if rows == self.unit or width <= 64 else (2,) if keys > 32 else (2, 1)
+        is_short = rows == self.unit or keys * width < 128 * 128
+        return (*[3] * is_short, 2, *[1] * (keys <= 32))
 
     def _source_of_queries(self, shape: Shape) -> str:
         """On Hopper, two warpgroups have registers to spare for them if the scores need none."""
@@ -129,12 +131,13 @@ class _Planner:
         """On Hopper the scores, the weights and the output all lie in registers."""
         has_tmem, is_plain = self.target.has_tmem, self.is_plain
         if is_plain and not has_tmem and self._time_with(3) < _GAIN_OF_THREE * self._time_with(2):
-            if width <= 64:
+            if width <= 64 or (width <= 128 and self.is_promoted):
                 yield 3 * self.unit, 128
-            elif width <= 128 and self.is_even and self.weights.bits == 16:
+            elif width <= 128 and (self.is_even or (self.queries >= _LONG and not self.problem.first)):
                 yield 3 * self.unit, 80
         groups = 1 if width > (128 if has_tmem else WIDEST) else 2
-        keys = 128 if has_tmem or width <= 128 else 96 if width <= 192 and is_plain else 64
+        is_wide = width > 128 or self.rows <= self.unit  # or bound by memory, where more in flight is slower
+        keys = 128 if has_tmem or not is_wide else 96 if 128 < width <= 192 and is_plain else 64
         for count in range(min(groups, tile.ceil_div(self.rows, self.unit)), 0, -1):
             yield from ((count * self.unit, each) for each in dict.fromkeys((keys, 64, min(keys, 64) // 2)))
 
@@ -195,7 +198,7 @@ class _Planner:
             weights=self.weights,
             polynomial_period=_POLYNOMIAL_PERIOD * self.target.has_tmem,
             overlaps=bool(v),
-            is_streamed=False,
+            is_streamed=self.rows <= rows and value_tiles == 1 and (self.is_packed or self.heads == 1),
             is_packed=self.is_packed,
             q=q,
             k=k,

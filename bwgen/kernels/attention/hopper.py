@@ -112,8 +112,7 @@ class Math:
             for step, key in self.steps.numbered():
                 with parts.keys.consume() as slot:
                     (k,) = slot
-                    with self._turn():
-                        parts.score(self.scores, q, k)
+                    parts.score(self.scores, q, k)
                     if self.plan.v:
                         slot.release()
                     rescaling, weights = self.softmax.step(self.scores, key)

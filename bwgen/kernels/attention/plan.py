@@ -131,7 +131,7 @@ class Plan(Tiling):
     @property
     def prefetches(self) -> bool:
         """Where one load is both keys and values, its two stages cannot cover memory's latency."""
-        return not self.v
+        return not self.v and not self.is_streamed
 
     @property
     def cta_group(self) -> int:

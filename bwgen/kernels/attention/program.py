@@ -68,7 +68,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
         stages, producers = plan.schedule.stages, {fillers[load]: tile.access_of(load.via)}
         consumers, buffers = dict.fromkeys(multipliers, MMA), [load.converted or load.buffer]
         if load is plan.q:
-            stages = 1
+            stages = 2 if plan.depth <= 64 else 1  # small heads have room, and short tiles to start
             if isinstance(load.via, tile.CpAsync):  # waiting once for each tile spares a warp that notifies
                 producers = {fillers[load]: THREADS}
             consumers = {multipliers[0]: THREADS if plan.schedule.a_source == "registers" else MMA}
@@ -118,7 +118,7 @@ def _hopper_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts])
     holds = bits // 64  # a thread has a quarter of two rows
     first = _role(program, "math", math, WARPGROUP * plan.groups, holds)
     staging: tile.Staging | None = _staging(plan, first)
-    turns: tile.Turns | None = tile.Turns(first) if plan.groups > 1 else None
+    turns: tile.Turns | None = tile.Turns(first) if plan.groups > 1 and plan.overlaps else None
     kept = Buffer("leading", tile.SharedLayout.of(BF16, 32 * first.warps, plan.width // 2))
     leading: tile.Slot | None = tile.allocate("leading", kept) if schedule.promote_every else None
     if not is_wide:

@@ -16,7 +16,7 @@ from bwgen.kernels.common.formulas import Point
 from bwgen.tile import COLUMNS, Condition, Int, Layout, Reg, RegisterTile
 
 _HEAVIEST = 8.0  # in units of log2: f16 and e4m3 both hold such a weight
-_NARROW_SLACK = 2.0  # e4m3 has few binades, and the light weights need the rest
+_NARROW_SLACK = 3.0  # e4m3 has few binades, and the light weights need the rest
 
 
 @dataclass(frozen=True)
