@@ -9,6 +9,7 @@ from random import Random
 import torch
 import torch.nn.functional as F
 
+from benchmarks import weights
 from benchmarks.attention import ATTENTION
 from benchmarks.case import Case
 from benchmarks.layers import LAYERS
@@ -161,6 +162,7 @@ CASES = {
         _EXPERTS,
         _SWIGLU,
         *LAYERS,
+        *weights.CASES,
         *ATTENTION,
     )
 }

@@ -84,7 +84,7 @@ def layers_block(rows):
     return [f"Measured on: {_machines(rows)}.\n", *_table(heads, map(_layer_cells, rows))]
 
 
-def _attention_cells(row):
+def _case_cells(row):
     if "failure" in row:
         return row["case"], "", "", f"failed: {row['failure']}", ""
     ratios = ", ".join(f"**{ratio:.2f}** {peer}" for peer, ratio in row["ratios"].items())
@@ -93,13 +93,18 @@ def _attention_cells(row):
     return row["case"], f"{row['seconds'] * 1e6:,.1f}", lines.rate_text(row), ratios, wanted
 
 
+def weights_block(rows):
+    heads = ("Case", "µs", "Rate", "Ratio", "Target")
+    return [f"Measured on: {_machines(rows)}.\n", *_table(heads, map(_case_cells, rows))]
+
+
 def attention_block(rows):
     means = [
         (f"{name.split()[1]}, geometric mean", "", "", f"**{mean:.3f}** cuDNN", _target(least, mean >= least))
         for name, mean in targets.means(rows).items()
         for least in [targets.MEANS[name]]
     ]
-    cells = [*sorted(map(_attention_cells, rows)), *means]
+    cells = [*sorted(map(_case_cells, rows)), *means]
     return [f"Measured on: {_machines(rows)}.\n", *_table(("Case", "µs", "Rate", "Ratio", "Target"), cells)]
 
 
@@ -179,7 +184,8 @@ def render(folders, docs=DOCS):
     files = {file.stem: file for folder in folders for file in Path(folder).glob("*.json")}
     on_gpu, others = _all_or_none(files, targets.PRODUCT_SUITES), _all_or_none(files, targets.OTHER_SUITES)
     layers, attention = _all_or_none(files, ["layers"]), _all_or_none(files, ["attention"])
-    if not on_gpu + layers + attention + others:
+    weights = _all_or_none(files, ["weights"])
+    if not on_gpu + layers + weights + attention + others:
         sys.exit(f"there are no figures in {', '.join(map(str, folders))}")
     path = docs / "performance.md"
     page = path.read_text()
@@ -188,6 +194,8 @@ def render(folders, docs=DOCS):
         plot(on_gpu, docs / "performance.svg")
     if layers:
         page = _filled(page, "layer figures", layers_block(layers))
+    if weights:
+        page = _filled(page, "weight figures", weights_block(weights))
     if attention:
         page = _filled(page, "attention figures", attention_block(attention))
     path.write_text(_filled(page, "other figures", cpu_block(others)) if others else page)

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
-GPU_SUITES = (*PRODUCT_SUITES, "layers", "attention")
+GPU_SUITES = (*PRODUCT_SUITES, "layers", "weights", "attention")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
 MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
@@ -45,6 +45,15 @@ _RATIOS |= {
         "expert_grad 1536x2048x65536": 1.0,
     }.items()
 }
+_BY_ROWS = {4: (2.8, 2.8, 2.0, 1.0, 0.92), 8: (1.75, 1.75, 1.5, 1.0, 0.92)}  # for weights of so many bits
+_RATIOS |= {
+    f"{kind} {rows}x{shape}": {"cuBLAS": least}
+    | ({"_weight_int4pack_mm": 1.0} if (kind, rows) == ("w4a16", 1) else {})
+    for kind, bits in (("w4a16", 4), ("mxfp4", 4), ("w8a16", 8))
+    for rows, least in zip((1, 16, 64, 256, 4096), _BY_ROWS[bits], strict=True)
+    for shape in ("14336x4096", "4096x14336", "6144x4096")
+}
+_RATIOS |= {f"mxfp4_experts {rows}x5760x2880": {"_grouped_mm": x} for rows, x in ((64, 2.5), (16384, 0.85))}
 # The most that bwgen's error may be, as a multiple of the first peer's.
 _ERRORS = {"fp8": 1.02, "f32": 1.0}
 # Of cases that have no peer.

@@ -37,6 +37,7 @@ from bwgen.isa.formats import F32, FORMATS, I32, Format
 from bwgen.lang import limits
 from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import conjuncts, stretch_of
+from bwgen.lang.factors import is_widened
 from bwgen.lang.folding import folded
 from bwgen.lang.refusal import refusal
 from bwgen.lang.terms import Affine, Equation, Graph, Group, Index, Reduce, affine, kind_of, positions_in
@@ -48,7 +49,10 @@ _OF_THE_FRAME = ("bad-output", "bad-group")  # these may say only that another f
 
 
 def analyse(mathematics: Mathematics) -> Problem:
-    """An epilogue works on blocks of columns only where it must, or where that saves products."""
+    """An epilogue works on blocks of columns only where it must, or where that saves products.
+
+    Narrow weights do without, since blocks lie along N, and a weight is widened fastest as an A.
+    """
     lowerable.check_equations(mathematics.equations)
     try:
         problem = _analysed(mathematics, 1)
@@ -56,7 +60,7 @@ def analyse(mathematics: Mathematics) -> Problem:
         if blocked := _in_blocks(mathematics):
             return blocked
         raise
-    if len({b.read.tensor for b in problem.b}) < len(problem.b):
+    if len({b.read.tensor for b in problem.b}) < len(problem.b) and not has_narrow_b(problem):
         blocked = _in_blocks(mathematics)
         problem = blocked if blocked and len(blocked.b) < len(problem.b) else problem
     lowerable.check_overlap(problem)
@@ -249,8 +253,7 @@ class _Rewriter:
         return self._done[expr]
 
     def operand(self, operand: Operand) -> Operand:
-        scale = operand.scale and cast(Read, self.rewrite(operand.scale))
-        return Operand(cast(Read, self.rewrite(operand.read)), scale, operand.block)
+        return operand.with_reads(lambda read: cast(Read, self.rewrite(read)))
 
     def _rewritten(self, expr: Expr) -> Expr:
         if form := affine(expr, self._forms):
@@ -373,9 +376,13 @@ def _coordinate(axis: Axis, times: int, plus: int, over: int, span: Span) -> Coo
     )
 
 
+def has_narrow_b(problem: Problem) -> bool:
+    return is_widened(problem.b[0].read, problem.a.read)
+
+
 def transposed(problem: Problem) -> Problem | None:
-    """The same problem with M and N, and A and B, exchanged."""
-    if len(problem.b) > 1 or problem.a.read.tensor.sparse or problem.block > 1:
+    """The same problem with M and N, and A and B, exchanged. Only weights that are widened are several As."""
+    if (problem.b[1:] and not has_narrow_b(problem)) or problem.a.read.tensor.sparse or problem.block > 1:
         return None
     other = {Axis.M: Axis.N, Axis.N: Axis.M}
 
@@ -389,12 +396,13 @@ def transposed(problem: Problem) -> Problem | None:
         return cast(Read, swap(expr))
 
     def operand(side: Operand) -> Operand:
-        return Operand(read(side.read), side.scale and read(side.scale), side.block)
+        return side.with_reads(read)
 
     return replace(
         problem,
         sizes={axis: problem.sizes[other.get(axis, axis)] for axis in problem.sizes},
         a=operand(problem.b[0]),
+        more_a=tuple(map(operand, problem.b[1:])),
         b=(operand(problem.a),),
         stores=tuple(replace(s, target=read(s.target), value=swap(s.value)) for s in problem.stores),
         reductions=tuple(

@@ -45,10 +45,11 @@ def contraction_of(total: Reduce) -> Contraction:
     if len(nest) > 1 + len(OUTER_AXES) or any(each.function != "sum" for each in nest):
         raise not_an_output(total)
     condition, term = guarded(nest[-1])
-    summed, factors = {each.index: each.size for each in nest}, factors_of(replace(nest[-1], body=term))
+    summed = {each.index: each.size for each in nest}
+    factors = factors_of(replace(nest[-1], body=term), formulas=True)
     index = max(reversed(summed), key=lambda index: _fitness(index, summed, condition, factors))
     if index != nest[-1].index:
-        factors = factors_of(replace(nest[-1], index=index, body=term))
+        factors = factors_of(replace(nest[-1], index=index, body=term), formulas=True)
     outer = {other: size for other, size in summed.items() if other != index}
     if (
         any(not outer.keys() <= positions_in(operand.read) for operand in factors.operands)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
-from bwgen.fuse.problem import Axis, Coordinate, Expr, Operand, Problem, Product, Read
+from bwgen.fuse.problem import Axis, Coordinate, Expr, Problem, Product, Read
 from bwgen.lang import limits
 from bwgen.lang.terms import scaled
 from bwgen.signature import Size
@@ -61,7 +61,7 @@ def side_by_side(problem: Problem, heads: int) -> Problem:
     return replace(
         problem,
         sizes=problem.sizes | {axis: scaled(problem.sizes[axis], 1, heads)},
-        b=tuple(Operand(read(b.read, head), b.scale and read(b.scale, head), b.block) for head in numbers),
+        b=tuple(b.with_reads(partial(read, head=head)) for head in numbers),
         stores=tuple(
             replace(each, target=read(each.target, head), value=at(each.value, head))
             for head in numbers

@@ -176,7 +176,7 @@ def check_operand_reduction(target: Read, value: Expr, operands: tuple[Operand, 
 
 def _roots(problem: Problem) -> Iterator[Expr]:
     for operand in (*problem.operands_along(Axis.M), *problem.operands_along(Axis.N)):
-        yield from filter(None, (operand.read, operand.scale))
+        yield from operand.reads
     yield from (bound.value for bound in problem.bounds)
     yield from problem.targets
     yield from (store.value for store in problem.stores)
@@ -197,7 +197,7 @@ def _leaves(value: Expr) -> Iterator[Expr]:
 
 def _check_operand(operand: Operand, rows: Axis) -> None:
     others = Axis.N if rows == Axis.M else Axis.M
-    for read in filter(None, (operand.read, operand.scale)):
+    for read in operand.reads:
         if read.tensor.role != "in":
             fix = "declare it `in`, and write the result to another tensor"
             cause = "other tiles would overwrite it while it is still being read"
@@ -239,7 +239,7 @@ def _check_loop(problem: Problem) -> None:
     """Scales, metadata and reductions along K take a step's number for its place in one whole K."""
     operands = (*problem.operands_along(Axis.M), *problem.operands_along(Axis.N))
     is_plain = not (problem.addends or problem.outer_axes or problem.exact_bounds)
-    has_blocks = any(operand.scale or operand.read.tensor.sparse for operand in operands)
+    has_blocks = any(operand.factors or operand.table or operand.read.tensor.sparse for operand in operands)
     reduces = any(reduction.over is Axis.K for reduction in problem.reductions)
     if (
         (has_blocks and not is_plain)

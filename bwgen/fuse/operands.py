@@ -14,7 +14,7 @@ from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import BF16
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, guarded, selected, stretch_of
-from bwgen.lang.factors import Operand, factors_of, is_widened
+from bwgen.lang.factors import Operand, factors_of, has_weight_formula, is_widened
 from bwgen.lang.folding import folded
 from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Read
 from bwgen.lang.patterns import Instance
@@ -24,6 +24,7 @@ from bwgen.signature import Size
 
 _FORMULA = "It is an operand of a matrix product, and the tensor cores multiply what is stored."
 _COPY = "The tensor cores cannot take this operand as it lies."
+_WIDENED = "It is a narrow weight, and widening it once is faster here than doing so in each tile."
 
 _Scaled = tuple[list[tuple[str, Expr]], Expr]  # what a value is multiplied or divided by, and the value
 
@@ -118,8 +119,8 @@ class Operands:
         for loop in (loop for number, loop in enumerate(loops) if loop not in loops[:number]):
             mask = all_of(part for part in shared if part not in loop)
             for copies in ((False, False), (True, False), (False, True), (True, True)):
-                sides = zip(product.sides, copies, strict=True)
-                reads = [read for side, copy in sides for read in self._stored(side, mask, copy, scope)]
+                sides = zip(product.sides, product.sides[::-1], copies, strict=True)
+                reads = [read for pair in sides for read in self._stored(*pair, mask, index, scope)]
                 term = self._times(reads)
                 value = self.graph.masked(all_of(self._settled(part, scope) for part in loop), term)
                 for each in reversed(nest_of(total)):
@@ -137,11 +138,17 @@ class Operands:
 
         return self.temporaries.rewriter(stored)(expr, scope)
 
-    def _stored(self, side: Side, mask: Expr | None, copy: bool, scope: Scope) -> list[Expr]:
+    def _stored(
+        self, side: Side, other: Side, copy: bool, mask: Expr | None, index: Index, scope: Scope
+    ) -> list[Expr]:
         """The operand, and its scale."""
         is_masked, side = side.mask, self._without_idle_masks(side)
         mask = all_of(self._not_implied(conjuncts(mask), side.value))
-        operand = side.operand
+        operand, reason = side.operand, _COPY if side.operand else _FORMULA
+        if not (operand or copy or mask or side.mask) and has_weight_formula(side.value, index):
+            return [self._settled(side.value, scope)]
+        if operand and other.operand and copy and is_widened(operand.read, other.operand.read):
+            side, operand, reason = replace(side, format=other.format), None, _WIDENED
         scale = [self._settled(operand.scale, scope)] if operand and operand.scale else []
         if operand and not (copy or mask):
             return [self._settled(operand.read, scope), *scale]
@@ -156,7 +163,6 @@ class Operands:
         axes = own_scope(value, {**{run: group.ends.shape[0] for group, run in runs.items()}, **scope})
         if side.format.bits == 16:  # which the tensor cores take either way round
             axes = _as_read(value, axes)
-        reason = _COPY if operand else _FORMULA
         read = self.temporaries.store(
             value, axes, "operand", reason, side.format, whole=True, like=side.value
         )

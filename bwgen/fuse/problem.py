@@ -169,6 +169,11 @@ class Problem:
     block: int = 1  # aligned columns that the epilogue takes together; see `columns`
     heads: int = 1  # that lie side by side in a tile, each with its own B, stores and reductions
     contended: frozenset[str] = frozenset()  # tensors in which two stores may meet
+    more_a: tuple[Operand, ...] = ()  # with any, each product has its own A, and they share the one B
+
+    @property
+    def products(self) -> list[tuple[Operand, Operand]]:
+        return [(a, b) for a in (self.a, *self.more_a) for b in self.b]
 
     def of_head(self, items: Sequence[T], head: int) -> Sequence[T]:
         count = len(items) // self.heads
@@ -213,7 +218,7 @@ class Problem:
     def operands_along(self, side: Axis) -> tuple[Operand, ...]:
         """Every A, or every B."""
         if side is Axis.M:
-            return self.a, *(addend.a for addend in self.addends)
+            return self.a, *self.more_a, *(addend.a for addend in self.addends)
         return *self.b, *(addend.b for addend in self.addends)
 
     def side_of(self, batch: Axis) -> Axis | None:

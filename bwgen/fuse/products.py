@@ -14,13 +14,14 @@ from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import F32
 from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import guarded
-from bwgen.lang.factors import block_of
+from bwgen.lang.factors import block_of, is_widened
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.products import MatrixProduct, nest_of, product_of
 from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Call, Size, Tensor
 
 _SHORT = 64  # a K that fills less than one stage
+_MANY_ROWS = 4096  # that meet each narrow weight
 _MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
 
@@ -64,7 +65,10 @@ class Products:
             result = Tensor("", "out", F32, tuple(axes.values()), total.span)
             problem = self.problem([self.temporaries.define(result, axes, total)])
             self._taken[key] = bool(
-                problem and not problem.reductions and not self._suits_threads(product, problem)
+                problem
+                and not problem.reductions
+                and not self._suits_threads(product, problem)
+                and not self._widens_too_often(problem)
             )
         return self._taken[key]
 
@@ -78,6 +82,18 @@ class Products:
         return any(Axis.K in x.axes for x in gathers) or self.questions.ask(
             lambda call: volume(call, depths) < _SHORT
         )
+
+    def _widens_too_often(self, problem: Problem) -> bool:
+        """Each tile widens its own copy of a weight. With many rows, doing so once in a pass costs less."""
+        for side, own, other in ((Axis.M, problem.b[0], problem.a), (Axis.N, problem.a, problem.b[0])):
+            if is_widened(own.read, other.read):
+                axes = [side, *(axis for axis in problem.batch_axes if axis not in own.read.axes)]
+                rows, runs = (
+                    [problem.sizes[axis] for axis in axes],
+                    problem.run.ends.shape if problem.run else (),
+                )
+                return self.questions.ask(lambda call: volume(call, rows) >= _MANY_ROWS * volume(call, runs))  # noqa: B023
+        return False
 
     def uses(self, equations: Iterable[Equation]) -> list[Use]:
         found: dict[tuple[object, ...], Use] = {}

@@ -90,6 +90,7 @@ _FORMS = {
         "TT": "mov abs neg not ex2 lg2 rcp sqrt rsqrt tanh sin cos popc",
         "TTT": "add sub mul div rem min max and or xor copysign mapa",
         "TTTT": "fma prmt",
+        "TTTTI": "lop3",
         "TTI": "shl shr",
         "TTII": "bfe",
         "PTT": "setp",

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from bwgen.diagnostics import quoted
 from bwgen.errors import Label, SpecError
-from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
+from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, U4, Format
 from bwgen.lang import limits
+from bwgen.lang.folding import constant
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Group, Index, Reduce, affine, indices_in
+from bwgen.lang.terms import Group, Index, Reduce, affine, indices_in, positions_in
+from bwgen.signature import Tensor
 
 _PRODUCT = "`sum(k, a[m, k] * b[n, k])`"
 
 
 @dataclass(frozen=True)
 class Operand:
-    """One side of a product. Its scale has one index `k / block`."""
+    """One side of a product. Its scale has one index `k / block`.
+
+    A weight that is widened may be all of `(table[read] - zero) * scale + offset`.
+    """
 
     read: Read
     scale: Read | None = None
     block: int = 0
+    zero: Read | Number | None = None
+    offset: Read | None = None
+    table: Tensor | None = None
+
+    @property
+    def factors(self) -> dict[str, Read | Number]:
+        named = {"zero": self.zero, "scale": self.scale, "offset": self.offset}
+        return {name: factor for name, factor in named.items() if factor}
+
+    @property
+    def reads(self) -> list[Read]:
+        return [self.read, *(factor for factor in self.factors.values() if isinstance(factor, Read))]
+
+    def with_reads(self, rewrite: Callable[[Read], Read]) -> Operand:
+        parts = {"read": self.read, **self.factors}
+        return replace(self, **{name: rewrite(x) for name, x in parts.items() if isinstance(x, Read)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -35,7 +57,7 @@ class Factors:
     @property
     def group(self) -> Group | None:
         """The runs of rows, if an operand or a scale depends on them."""
-        reads = (read for operand in self.operands for read in (operand.read, operand.scale) if read)
+        reads = (read for operand in self.operands for read in operand.reads)
         return next((node for read in reads for node in read.walk() if isinstance(node, Group)), None)
 
 
@@ -43,10 +65,16 @@ def is_widened(weight: Read, other: Read) -> bool:
     return weight.tensor.format.bits <= 8 and other.tensor.format in (BF16, F16)
 
 
-def factors_of(total: Reduce) -> Factors:
-    """Raises SpecError unless the reduction is a matrix product."""
+def is_lookup(read: Read) -> bool:
+    """Whether a matrix of 4-bit codes chooses its elements, so that it is a formula."""
+    code = read.indices[0] if len(read.indices) == 1 else None
+    return isinstance(code, Read) and code.tensor.format is U4 and len(positions_in(code)) > 1
+
+
+def factors_of(total: Reduce, formulas: bool = False) -> Factors:
+    """Raises SpecError unless the reduction is a matrix product. With `formulas`, a weight may be one."""
     _check_is_innermost_sum(total)
-    found = _Flattened(total)
+    found = _Flattened(total, formulas)
     found.add(total.body)
     reads = sorted(found.reads, key=lambda read: _operand_rank(read, total.index), reverse=True)
     if len(reads) < 2:
@@ -56,6 +84,11 @@ def factors_of(total: Reduce) -> Factors:
     second = next((read for read in whole if indices_in(read) - indices_in(first)), reads[0])
     reads.remove(second)
     operands = [Operand(read) for read in sorted((first, second), key=found.reads.index)]
+    for weight, formula in found.weights:
+        side = next((side for side in (0, 1) if operands[side] == Operand(weight.read)), None)
+        if side is None or not _can_widen(weight, formula, operands[1 - side].read):
+            raise found.not_a_factor(formula)
+        operands[side] = weight
     for rounding, inside in found.roundings:
         _attach_rounded(operands, rounding, inside, total.index)
         for read in inside:
@@ -87,6 +120,8 @@ def _check_is_innermost_sum(total: Reduce) -> None:
 @dataclass
 class _Flattened:
     total: Reduce
+    formulas: bool
+    weights: list[tuple[Operand, Expr]] = field(default_factory=list)  # that are formulas
     reads: list[Read] = field(default_factory=list)  # those that vary along the sum
     multipliers: list[Expr] = field(default_factory=list)
     divisors: list[Expr] = field(default_factory=list)
@@ -98,7 +133,7 @@ class _Flattened:
         match expr:
             case _ if not self._varies(expr):
                 self.multipliers.append(expr)
-            case Read():
+            case Read() if not is_lookup(expr):
                 self.reads.append(expr)
             case Apply(function="*"):
                 self.add(expr.operands[0])
@@ -112,13 +147,16 @@ class _Flattened:
             case Cast(operand=Apply(function="*") as product) if reads := _as_reads(product.operands):
                 self.add(product)
                 self.roundings.append((expr, reads))
+            case _ if self.formulas and (weight := _weight_of(expr, self.total.index)):
+                self.reads.append(weight.read)
+                self.weights.append((weight, expr))
             case _:
-                raise self._not_a_factor(expr)
+                raise self.not_a_factor(expr)
 
     def _varies(self, expr: Expr) -> bool:
         return any(getattr(node, "index", None) == self.total.index for node in expr.walk())
 
-    def _not_a_factor(self, expr: Expr) -> SpecError:
+    def not_a_factor(self, expr: Expr) -> SpecError:
         fix = "compute it beforehand and pass it as a tensor, or apply it outside the sum"
         if isinstance(expr, Apply) and expr.function in ("+", "-"):
             fix = "write each product as a `sum` of its own, and add them outside"
@@ -150,7 +188,57 @@ def _holds(wide: Format, narrow: Format) -> bool:
 
 def _as_reads(factors: tuple[Expr, ...]) -> list[Read]:
     reads = [read for factor in factors if isinstance(read := _without_exact_casts(factor), Read)]
-    return reads if len(reads) == len(factors) else []
+    return reads if len(reads) == len(factors) and not any(map(is_lookup, reads)) else []
+
+
+def has_weight_formula(expr: Expr, along: Index) -> bool:
+    """Whether one of its factors is a weight with a zero point, an offset or a table."""
+    if isinstance(expr, Apply) and expr.function == "*":
+        return any(has_weight_formula(factor, along) for factor in expr.operands)
+    weight = _weight_of(expr, along)
+    return bool(weight and (weight.zero or weight.offset or weight.table))
+
+
+def _weight_of(expr: Expr, along: Index) -> Operand | None:
+    """`(table[code] - zero) * scale + offset`, or a part of it. A cast may be round the whole."""
+    return _part_of_weight(expr.operand if isinstance(expr, Cast) else expr, along)
+
+
+def _part_of_weight(expr: Expr, along: Index) -> Operand | None:
+    expr = _without_exact_casts(expr)
+    if isinstance(expr, Read):
+        code, table = (expr.indices[0], expr.tensor) if is_lookup(expr) else (expr, None)
+        is_narrow = (
+            isinstance(code, Read) and code.tensor.format.bits <= 8 and block_of(code, along) in (None, 1)
+        )
+        return Operand(code, table=table) if isinstance(code, Read) and is_narrow else None
+    if not (isinstance(expr, Apply) and expr.function in ("+", "-", "*")):
+        return None
+    for own, other in (expr.operands, expr.operands[::-1])[: 1 + (expr.function != "-")]:
+        factor = _without_exact_casts(other)
+        if not factor.children and (number := constant(factor)) is not None:
+            factor = Number(kind="f32", value=number if expr.function == "-" else -number, span=factor.span)
+        elif not isinstance(factor, Read) or (block := block_of(factor, along)) is None:
+            continue
+        if not (weight := _part_of_weight(own, along)) or weight.offset:
+            continue
+        if expr.function == "+" and isinstance(factor, Read):
+            return replace(weight, offset=factor)
+        if expr.function == "*" and isinstance(factor, Read) and not weight.scale:
+            return replace(weight, scale=factor, block=block or 0)
+        return None if expr.function == "*" or weight.factors else replace(weight, zero=factor)
+    return None
+
+
+def _can_widen(weight: Operand, formula: Expr, other: Read) -> bool:
+    is_rounded_alike = not isinstance(formula, Cast) or formula.format is other.tensor.format
+    return (
+        is_widened(weight.read, other)
+        and is_rounded_alike
+        and weight.read.tensor.format is not E8M0
+        and (weight.table is None or weight.table.role == "in")
+        and all(_belongs(read, weight.read, other) and not read.tensor.sparse for read in weight.reads)
+    )
 
 
 def block_of(read: Read, along: Index) -> int | None:
@@ -173,7 +261,7 @@ def _belongs(scale: Read, own: Read, other: Read) -> bool:
 
 def _attach(operands: list[Operand], scale: Read, along: Index) -> None:
     sides = [side for side in (0, 1) if _belongs(scale, operands[side].read, operands[1 - side].read)]
-    sides = [side for side in sides if operands[side].scale is None]
+    sides = [side for side in sides if operands[side].scale is None and not operands[side].offset]
     block = block_of(scale, along)
     if not sides or block is None or not scale.tensor.format.is_float:
         raise refusal(
@@ -213,7 +301,7 @@ def _attach_to_weight(operands: list[Operand], factor: Expr) -> bool:
         return False
     for side, (own, other) in enumerate((operands, operands[::-1])):
         by_row = indices_in(factor) & (indices_in(own.read) - indices_in(other.read))
-        unscaled = own.scale is None and is_widened(own.read, other.read)
+        unscaled = own.scale is None and not own.offset and is_widened(own.read, other.read)
         if unscaled and by_row and _belongs(factor, own.read, other.read):
             operands[side] = replace(own, scale=factor)
             return True

@@ -12,7 +12,7 @@ from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
 from bwgen.isa.mma import kinds_for
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, selected
-from bwgen.lang.factors import Factors, Operand, block_of, factors_of
+from bwgen.lang.factors import Factors, Operand, block_of, factors_of, is_lookup
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.terms import Graph, Index, Reduce, free_indices, positions_in
 from bwgen.signature import Size
@@ -65,6 +65,8 @@ def multiplies(a: Format, b: Format) -> bool:
     narrow, wide = sorted((a, b), key=lambda format: format.bits)
     if wide is F32:
         return narrow in (F32, BF16)
+    if narrow.bits == 4 and wide.bits == 8:
+        return wide.is_float or not narrow.is_float
     return (wide.bits == 16 and narrow.bits <= 8) or bool(kinds_for(a, b))
 
 
@@ -85,12 +87,8 @@ def _as_stored(total: Reduce, summed: dict[Index, Size], tf32: bool) -> MatrixPr
             return None  # any other is refused for its types
     elif not _scales_fit(factors, tf32):
         return None
-    first, second = (Side(_times(_reads(each)), each, each.read.tensor.format) for each in (x, y))
+    first, second = (Side(_times(each.reads), each, each.read.tensor.format) for each in (x, y))
     return MatrixProduct(summed, (first, second), factors.multipliers, factors.divisors, None)
-
-
-def _reads(operand: Operand) -> list[Expr]:
-    return [read for read in (operand.read, operand.scale) if read]
 
 
 def _scales_fit(factors: Factors, tf32: bool) -> bool:
@@ -147,7 +145,7 @@ class _Factors:
 
     def stored(self, along: Index | None = None) -> Operand | None:
         """With `along`, a narrow tensor may have a scale."""
-        reads = [factor for factor in self.factors if isinstance(factor, Read)]
+        reads = [factor for factor in self.factors if isinstance(factor, Read) and not is_lookup(factor)]
         if self.divisors or len(reads) != len(self.factors):
             return None
         if len(reads) == 1:

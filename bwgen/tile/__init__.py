@@ -136,6 +136,7 @@ from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
 from bwgen.tile.transports import CpAsync, Elements, Tma, Transport, lines_cut, plan_block_load, plan_load
 from bwgen.tile.transposing import reordered, transpose_reordered
+from bwgen.tile.widening import widened
 
 ROWS, COLUMNS = Side
 TMA, CP_ASYNC, THREADS, MMA = Access
@@ -329,6 +330,7 @@ __all__ = [
     "warp_index",
     "when",
     "where",
+    "widened",
     "widest_wgmma",
     "within",
 ]

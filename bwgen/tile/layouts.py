@@ -178,6 +178,15 @@ class Layout:
         cells = dict.fromkeys((r, 0) if side else (0, c) for r, c in self.cells)
         return Layout(tuple(cells), flat(self.lanes), flat(self.warps))
 
+    def coarsened(self, span: int) -> Layout:
+        """With a column for each `span` of them, as a block's scale has. Threads within one hold copies."""
+
+        def coarse(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
+            return tuple(mode._replace(across=mode.across // span) for mode in modes)
+
+        cells = dict.fromkeys((row, column // span) for row, column in self.cells)
+        return Layout(tuple(cells), coarse(self.lanes), coarse(self.warps))
+
     def outer(self, other: Layout) -> Layout | None:
         """The layout of which one of these is a column and the other a row, if there is one."""
         column, row = (self, other) if self.shape[1] == 1 else (other, self)

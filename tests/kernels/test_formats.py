@@ -157,7 +157,7 @@ def test_a_subnormal_f32_is_right_to_within_its_own_last_place(blackwell):
     [
         (sample("mxfp8"), "sm_90a", "sm_100a"),
         (sample("sparse"), "sm_90a", "sm_100a"),
-        (gemm("e2m1", "e4m3"), "sm_90a", "sm_100a"),
+        (gemm("e2m1"), "sm_90a", "sm_100a"),
         (sample("int8"), "sm_103a", "sm_100a"),
     ],
     ids=["block scales", "sparse", "fp4", "int8"],

@@ -16,7 +16,7 @@ def small(name):
     case = cases.CASES[name]
     peers = {peer: call for peer, call in case.peers.items() if peer != "torch.compile"}
     sizes = {"M": 80, "N": 64, "K": 64, "E": 3, "T": 40, "I": 32, "V": 50, "R": 16, "H": 2}
-    sizes |= {"Positions": 9, "Slots": 90}
+    sizes |= {"Positions": 9, "Slots": 90} | ({"K": 128, "E": 5, "T": 20} if case.suite == "weights" else {})
     return replace(case, dims={dim: sizes[dim] for dim in case.dims}, peers=peers)
 
 

@@ -57,7 +57,8 @@ def make_plan(
     tensors = {tensor.name: tile.GlobalTensor(tensor, arguments) for tensor in problem.tensors}
     tensors |= {name: tensors[name].contended() for name in problem.contended}
     operands = OperandPlanner(problem, tensors, target, mma, geometry, schedule).plan()
-    joined = not target.has_tmem and not geometry.promote_every and _lie_end_to_end(operands[1:], widest)
+    may_join = not (target.has_tmem or geometry.promote_every or problem.more_a)
+    joined = may_join and _lie_end_to_end(operands[1:], widest)
     chosen = {
         "stages": schedule.stages or _MOST_STAGES,
         "accumulators": schedule.accumulators or (2 if target.has_tmem else 1),

@@ -22,6 +22,7 @@ _MOST_PARTS = 16
 _TAIL_PARTS = 4
 _WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
+_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (32, 48), 100  # weights, on each chip; for each stage
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
 
@@ -91,10 +92,16 @@ class Workload:
     mma: MmaConfig
     in_tmem: bool
     gathering: float = 0  # as `finishing`, for reads that compete with the MMAs for L1, and so never hide
+    shares_b: bool = False  # so that each product has an A of its own
 
     @property
     def k(self) -> int:
         return self.depths[0] * self.laps + sum(self.depths[1:])
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the As and of the Bs."""
+        return (self.products, 1) if self.shares_b else (1, self.products)
 
     def steps(self, k: int) -> int:
         first, *others = (-(-depth // k) for depth in self.depths)
@@ -137,12 +144,15 @@ class Workload:
             max(prod(call.size(problem.sizes[axis]) for axis in problem.outer_axes), 1),
             any(bound.value.axes for bound in problem.bounds),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
-            len(problem.b),
-            (stored + waits + sum(map(_expense, functions))) / len(problem.b),
+            len(problem.products),
+            (stored + waits + sum(map(_expense, functions))) / len(problem.products),
             call.sms,
             mma,
             target.has_tmem,
-            _GATHER * len({x for value in values for x in value.walk() if _is_gathered(x)}) / len(problem.b),
+            _GATHER
+            * len({x for value in values for x in value.walk() if _is_gathered(x)})
+            / len(problem.products),
+            bool(problem.more_a),
         )
 
 
@@ -188,7 +198,7 @@ class Estimate:
         rows, columns = m // group, n * load.products
         self.sums = rows * columns
         self.cycles = self._cycles(rows, columns, k, group)
-        a, b = rows * k * load.m.bytes, columns // group * k * load.n.bytes
+        a, b = rows * load.counts[0] * k * load.m.bytes, n * load.counts[1] // group * k * load.n.bytes
         self.sm_bytes = a + b
         waves = -(-self.units // self.clusters)
         self.filled_bytes = max(
@@ -200,8 +210,8 @@ class Estimate:
         )
         a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
         self.l2_bytes = a / (1 if load.m.gathered else y) + b / (1 if load.n.gathered else pairs)
-        of_a = load.m.count * load.m.bytes * max(load.n.run_ends, 1) / load.n.batches
-        of_b = load.n.count * load.n.bytes * load.products * max(load.m.run_ends, 1) / load.m.batches
+        of_a = load.m.count * load.m.bytes * load.counts[0] * max(load.n.run_ends, 1) / load.n.batches
+        of_b = load.n.count * load.n.bytes * load.counts[1] * max(load.m.run_ends, 1) / load.m.batches
         if (m * pairs < load.m.count or load.m.batches > 1) and not load.m.run_ends:
             of_b *= 1 + costs.twice
         if (n * y < load.n.count or load.n.batches > 1) and not load.n.run_ends:
@@ -219,6 +229,10 @@ class Estimate:
         if promotes and not load.in_tmem:
             alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
             cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
+        if mma.a.conversion is Conversion.WIDEN:
+            widening = rows * load.counts[0] * k / _WIDENED_PER_CYCLE[load.in_tmem]
+            alone = not load.in_tmem and (rows == 64 or self.schedule.accumulators == 2)
+            return (cycles + 1.5 * widening if alone else max(cycles, widening)) + _WIDENING_CYCLES
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48
 

@@ -65,7 +65,7 @@ def plan_geometry(
     target: Target, mma: MmaConfig, problem: Problem, schedule: Schedule, widest: int
 ) -> Geometry:
     assert schedule.tile and schedule.cta_group
-    (m, n, k), products = schedule.tile, len(problem.b)
+    (m, n, k), products = schedule.tile, len(problem.products)
     n //= problem.heads
     multiple = max(mma.k, 4 * mma.hardware_scale[1] if mma.hardware_scale else 0)
     if k % multiple or k > _MOST_K_BLOCKS * mma.k:
@@ -123,7 +123,10 @@ def _warpgroups(
         )
         message = f"the tile's M must be {one_of(heights)} on sm_90a, not {m}"
         raise Refusal("tile-shape", message, cause, tile="", accumulators="")
-    groups = 1 if accumulators == 2 else 2 if m == 256 else m // 64
+    is_light = (
+        mma.a.conversion is Conversion.WIDEN and n * products <= 32
+    )  # so that more warps hide its waits
+    groups = 1 if accumulators == 2 else 2 if m == 256 and not is_light else m // 64
     passes = m // 64 // groups
     # Promotion needs registers for the result of one instruction too, so narrower ones leave room.
     crowded = interval and (passes * products + 1) * n // 2 > _MOST_HELD and n % 16 == 0
@@ -147,6 +150,6 @@ def _quarters(
     if rows == 64 and schedule.cta_group == 2:
         return parts, (2, 2), 32
     # A second warpgroup takes half of the columns when promoted totals would not fit in one's registers.
-    crowded = interval and rows * n * len(problem.b) > 128 * 128
+    crowded = interval and rows * n * len(problem.products) > 128 * 128
     halves = 2 if crowded and n // parts % (2 * max(problem.block, 8)) == 0 else 1
     return parts, (WARPGROUP, halves), rows // WARPGROUP

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from bwgen.fuse.problem import Axis, Problem
@@ -70,6 +70,25 @@ _SHAPES = {
 }
 
 
+# Weights that are widened are the MMA's A, whichever way round that is, and the activations' rows its N.
+_WIDENING_SHAPES = {
+    "wgmma": (
+        *(Shape(128, n) for n in (16, 32, 64, 128)),
+        Shape(128, 256, (2, 1)),
+        Shape(128, 256, handicap=1.03),
+        Shape(64, 16, handicap=1.05),
+        Shape(64, 64, handicap=1.1),
+    ),
+    "tcgen05": (
+        Shape(256, 256, (2, 1), cta_group=2),
+        *(Shape(128, n, handicap=1.05) for n in (16, 64, 128)),
+        Shape(64, 32, handicap=8),
+    ),
+}
+_THROUGH_SHARED = 2  # the handicap of widening a B, which must go back to shared memory
+_MOST_STAGED_LINES = 256  # of 128 bytes of the activations
+
+
 def stage_depth(mma: MmaConfig) -> int:
     """The K at which the widest operand's rows fill one 128-byte swizzle."""
     return 32 if _splits(mma) else 4 * mma.k
@@ -85,9 +104,18 @@ def candidates(
 ) -> dict[Schedule, float]:
     """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
     shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
+    if mma.a.conversion is Conversion.WIDEN:
+        shapes = [_deepened(shape, problem, mma) for shape in _WIDENING_SHAPES[target.unit]]
     shapes = [shape for shape in shapes if straddles or not shape.for_straddling]
     shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
-    return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap for shape in shapes}
+    detour = _THROUGH_SHARED if mma.b.conversion is Conversion.WIDEN else 1
+    return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
+
+
+def _deepened(shape: Shape, problem: Problem, mma: MmaConfig) -> Shape:
+    """So that a row of the weights fills a line of L2, as far as the activations leave room."""
+    filling = mma.kind.slot_bits // problem.a.read.tensor.format.bits // (1 + len(problem.more_a))
+    return replace(shape, depth=1 << max(min(filling, _MOST_STAGED_LINES // shape.n), 1).bit_length() - 1)
 
 
 def _schedule(
@@ -95,7 +123,7 @@ def _schedule(
 ) -> Schedule:
     # Promoted totals stay in registers, and converting warps leave too few for the widest tile.
     width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
-    share = 1 << (len(problem.b) - 1).bit_length()
+    share = 1 << (len(problem.products) - 1).bit_length()
     n = max(width // share // 8 * 8, 64 if mma.hardware_scale else 16)
     n = max(n // problem.block, 1) * problem.block
     cluster, group = shape.cluster, shape.cta_group

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from bwgen import tile
+from bwgen.kernels.gemm.convert import read_ahead
 from bwgen.kernels.gemm.epilogue import Epilogue
 from bwgen.kernels.gemm.loop import steps_of
+from bwgen.kernels.gemm.operands import Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.promotion import Totals
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
@@ -97,9 +99,11 @@ def math(
 
 def _in_registers(plan: Plan, work: Work, sources: Sources) -> list[Accumulator]:
     geometry, format = plan.geometry, plan.mma.accumulator
+    for a in (a for a in plan.along(tile.ROWS) if a.home is Home.REGISTERS and a.weight.factors):
+        read_ahead(plan, work, a, tile.fragment_layout(geometry.rows, plan.mma.kind.k, a.type.format))
     if not geometry.promote_every:
         # Starting from zeros frees each register as soon as the epilogue has read it.
-        total = tile.accumulator(geometry.rows, geometry.n * len(plan.problem.b), format)
+        total = tile.accumulator(geometry.rows, geometry.n * len(plan.problem.products), format)
         mainloop(plan, work, sources, lambda *_: nullcontext((total, True)))
         return _by_product(plan, total)
     totals = Totals(plan, work)

@@ -7,9 +7,10 @@ from enum import Enum
 
 from bwgen.errors import Label, SpecError
 from bwgen.fuse.problem import Operand, Problem, Read
-from bwgen.isa.formats import BF16, E8M0, F16, F32, TF32, Format
+from bwgen.isa.formats import BF16, E4M3, E8M0, F16, F32, I8, TF32, Format
 from bwgen.isa.mma import METADATA_DEPTH, Kind, kinds_for
 from bwgen.isa.targets import TARGETS, Target
+from bwgen.lang.products import multiplies
 
 PIECE_BITS = 8  # of a significand, in one bf16
 _ORDERS = {"bf16x9": 5, "bf16x8": 4, "bf16x6": 3}
@@ -31,6 +32,11 @@ class OperandType:
     @property
     def pieces(self) -> int:
         return 3 if self.conversion is Conversion.SPLIT else 1
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether widening applies its scale. In 8 bits there is room for the weight alone."""
+        return self.conversion is Conversion.WIDEN and self.format.bits == 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class MmaConfig:
 
 
 def choose_mma(problem: Problem, target: Target) -> MmaConfig:
-    a, b = _types(problem)
+    a, b = _types(problem, target)
     kinds = _kinds(problem, a, b)
     sparse = problem.a.read.tensor.sparse
     if sparse:
@@ -103,17 +109,17 @@ def choose_mma(problem: Problem, target: Target) -> MmaConfig:
         promoted_scales=tuple(
             tuple(
                 operand
-                for operand, side in ((problem.a, a), (each, b))
-                if operand.scale and side.conversion is not Conversion.WIDEN and not kind.scaled
+                for operand, side in zip(product, (a, b), strict=True)
+                if operand.scale and not side.is_scaled and not kind.scaled
             )
-            for each in problem.b
+            for product in problem.products
         ),
     )
     _check_promoted_scales(problem, mma)
     return mma
 
 
-def _types(problem: Problem) -> tuple[OperandType, OperandType]:
+def _types(problem: Problem, target: Target) -> tuple[OperandType, OperandType]:
     a, b = problem.a.read.tensor.format, problem.b[0].read.tensor.format
 
     def side(own: Format, other: Format) -> OperandType:
@@ -121,6 +127,13 @@ def _types(problem: Problem) -> tuple[OperandType, OperandType]:
             return OperandType(TF32) if problem.precision == "tf32" else OperandType(BF16, Conversion.SPLIT)
         if own.bits <= 8 and own is not E8M0 and other in (F16, BF16):
             return OperandType(other, Conversion.WIDEN)
+        if (
+            own.bits == 4
+            and other.bits == 8
+            and multiplies(own, other)
+            and not (own.is_float and target.has_tmem)
+        ):
+            return OperandType(E4M3 if other.is_float else I8, Conversion.WIDEN)
         return OperandType(own)
 
     return side(a, b), side(b, a)
@@ -129,7 +142,8 @@ def _types(problem: Problem) -> tuple[OperandType, OperandType]:
 def _kinds(problem: Problem, a: OperandType, b: OperandType) -> list[Kind]:
     """The kinds that fit on some target, the best first."""
     scales = {(o.scale.tensor.format.name, o.block) if o.scale else None for o in (problem.a, *problem.b)}
-    scaled = kinds_for(a.format, b.format, *scales) if len(scales) == 1 else []
+    are_kept = a.conversion is b.conversion is Conversion.KEEP
+    scaled = kinds_for(a.format, b.format, *scales) if len(scales) == 1 and are_kept else []
     kinds = scaled or kinds_for(a.format, b.format)
     if not kinds:
         first, second = problem.a.read, problem.b[0].read
@@ -138,7 +152,7 @@ def _kinds(problem: Problem, a: OperandType, b: OperandType) -> list[Kind]:
             f"the tensor cores cannot multiply {first.tensor.format} by {second.tensor.format}",
             *(Label(read.span, f"this is {read.tensor.format}") for read in (first, second)),
             cause="they take f16 or bf16 by the same type or by any of 8 bits or fewer; f32 by f32 or bf16; "
-            "any two floats of 8 bits or fewer; and i8 or u8 by i8 or u8",
+            "any two floats of 8 bits or fewer; i8 or u8 by i8 or u8; and i4 or u4 by any type of 8 bits",
             fix="declare both operands bf16",
         )
     return kinds

@@ -24,6 +24,7 @@ from bwgen.tile import BlockLayout, Buffer, GlobalTensor, Matrix, SharedLayout, 
 
 AXES = (Axis.M, Axis.N)  # by side of the result
 _MOST_DIVISOR = 128  # of a size, that a plan can learn
+_LEAST_BLOCK = 8  # of a factor that is staged
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Load:
     def cadence(self) -> int:
         """The steps that share one load."""
         return self.buffer.layout.cadence if isinstance(self.buffer.layout, BlockLayout) else 1
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether threads apply it to a weight. Its buffer then holds aligned columns, for a step or more."""
+        return self.block > 1 and isinstance(self.buffer.layout, SharedLayout)
 
     @property
     def gathers_steps(self) -> bool:
@@ -83,10 +89,11 @@ class Operand:
     type: OperandType
     home: Home
     pieces: tuple[Buffer[Any], ...]  # in its home
-    scale: Read | None  # applied while widening
-    block: int  # elements along K to that scale; 0 for all
+    weight: mathematics.Operand  # with what is applied while widening
     blocks: Load | None  # of scales or metadata for the tensor cores
     addends: tuple[Load, ...] = ()  # into the same buffer
+    factors: tuple[Load, ...] = ()  # those of the weight's that come in the stage
+    ends_within: int = 0  # if K may end inside a factor's block: a power of two that divides K
 
     @property
     def is_rewritten(self) -> bool:
@@ -96,6 +103,11 @@ class Operand:
     def blocks_in_tmem(self) -> Buffer[BlockLayout]:
         assert self.blocks
         return Buffer(self.blocks.buffer.name, self.blocks.buffer.layout.copied)
+
+
+def block_along_k(factor: Read) -> int:
+    """The elements of K that share one of its own, or 0 for all."""
+    return next((x.over for x in factor.indices if isinstance(x, Coordinate) and x.axis is Axis.K), 0)
 
 
 def ends_with_a_step(problem: Problem, layouts: Iterable[SharedLayout]) -> bool:
@@ -119,10 +131,15 @@ class OperandPlanner:
         self.cluster = tile.Cluster(*schedule.cluster, geometry.cta_group)
 
     def plan(self) -> tuple[Operand, ...]:
-        """A, and then B by product and by part."""
+        """Each A, and then B by product and by part."""
         geometry, width = self.geometry, self.geometry.instruction_n
         slabs = [(operand, part * width) for operand in self.problem.b for part in range(geometry.parts)]
-        operands = [self._operand("a", self.problem.a, self.mma.a, Side.ROWS, 0, geometry.rows)]
+        operands = [
+            self._operand(
+                f"a{number}" if self.problem.more_a else "a", a, self.mma.a, Side.ROWS, 0, geometry.rows
+            )
+            for number, a in enumerate((self.problem.a, *self.problem.more_a))
+        ]
         for number, (operand, first) in enumerate(slabs):
             name = f"b{number}" if len(slabs) > 1 else "b"
             operands.append(
@@ -194,8 +211,44 @@ class OperandPlanner:
             )
         names = [f"{name}_piece{n}" for n in range(type.pieces)] if type.pieces > 1 else [name]
         pieces = (buffer,) if home is Home.STAGE else tuple(Buffer(each, own) for each in names)
-        scale = operand.scale if type.conversion is Conversion.WIDEN else None
-        return Operand(load, type, home, pieces, scale, operand.block, self._blocks(load, operand))
+        weight = operand if type.is_scaled else mathematics.Operand(read)
+        staged = (self._staged(load, name, x) for name, x in weight.factors.items() if isinstance(x, Read))
+        factors, blocks = tuple(filter(None, staged)), self._blocks(load, operand)
+        return Operand(load, type, home, pieces, weight, blocks, (), factors, self._ends_within(weight))
+
+    def _staged(self, weight: Load, name: str, read: Read) -> Load | None:
+        """A weight's factor, if each step has whole blocks or lies in one. Threads read any other."""
+        block, k, format, side = block_along_k(read), self.geometry.k, read.tensor.format, weight.side
+        count, rows = max(k // max(block, 1), 1), weight.buffer.layout.rows
+        if block < _LEAST_BLOCK or not (block % k == 0 or (k.bit_count() == 1 and k % block == 0)):
+            return None
+        columns = [replace(x, over=1) if Axis.K in x.axes else x for x in read.indices]  # type: ignore[call-arg]
+        matrix = self._matrix(replace(read, indices=tuple(columns)), side, block)
+        matrix, bits = with_shifts(matrix, read, (AXES[side], Axis.K)), max(format.bits, 8)
+        transposed = (
+            matrix.adjacent is Side.ROWS and rows * format.bits % 128 == 0 and not self._has_runs(side)
+        )
+        transposed &= format.bits >= 8
+        # TMA moves lines of 16 bytes, and swizzles eight of them. Threads move words.
+        for least in (8, 1) if transposed else (128 // bits, 32 // bits):
+            layout = SharedLayout.of(format, rows, max(count, least), transposed=transposed, bits=bits)
+            layout = replace(layout, spread=format.bits < 8)
+            via = tile.plan_load(matrix, layout, until=least * bits < 128 and least < 8)
+            if isinstance(via, tile.Tma):
+                break
+        buffer = Buffer(f"{weight.buffer.name}_{name}", layout)
+        return replace(weight, buffer=buffer, read=read, matrix=matrix, via=via, block=block)
+
+    def _ends_within(self, weight: mathematics.Operand) -> int:
+        """The zeros past the end of K must not meet an infinite scale, which would make NaN of them."""
+        blocks = [
+            block_along_k(factor) or self.geometry.k for factor in (weight.scale, weight.offset) if factor
+        ]
+        if not blocks:
+            return 0
+        most = tile.power_dividing(max(blocks), _MOST_DIVISOR)
+        divisor = self.tensors[weight.read.tensor.name].arguments.divisor(self.problem.sizes[Axis.K], most)
+        return divisor if any(divisor % block for block in blocks) else 0
 
     def _home(self, type: OperandType, side: Side, transposed: bool) -> Home:
         source = self.schedule.a_source if side is Side.ROWS else "smem"

@@ -11,8 +11,8 @@ from bwgen.fuse.problem import Axis, Problem, Read
 from bwgen.isa.targets import Target
 from bwgen.kernels.common.formulas import Point
 from bwgen.kernels.gemm.geometry import Geometry
-from bwgen.kernels.gemm.mma_config import MmaConfig
-from bwgen.kernels.gemm.operands import Load, Operand, ends_with_a_step
+from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
+from bwgen.kernels.gemm.operands import Home, Load, Operand, ends_with_a_step
 from bwgen.kernels.gemm.schedule import Schedule
 
 
@@ -63,12 +63,30 @@ class Plan:
 
     @property
     def b(self) -> tuple[Operand, ...]:
-        return self.operands[1:]
+        return self.along(tile.COLUMNS)
+
+    def along(self, side: tile.Side) -> tuple[Operand, ...]:
+        return tuple(operand for operand in self.operands if operand.load.side is side)
+
+    @property
+    def pairs(self) -> list[tuple[Operand, Operand]]:
+        """The A and the B of each instruction across a tile, by product and by part."""
+        return [(a, b) for a in self.along(tile.ROWS) for b in self.b]
+
+    @property
+    def converting_warps(self) -> int:
+        """One warp to each scheduler cannot widen weights as fast as a B200's memory brings them."""
+        widens = self.a.home is Home.TMEM_STORED and self.a.type.conversion is Conversion.WIDEN
+        return tile.WARPGROUP * (2 if widens and not self.geometry.promote_every else 1)
 
     @property
     def loads(self) -> list[Load]:
         blocks, addends = (o.blocks for o in self.operands if o.blocks), (o.addends for o in self.operands)
-        return [*(o.load for o in self.operands), *blocks, *chain(*addends)]
+        return [
+            *(o.load for o in self.operands),
+            *blocks,
+            *chain(*addends, *(o.factors for o in self.operands)),
+        ]
 
     @property
     def ends_with_a_step(self) -> bool:

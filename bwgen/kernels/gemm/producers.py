@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
@@ -69,7 +69,11 @@ def _load(stretch: Stretch, duty: Duty, step: tile.Int, stage: tile.Slot, hint: 
         whole = stretch.is_whole(stretch.place(step).depth)
         due = whole if duty.via is load.via else tile.is_not(whole)
     with tile.when(due, load.buffer.name):
-        source = _window(stretch, load, stretch.place(step, load.block))
+        place = stretch.place(step, load.block)
+        if load.is_factor:
+            width = load.buffer.layout.columns
+            place = replace(place, depth=step * stretch.k // (load.block * width) * width)
+        source = _window(stretch, load, place)
         tile.load(load.tile_in(stage), source, duty.via, evict_first=hint)
 
 
@@ -81,7 +85,7 @@ def _window(stretch: Stretch, load: Load, place: Place) -> tile.Window:
 
 def _is_read_once(plan: Plan, load: Load, scheduler: tile.Scheduler) -> tile.Condition:
     """An operand that only one unit reads would push out of L2 the one that they all do."""
-    if plan.schedule.l2_hint == "none" or isinstance(load.buffer.layout, tile.BlockLayout):
+    if plan.schedule.l2_hint == "none" or load.is_factor or isinstance(load.buffer.layout, tile.BlockLayout):
         return False
     other = load.side.other
     readers = scheduler.units_along[other] * scheduler.batches_along(other)

@@ -79,7 +79,9 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     readers = {multiplier: reduce(or_, reads)} if reads else {}
     rewritten = [piece for operand in plan.operands if operand.is_rewritten for piece in operand.pieces]
     if rewritten:
-        converter = role("convert", lambda: convert.rewrite(plan, scheduler, operands, converted), WARPGROUP)
+        converter = role(
+            "convert", lambda: convert.rewrite(plan, scheduler, operands, converted), plan.converting_warps
+        )
         readers[converter] = THREADS
     if any(each.over is Axis.K for each in plan.problem.reductions):
         readers[role("reduce", lambda: reduction.along_k(plan, scheduler, operands), WARPGROUP)] = THREADS
@@ -91,7 +93,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     if plan.target.has_tmem:
         n, paired = geometry.instruction_n, geometry.cta_group == 2
         layout = tile.TmemLayout.accumulator(
-            geometry.rows, n * len(plan.b), plan.mma.accumulator, paired=paired, n=n
+            geometry.rows, n * len(plan.pairs), plan.mma.accumulator, paired=paired, n=n
         )
         accumulators = Pipeline(
             "accumulators",
@@ -151,7 +153,7 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
 
 def _held_registers(plan: Plan) -> int:
     """Of the threads that finish a tile. The plan must know before any role has run."""
-    geometry, products, finishing = plan.geometry, len(plan.problem.b), plan.epilogue.registers
+    geometry, products, finishing = plan.geometry, len(plan.problem.products), plan.epilogue.registers
     totals, promotes = geometry.registers * products, geometry.promote_every
     if plan.target.has_tmem and promotes:
         return totals + max(16, finishing)
@@ -159,5 +161,7 @@ def _held_registers(plan: Plan) -> int:
         sliced = plan.epilogue.rows * plan.epilogue.columns // 32 if plan.problem.block > 1 else 0
         return max(32 * min(products, 2), products * sliced) + finishing
     a_blocks = promotes or geometry.k_blocks * geometry.rows // geometry.pass_rows
-    fragments = 4 * a_blocks * plan.mma.a.pieces if plan.a.home is Home.REGISTERS else 0
+    fragments = (
+        4 * a_blocks * plan.mma.a.pieces * len(plan.along(tile.ROWS)) if plan.a.home is Home.REGISTERS else 0
+    )
     return totals + max(fragments + (geometry.instruction_n // 2 if promotes else 0), finishing)

@@ -19,7 +19,7 @@ class Totals:
     def __init__(self, plan: Plan, work: tile.Work) -> None:
         self.plan, self.work = plan, work
         format = I32 if plan.mma.accumulator is I32 and not plan.mma.promoted_blocks else F32
-        self.tiles = [tile.full(plan.geometry.layout, 0, format, "total") for _ in plan.problem.b]
+        self.tiles = [tile.full(plan.geometry.layout, 0, format, "total") for _ in plan.problem.products]
 
     def pieces(self, partial: tile.Accumulator, operand: int, row: int, depth: Int) -> Iterator[Piece]:
         """Of one instruction's result, which has the rows from `row` on, and K from `depth` on."""

@@ -47,7 +47,7 @@ class EpiloguePlanner:
         staged = [store for store in problem.of_head(problem.stores, 0) if store.every == 1]
         paired = tuple(filter(self._is_paired, self.reads))
         for columns, depth in self._buffers():
-            is_large = block > 1 and (len(problem.b) + footprint(problem)) * columns > _MOST_LOADED
+            is_large = block > 1 and (len(problem.products) + footprint(problem)) * columns > _MOST_LOADED
             rows = _FRAGMENT_ROWS if is_large else self.geometry.warp_rows
             outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
             inputs = tuple(self._inputs(rows, columns))
@@ -76,11 +76,11 @@ class EpiloguePlanner:
             raise Refusal("slice", message, slice="", tile="")
         # A slice of tensor memory comes into registers whole.
         plain = (
-            len(problem.b) == len(problem.stores) == 1
+            len(problem.products) == len(problem.stores) == 1
             and not problem.reductions
             and not geometry.promote_every
         )
-        widest = 64 if plain or not self.target.has_tmem else 32 // -(-len(problem.b) // 2)
+        widest = 64 if plain or not self.target.has_tmem else 32 // -(-len(problem.products) // 2)
         return [
             (columns, depth)
             for columns, depth in _BUFFERS

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
+from math import gcd
 from typing import Any
 
 from bwgen import tile
-from bwgen.kernels.gemm.convert import Converter
+from bwgen.kernels.gemm.convert import WIDENED_TOGETHER, Converter
+from bwgen.kernels.gemm.mma_config import Conversion
 from bwgen.kernels.gemm.operands import Home, Operand
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import Accumulator, BlockTile, Condition, Int, Pipeline, RegisterTile, Slot, Work
@@ -17,7 +19,7 @@ from bwgen.tile import Accumulator, BlockTile, Condition, Int, Pipeline, Registe
 
 @dataclass(frozen=True)
 class Batch:
-    """MMAs that are waited for together. Their accumulator has just these rows, and these B operands."""
+    """MMAs that are waited for together. Their accumulator has just these rows and pairs of operands."""
 
     k_blocks: range
     rows: range
@@ -28,9 +30,12 @@ class Batch:
 def batches_of(plan: Plan) -> list[Batch]:
     """Promotion on Hopper has registers for the result of only one instruction."""
     geometry, narrow = plan.geometry, plan.geometry.promote_every and not plan.target.has_tmem
-    k_blocks = _cut(geometry.k_blocks, geometry.promote_every or geometry.k_blocks)
+    # The tensor cores multiply one batch of weights while the threads widen the next.
+    widens = plan.a.home is Home.REGISTERS and plan.mma.a.conversion is Conversion.WIDEN
+    together = gcd(geometry.k_blocks, 4) if widens else geometry.k_blocks
+    k_blocks = _cut(geometry.k_blocks, geometry.promote_every or together)
     rows = _cut(geometry.rows, geometry.pass_rows if narrow else geometry.rows)
-    operands = _cut(len(plan.b), 1 if narrow else len(plan.b))
+    operands = _cut(len(plan.pairs), 1 if narrow else len(plan.pairs))
     *others, last = (Batch(*each) for each in product(k_blocks, rows, operands))
     return [*others, replace(last, is_last=True)]
 
@@ -74,7 +79,10 @@ class Stage:
             Home.TMEM_STORED: converted,
             Home.TMEM_COPIED: copies,
         }
-        self._fragments: dict[tuple[range, range], dict[int, list[RegisterTile]]] = {}
+        self._fragments: dict[tuple[str, range, range], dict[int, list[RegisterTile]]] = {}
+        self._converters = {
+            a.load.buffer.name: Converter(plan, a, work, step, loaded) for a in plan.along(tile.ROWS)
+        }
         if plan.a.home is Home.TMEM_COPIED:
             tile.copy_to_tmem(copies[plan.a.pieces[0]], loaded[plan.a.load.buffer])
         for operand in plan.operands:
@@ -89,15 +97,15 @@ class Stage:
     def multiply(self, batch: Batch, accumulator: Accumulator, accumulate: Condition) -> None:
         """Orders of magnitude are the outer loop, so that small products meet before large ones come."""
         plan, mma = self.plan, self.plan.mma
-        operands = [plan.b[number] for number in batch.operands[: 1 if plan.joined else None]]
+        operands = [plan.pairs[number] for number in batch.operands[: 1 if plan.joined else None]]
         width = accumulator.shape[1] // len(operands)
         parts = [accumulator[:, n * width : (n + 1) * width] for n in range(len(operands))]
-        a = self._a(batch)
+        every_a = [self._a(a, batch) for a, _ in operands]
         metadata = self._blocks(plan.a).for_step(self.step) if mma.sparse else None
         with tile.mma_group():
             for order, pairs in enumerate(mma.orders):
                 for term, (block, (a_piece, b_piece)) in enumerate(product(batch.k_blocks, pairs)):
-                    for part, operand in zip(parts, operands, strict=True):
+                    for part, a, (_, operand) in zip(parts, every_a, operands, strict=True):
                         tile.mma(
                             part,
                             a[block][a_piece],
@@ -110,23 +118,25 @@ class Stage:
                             rescale=mma.gain if order and not term else 0,
                         )
 
-    def _a(self, batch: Batch) -> dict[int, list[Any]]:
+    def _a(self, a: Operand, batch: Batch) -> dict[int, list[Any]]:
         """Its pieces, for each instruction along K."""
-        a, depth, rows = self.plan.a, self.plan.mma.kind.k, slice(batch.rows.start, batch.rows.stop)
+        depth, rows = self.plan.mma.kind.k, slice(batch.rows.start, batch.rows.stop)
         columns = {block: slice(block * depth, (block + 1) * depth) for block in batch.k_blocks}
         if a.home is not Home.REGISTERS:
             return {
                 block: [self._piece(a, piece)[rows, cut] for piece in range(len(a.pieces))]
                 for block, cut in columns.items()
             }
-        if (batch.k_blocks, batch.rows) not in self._fragments:
-            converter = Converter(self.plan, a, self.work, self.step, depth // 2)
-            tiles = [self._loaded[a.load.buffer][rows, cut] for cut in columns.values()]
-            fragments = converter.in_registers(
-                tiles, tile.fragment_layout(len(batch.rows), depth, a.type.format)
-            )
-            self._fragments[batch.k_blocks, batch.rows] = dict(zip(columns, fragments, strict=True))
-        return self._fragments[batch.k_blocks, batch.rows]
+        if (key := (a.load.buffer.name, batch.k_blocks, batch.rows)) not in self._fragments:
+            widens, self._fragments[key] = a.type.conversion is Conversion.WIDEN, {}
+            count = gcd(len(columns), WIDENED_TOGETHER // depth) if widens else 1
+            layout = tile.fragment_layout(len(batch.rows), count * depth, a.type.format)
+            for first in batch.k_blocks[::count]:
+                cut = rows, slice(first * depth, (first + count) * depth)
+                pieces = self._converters[a.load.buffer.name].pieces(cut, layout)
+                for n in range(count):
+                    self._fragments[key][first + n] = [x[:, n * depth : (n + 1) * depth] for x in pieces]
+        return self._fragments[key]
 
     def _piece(self, operand: Operand, piece: int) -> Any:
         if self._segment and operand.home is Home.STAGE:

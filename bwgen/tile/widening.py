@@ -1,0 +1,347 @@
+"""Narrow weights from shared memory into registers, as the tensor cores take them.
+
+An SM issues under five instructions for each 4-bit weight that memory brings it. So two weights at a time
+become a pair of 16-bit floats, and stay one wherever that rounds as arithmetic in f32 would.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from bwgen.ir.values import Int, Reg, Type, Value
+from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I8, U4, Format
+from bwgen.tile import codec
+from bwgen.tile.cluster import Side
+from bwgen.tile.layouts import Layout, Mode
+from bwgen.tile.origin import misuse
+from bwgen.tile.registers import RegisterTile, wrong_layout
+from bwgen.tile.shared import SharedTile
+from bwgen.tile.tensors import GlobalTensor
+from bwgen.tile.trace import trace
+
+_E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_GAIN = 64.0  # bf16's subnormals count in 2 ** -133, and its largest power of two is 2 ** 127
+_AND_XOR, _AND_OR = 0x6A, 0xEA  # lop3's tables for (a & b) ^ c and (a & b) | c
+
+
+class _Element(NamedTuple):
+    format: Format
+    word: Reg
+    shift: int
+
+    @property
+    def value(self) -> Reg:
+        is_plain = self.format.bits == 32
+        return self.word if is_plain else codec.decode(trace().b, self.format, self.word, self.shift)
+
+
+class _Codes(NamedTuple):
+    """Some adjacent weights, from `byte` of these two words on. A `lane` adds its own number of bytes."""
+
+    low: Reg
+    high: Reg
+    byte: int
+    lane: int
+
+    def picked(self, selector: int) -> Reg:
+        """By a selector of `prmt` that counts from the first of their bytes."""
+        return _prmt(self.low, self.high, self.selector(selector + self.byte * 0x1111))
+
+    def selector(self, constant: int) -> Int:
+        t, unit = trace(), self.lane * 0x1111
+        return t.for_role(("selector", unit, constant), lambda: t.b.scaled(t.lane % 4, unit) + constant)
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """A tile with a column for each `span` of the weights'."""
+
+    format: Format
+    span: int
+    elements: list[_Element]  # for each of the weights' cells
+
+    @staticmethod
+    def of(tile: RegisterTile, layout: Layout) -> _Factor:
+        span, each = max(layout.shape[1] // tile.shape[1], 1), tile.per_register
+        if tile.layout != layout.coarsened(span):
+            raise wrong_layout(tile.layout, layout.coarsened(span))
+        own = {
+            cell: _Element(tile.format, tile.registers[n // each], n % each * tile.pitch)
+            for n, cell in enumerate(tile.layout.cells)
+        }
+        return _Factor(tile.format, span, [own[row, column // span] for row, column in layout.cells])
+
+
+def widened(
+    source: SharedTile,
+    layout: Layout,
+    format: Format,
+    *,
+    table: GlobalTensor | None = None,
+    zero: RegisterTile | float = 0,
+    scale: RegisterTile | None = None,
+    offset: RegisterTile | None = None,
+    where: RegisterTile | None = None,
+) -> RegisterTile:
+    """`(weight - zero) * scale + offset`, rounded once to a format. A u4 may choose its weight in a `table`.
+
+    Each factor has the layout `layout.coarsened(span)`. The scale and the offset are 0 unless `where` holds.
+    """
+    if table and (source.format is not U4 or len(table.shape) != 1):
+        raise misuse("format", "a table has one axis, and u4 elements index it")
+    zeros = zero if isinstance(zero, int | float) else _Factor.of(zero, layout)
+    factors = (None if each is None else _Factor.of(each, layout) for each in (scale, offset, where))
+    weights = _Weights(source, layout, zeros, *factors)
+    if format in (E4M3, I8) and weights.is_bare and not table and (words := weights.in_bytes(format)):
+        return RegisterTile(layout, format, words)
+    if not table and weights.suits_pairs(format) and (words := weights.in_pairs(format)):
+        return RegisterTile(layout, format, words)
+    return RegisterTile.of(layout, weights.one_by_one(table)).to(format)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    source: SharedTile
+    layout: Layout
+    zero: _Factor | float
+    scale: _Factor | None
+    offset: _Factor | None
+    where: _Factor | None
+
+    @property
+    def is_bare(self) -> bool:
+        return not (self.zero or self.scale or self.offset)
+
+    def codes(self, count: int) -> list[_Codes]:
+        """For each `count` cells, if those are adjacent in memory. None otherwise.
+
+        A fragment has a quarter of each few bytes of a row, so its four lanes all load all of them.
+        """
+        shared, layout, bits = self.source.layout, self.layout, self.source.format.bits
+        if shared.transposed or shared.bits != bits or layout.adjacent(Side.COLUMNS, count) < count:
+            return []
+        size, whole = count * bits // 8, layout
+        if is_shared := layout.fragment_vector == count and not any(mode.across for mode in layout.warps):
+            rows = dict.fromkeys(row for row, _ in layout.cells)
+            cells = tuple((row, column) for row in rows for column in range(layout.shape[1]))
+            whole = replace(layout, cells=cells, lanes=(Mode(4, 0, 0), *layout.lanes[1:]))
+        loaded, numbers = self.source.load(whole), {cell: n for n, cell in enumerate(whole.cells)}
+        words, places = (
+            loaded.registers,
+            (divmod(numbers[c], loaded.per_register) for c in layout.cells[::count]),
+        )
+        return [
+            _Codes(words[word], words[word + (is_shared and size > 1)], place * bits // 8, size * is_shared)
+            for word, place in places
+        ]
+
+    def in_bytes(self, format: Format) -> list[Reg]:
+        """Four 4-bit codes choose four bytes, and each code's top bit is its sign."""
+        b, stored = trace().b, self.source.format
+        if stored.bits != 4 or (stored.is_float and not format.is_float):
+            return []
+        values = _E2M1_VALUES if stored.is_float else [n - 16 * (stored.signed and n > 7) for n in range(16)]
+        entries, words = [(_e4m3_code(abs(x)) if format.is_float else int(x)) & 0x7F for x in values], []
+        for codes in self.codes(4):
+            word = _looked_up(entries, four := codes.picked(0x10))
+            signs = _prmt(four << 4, four, 0x5140)
+            words.append(
+                b.compute("lop3.b32", Type.I32, signs, 0x8080_8080, word, _AND_OR) if stored.signed else word
+            )
+        return words
+
+    def _takes_zero(self, format: Format) -> bool:
+        """Whether subtracting it from a pair is exact. bf16 holds the integers up to 256."""
+        stored, zero = self.source.format, self.zero
+        if stored.is_float or not zero:
+            return not zero
+        if isinstance(zero, _Factor) and (zero.format.is_float or zero.format.bits > 8 or zero.span % 2):
+            return False
+        codes, zeros = _ends(stored), _ends(zero.format) if isinstance(zero, _Factor) else (zero, zero)
+        return all(
+            z % 1 == 0 and abs(q - z) <= (256 if format is BF16 else 512) for q in codes for z in zeros
+        )
+
+    def suits_pairs(self, format: Format) -> bool:
+        stored, scale, offset = self.source.format, self.scale, self.offset
+        splits = scale and scale.format is F16 and stored.bits == 4 and not offset
+        return (
+            (format is F16 or (format is BF16 and stored not in (E4M3, E5M2)))
+            and self._takes_zero(format)
+            and all(factor.span % 2 == 0 for factor in (scale, offset, self.where) if factor)
+            and all(_holds(format, factor.format) for factor in (None if splits else scale, offset) if factor)
+        )
+
+    def _pairs(self, format: Format, centred: bool) -> tuple[list[Reg], float, float]:
+        """Words that hold `(weight + bias) / gain` exactly, that bias and that gain."""
+        b, stored = trace().b, self.source.format
+        if stored not in (E2M1, E4M3, E5M2) and stored.is_float:
+            return [], 0, 1
+        codes = self.codes(2)
+        if stored is E2M1:
+            return [*_e2m1_pairs(codes, format)], 48 if format is BF16 else 272, 1
+        if stored.is_float:
+            halves = (b.halves(each.picked(0x10))[0] for each in codes)
+            return [b.compute(f"cvt.rn.f16x2.{stored}x2", Type.I32, half) for half in halves], 0, 1
+        zeros: Sequence[Value] = [self.zero if centred else 0] * len(codes)  # type: ignore[list-item]
+        if centred and isinstance(self.zero, _Factor):
+            zeros = [codec.to_float(b, each.value) for each in self.zero.elements[::2]]
+        pairs = [_integer_pair(each, stored, format, zero) for each, zero in zip(codes, zeros, strict=False)]
+        return pairs, 0, _GAIN if format is BF16 else 1
+
+    def in_pairs(self, format: Format) -> list[Reg]:
+        pairs, bias, gain = self._pairs(format, centred=True)
+        return [self._scaled(format, pair, 2 * number, bias, gain) for number, pair in enumerate(pairs)]
+
+    def _scaled(self, format: Format, pair: Reg, cell: int, bias: float, gain: float) -> Reg:
+        def do(name: str, *operands: Reg | float) -> Reg:
+            return _packed(name, format, *operands)
+
+        own = self.scale.elements[cell] if self.scale else None
+        if bias and own and format is BF16 and own.format in (E8M0, E4M3) and not self.offset:
+            # Such a scale has so few bits that its product with the bias is exact.
+            few = self._masked(_twice(own, format), cell)
+            return do("fma", pair, few, do("mul", few, -bias))
+        pair = do("add", pair, -bias) if bias else pair
+        if own and not _holds(format, own.format):
+            high, low = (self._masked(part, cell) for part in _split(own.value * gain))
+            return do("fma", pair, high, do("mul", pair, low))
+        scale: Reg | float = gain
+        if own:
+            scale = self._masked(_twice(own, format), cell)
+            scale = do("fma", scale, 0.0, scale) if own.format is E8M0 else scale  # whose infinity is NaN
+            scale = do("mul", scale, gain) if gain != 1 else scale
+        if self.offset:
+            offset = self._masked(_twice(self.offset.elements[cell], format), cell)
+            is_e8m0 = self.offset.format is E8M0
+            return do("fma", pair, scale, do("fma", offset, 0.0, offset) if is_e8m0 else offset)
+        return do("mul", pair, scale) if own or gain != 1 else pair
+
+    def _masked(self, factor: Reg, cell: int) -> Reg:
+        b = trace().b
+        return b.held(b.select(self.where.elements[cell].word, factor, 0)) if self.where else factor
+
+    def one_by_one(self, table: GlobalTensor | None) -> list[Reg]:
+        b, centred = trace().b, not table and self._takes_zero(F16)
+        pairs, bias, _ = ([], 0, 1) if table else self._pairs(F16, centred)
+        pairs = [_packed("add", F16, pair, -bias) if bias else pair for pair in pairs]
+        values: Sequence[Reg] = [codec.decode(b, F16, pair, shift) for pair in pairs for shift in (0, 16)]
+        if not values:
+            values, centred = self._entries(table) if table else self.source.load(self.layout).values, False
+        results = []
+        for cell, value in enumerate(values):
+            value = codec.to_float(b, value)
+            if self.zero and not centred:
+                zero = self.zero.elements[cell].value if isinstance(self.zero, _Factor) else self.zero
+                value = value - (codec.to_float(b, zero) if isinstance(zero, Reg) else zero)
+            scale, offset = (
+                self._masked(codec.to_float(b, factor.elements[cell].value), cell) if factor else None
+                for factor in (self.scale, self.offset)
+            )
+            if offset is not None:
+                results.append(b.fma(value, 1.0 if scale is None else scale, offset))
+            else:
+                results.append(value if scale is None else value * scale)
+        return results
+
+    def _entries(self, table: GlobalTensor) -> list[Reg]:
+        """Each lane holds one, and a shuffle reads only the low five bits of its lane's number."""
+        t = trace()
+        if not (self.layout.lanes and (codes := self.codes(2))):
+            return [table.read([code]) for code in self.source.load(self.layout).values]
+        own = t.for_role(("table", table.name), lambda: table.read([t.lane % 16]))
+        return [t.b.shuffle("idx", own, each.picked(0) >> shift) for each in codes for shift in (0, 4)]
+
+
+def _ends(format: Format) -> tuple[int, int]:
+    least = -(1 << format.bits - 1) * format.signed
+    return least, least + (1 << format.bits) - 1
+
+
+def _holds(wide: Format, narrow: Format) -> bool:
+    return narrow is wide or (wide is BF16 if narrow is E8M0 else narrow.bits <= 8)
+
+
+def _prmt(low: Int, high: Int, selector: Int) -> Reg:
+    return trace().b.compute("prmt.b32", Type.I32, low, high, selector)
+
+
+def _pair(format: Format, low: Value, high: Value) -> Reg:
+    """Of numbers that the format holds."""
+    b = trace().b
+    if isinstance(low, Reg) or isinstance(high, Reg):
+        return codec.encode(b, format, [b.held(low), b.held(high)])[0]
+    halves = (struct.pack("<e", x) if format is F16 else struct.pack("<f", x)[2:] for x in (low, high))
+    return b.held(int.from_bytes(b"".join(halves), "little"))
+
+
+def _packed(name: str, format: Format, *operands: Reg | float) -> Reg:
+    words = (x if isinstance(x, Reg) else _pair(format, x, x) for x in operands)
+    return trace().b.compute(f"{name}{'.rn' * (name != 'max')}.{format}x2", Type.I32, *words)
+
+
+def _twice(element: _Element, format: Format) -> Reg:
+    """In both halves of a word. e8m0's NaN becomes an infinity."""
+    byte = element.shift // 8
+    if element.format is format:
+        return _prmt(element.word, 0, 0x1010 + byte * 0x1111)
+    if element.format is E8M0:
+        return _packed("max", BF16, _prmt(element.word, 0, 0x4040 + byte * 0x0101) << 7, 2.0**-127)
+    value = codec.to_float(trace().b, element.value)
+    return _pair(format, value, value)
+
+
+def _split(scale: Reg) -> tuple[Reg, Reg]:
+    """An f16's upper eight bits and its lower three, which a 4-bit weight multiplies exactly, in bf16."""
+    b = trace().b
+    high = b.compute("and.b32", Type.F32, scale, 0xFFFF_0000)
+    low = b.held(b.select(scale == high, b.held(0.0), scale - high))  # or an infinity would leave NaN
+    return _pair(BF16, high, high), _pair(BF16, low, low)
+
+
+def _integer_pair(codes: _Codes, stored: Format, format: Format, zero: Value) -> Reg:
+    """A code stays where it lies in its byte, as the low bits of a float whose last place suits it.
+
+    In f16 that float is 1024, or 64 for an upper nibble. bf16 has only seven such bits, but its subnormals
+    and its first binade are evenly spaced together, which makes eight.
+    """
+    b, (least, _), upper = trace().b, _ends(stored), 16 if stored.bits == 4 else 1
+    word, places = codes.picked(0 if stored.bits == 4 else 0x1100), 1 + (upper << 16)
+    mask, flip = ((1 << stored.bits) - 1) * places, -least * places
+    if format is F16:
+        floats = 0x6400 + ((0x5400 if stored.bits == 4 else 0x6400) << 16)
+        word = b.compute("lop3.b32", Type.I32, word, mask, flip | floats, _AND_XOR)
+        return _packed("sub", F16, word, _pair(F16, zero + (1024 - least), zero + (1024 // upper - least)))
+    word = b.compute("lop3.b32", Type.I32, word, mask, flip, _AND_XOR) if flip else word & mask
+    centre = (zero - least if least else zero) * (-1 / _GAIN)
+    return _packed("fma", BF16, word, _pair(BF16, 2.0**127, 2.0**127 / upper), _pair(BF16, centre, centre))
+
+
+def _kept(word: int) -> Reg:
+    """An instruction has room for one constant. ptxas would make a second anew each time, if it knew it."""
+    t = trace()
+    return t.for_role(("kept", word), lambda: t.b.shuffle("bfly", t.lane ^ word, 1) ^ t.lane ^ 1)
+
+
+def _looked_up(entries: Sequence[int], codes: Reg) -> Reg:
+    """Four of 16 entries under 128. `prmt` chooses among eight, and gives 0 if a code's top bit is set."""
+    words = [int.from_bytes(bytes(entries[first : first + 4]), "little") for first in range(0, 16, 4)]
+    return _prmt(_kept(words[0]), words[1], codes) + _prmt(_kept(words[2]), words[3], codes ^ 0x8888)
+
+
+def _e2m1_pairs(codes: Sequence[_Codes], format: Format) -> Iterator[Reg]:
+    """Each weight's quarters, plus 64, are the low byte of a float whose last place is a quarter."""
+    entries, upper = [64 + int(4 * value) for value in _E2M1_VALUES], 0x42 if format is BF16 else 0x5C
+    for number in range(0, len(codes), 2):
+        first, second = codes[number], codes[min(number + 1, len(codes) - 1)]
+        four = _looked_up(
+            entries, _prmt(first.low, second.low, first.selector(first.byte | second.byte + 4 << 4))
+        )
+        yield from (_prmt(four, upper, selector) for selector in (0x4140, 0x4342)[: len(codes) - number])
+
+
+def _e4m3_code(size: float) -> int:
+    return struct.unpack("<I", struct.pack("<f", size))[0] - (120 << 23) >> 20 if size else 0
