@@ -190,6 +190,13 @@ class Problem:
         return [*(store.target for store in self.stores), *(each.target for each in self.reductions)]
 
     @property
+    def scattered(self) -> Axis | None:
+        """M or N, if a store adds at places that are looked up along it, and so returns to each often."""
+        indices = (index for store in self.stores if store.adds for index in store.target.indices)
+        axes = {axis for index in indices for x in index.walk() if isinstance(x, Read) for axis in x.axes}
+        return next((axis for axis in (Axis.M, Axis.N) if axis in axes), None)
+
+    @property
     def batch_axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
 

@@ -84,7 +84,7 @@ class Scheduler(Part):
     """Every role loops over it once, as `for work in scheduler`, and all see the same tiles.
 
     A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
-    down the result are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
+    along `raster_side` are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
     tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
@@ -101,6 +101,7 @@ class Scheduler(Part):
         batch_sides: Sequence[Side | None] = (),
         split_k: int = 1,
         raster: int = 8,
+        raster_side: Side = Side.ROWS,
         max_sms: int | None = None,
         runs: tuple[GlobalTensor, Side] | None = None,
         never_empty: bool = False,
@@ -130,11 +131,8 @@ class Scheduler(Part):
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
         self.narrow, self.last_first = narrow, last_first
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
-        self.most_parts, self.never_empty, self.strip_height = (
-            split_k,
-            never_empty,
-            max(raster // cluster.tiles[0], 1),
-        )
+        self.most_parts, self.never_empty, self.raster_side = split_k, never_empty, raster_side
+        self.strip_height = max(raster // cluster.tiles[raster_side], 1)
         # With runs, these counts are upper bounds.
         self.units_along = [ceil_div(shape[side], tile[side] * cluster.tiles[side]) for side in Side]
         if runs:
@@ -246,7 +244,7 @@ class _Decoder:
         """(x, y) is this CTA's place in the unit."""
         scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
         number = whole // self.per_batch if None in scheduler.batch_sides else 0
-        units, places = [*self._rasterised(whole - times(number, self.per_batch))], (x // group, y)
+        units, places = self._rasterised(whole - times(number, self.per_batch)), (x // group, y)
         numbers: dict[Side | None, Int] = {None: number}
         for side in (side for side in Side if side in scheduler.batch_sides):
             numbers[side] = units[side] // self.units_along[side]
@@ -290,14 +288,15 @@ class _Decoder:
             digits.append(digit)
         return digits[::-1]
 
-    def _rasterised(self, unit: Int) -> tuple[Int, Int]:
+    def _rasterised(self, unit: Int) -> list[Int]:
         """Units that run together lie in a strip a few high, so they find each other's operands in L2.
 
         Every second strip runs backwards, and starts on the columns that the last one left there.
         """
-        height, (down, across) = self.scheduler.strip_height, self.spans
+        order = 1 if self.scheduler.raster_side is Side.ROWS else -1
+        height, (down, across) = self.scheduler.strip_height, self.spans[::order]
         strip = named("strip", unit // (across * height))
         inside, rows = unit - strip * height * across, least(down - strip * height, height)
         column = inside // rows
         backwards = (strip & 1) == 1 if self.scheduler.last_first is None else self.scheduler.last_first
-        return strip * height + inside % rows, choose(backwards, across - 1 - column, column)
+        return [strip * height + inside % rows, choose(backwards, across - 1 - column, column)][::order]

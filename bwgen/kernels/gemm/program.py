@@ -144,6 +144,7 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         ],
         split_k=schedule.split_k,
         raster=schedule.raster,
+        raster_side=tile.COLUMNS if problem.scattered is Axis.M else tile.ROWS,
         max_sms=schedule.max_sms,
         runs=(plan.tensors[run.ends.name], tile.Side(AXES.index(run.axis))) if run else None,
         never_empty=bool(problem.reductions),  # a reduction over nothing still has a result to write
