@@ -12,7 +12,7 @@ from bwgen.compiler import Compiler
 from bwgen.compiler.attention import AttentionPlan
 from bwgen.errors import DeviceError
 from bwgen.jit import Kernel
-from bwgen.kernels.attention.plan import GROUP_ROWS
+from bwgen.kernels.attention.plan import HEIGHTS
 from bwgen.kernels.gemm.choose import Planner
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.lang.settings import key_of
@@ -87,8 +87,7 @@ def _details(plan: Plan) -> Iterator[Keys]:
 
 
 def _attention_tiles(plan: AttentionPlan) -> Iterator[Keys]:
-    unit = GROUP_ROWS[plan.target.unit]
-    shapes = product((unit, 2 * unit, 3 * unit), (32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256))
+    shapes = product(HEIGHTS[plan.target.unit], (32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256))
     for rows, keys in sorted(shapes, key=lambda s: abs(s[0] - plan.rows) + abs(s[1] - plan.keys)):
         yield dict.fromkeys(plan.schedule.keys(), "auto") | {"tile": (rows, keys, plan.width)}
 

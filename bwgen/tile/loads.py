@@ -87,7 +87,12 @@ def load(
     if isinstance(layout, BlockLayout):
         _scales(place.address, layout, source)
     elif isinstance(via, CpAsync):
-        _copies(place.address, layout, source, via.size)
+        lines = None
+        if waits and isinstance(destination, SharedTile) and not layout.transposed:
+            # Zeros that are stored need no address in the tensor, which may take divisions.
+            lines = least(source.limit(Side.ROWS) - source.corner[0], layout.rows)
+            destination.keep_rows(0, lines)
+        _copies(place.address, layout, source, via.size, lines)
         if source.first_column is not None and not layout.transposed:
             place.touch(Access.THREADS)
             _first_pieces(place.address, layout, source, via.size)
@@ -143,23 +148,26 @@ def _unrolls(layout: SharedLayout, size: int) -> bool:
     return layout.panel_bytes % per_pass == 0 and layout.size <= _UNROLLED_COPIES * per_pass
 
 
-def _pieces(layout: SharedLayout, size: int, unroll: bool = True) -> Iterator[tuple[Int, Int]]:
+def _pieces(
+    layout: SharedLayout, size: int, unroll: bool = True, lines: Int | None = None
+) -> Iterator[tuple[Int, Int]]:
     """This thread's pieces, as a line and a byte. Neighbouring threads take neighbouring bytes."""
     t, threads = trace(), _threads()
-    if unroll and _unrolls(layout, size):
+    if unroll and lines is None and _unrolls(layout, size):
         across = layout.width // size
         for line in range(0, layout.lines, threads // across):
             for panel in range(layout.panels):
                 yield t.member // across + line, t.member % across * size + panel * layout.width
         return
     across, pieces = layout.line_bytes // size, layout.size // size
-    with t.b.count("piece", t.member, pieces, threads, empty=pieces < threads) as piece:
+    end, may_be_empty = (pieces, pieces < threads) if lines is None else (lines * across, True)
+    with t.b.count("piece", t.member, end, threads, empty=may_be_empty) as piece:
         yield piece // across, piece % across * size
 
 
-def _copies(address: Reg, layout: SharedLayout, source: Window, size: int) -> None:
+def _copies(address: Reg, layout: SharedLayout, source: Window, size: int, lines: Int | None) -> None:
     b, side, tensor = trace().b, layout.along, source.matrix.tensor
-    for line, byte in _pieces(layout, size):
+    for line, byte in _pieces(layout, size, lines=lines):
         along = byte * 8 // layout.bits
         indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
         left = least(source.limit(side) - (source.corner[side] + along), size * 8 // layout.bits)

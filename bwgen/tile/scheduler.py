@@ -84,8 +84,8 @@ class Scheduler(Part):
     """Every role loops over it once, as `for work in scheduler`, and all see the same tiles.
 
     A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
-    along `raster_side` are visited together. With `runs`, a side is cut at the ends that a tensor holds, and no
-    tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
+    along `raster_side` are visited together. With `runs`, a side is cut at the ends that a tensor holds, and
+    no tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
     `last_first` says at which end every strip starts, for tiles that take longer there.

@@ -148,6 +148,12 @@ class TmemTile:
         """Another tile in the same slot, from `offset` columns after this buffer's start."""
         return TmemTile.at(layout, self.place.aliased(layout.size, offset, 1))
 
+    def upper(self) -> TmemTile:
+        """A second tile of 64 rows, in the half of each warp's lanes that this one leaves empty."""
+        if self.layout.rows != 64 or self.layout.paired or self.place.offset >= LANE:
+            raise misuse("wrong-layout", "only one CTA's tile of 64 rows leaves lanes empty")
+        return replace(self, place=replace(self.place, offset=self.place.offset + 16 * LANE))
+
     def fragments(self) -> Layout:
         """Its layout in this role's registers as Hopper would have it, which `stmatrix` takes."""
         return self._spread(False)

@@ -69,8 +69,22 @@ def test_promotion_keeps_what_hoppers_14_bit_sums_lose_of_a_long_row():
     assert (mean_of_equal_values({"promote_every": 0}) < 1.04).all()
 
 
+@pytest.mark.parametrize(("queries", "size"), [(100, 32), (130, 32), (8, 512)])
+def test_every_column_of_every_height_of_tile_shrinks_when_a_peak_rises(machine, queries, size):
+    spec = spec_of(
+        "in q: bf16[S, D]; in c: bf16[T, D]; out o: f32[S, D]",
+        "o[i, e] = sum(j, softmax(j, sum(d, q[i, d] * c[j, d])) * c[j, e])",
+        dims=f"S = {queries}, T = 192, D = {size}",
+    )
+    kernel = bwgen.build(spec, machine.arch, machine.device, sms=1)
+    q, c = kernel.example_inputs().values()
+    q[...], c[:, 0] = 0, 20 * (np.arange(192) < 64)  # the last keys come first
+    q[::3, 0] = 1
+    assert kernel.check(q, c).passed
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize("block", [64, 128, 256])
+@pytest.mark.parametrize("block", [48, 64, 128, 256])
 def test_a_tile_is_chosen_that_a_table_of_blocks_can_skip(arch, block):
     compiled = bwgen.compile(sample("block_sparse").replace("128", str(block)), arch, dims={"S": 1 << 15})
-    assert bool(compiled.plan.skips) == (block >= (64 if arch == "sm_90a" else 128))
+    assert bool(compiled.plan.skips) == (block >= 64)

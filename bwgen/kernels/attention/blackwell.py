@@ -2,6 +2,7 @@
 
 A CTA has up to two tiles of 128 queries, each with a warpgroup for its softmax, so that the tensor cores work
 on one while the other's exponentials are taken. A third warpgroup rescales the outputs, and finishes them.
+A tile of 64 queries leaves half of the lanes empty, and those can hold the other half of a wide output.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from dataclasses import dataclass
 from bwgen import tile
 from bwgen.kernels.attention.epilogue import finish
 from bwgen.kernels.attention.parts import Parts
+from bwgen.kernels.attention.plan import Plan
 from bwgen.kernels.attention.softmax import Softmax, Statistics
 from bwgen.kernels.attention.steps import Steps
-from bwgen.tile import Int, Layout, Pipeline, SharedTile, Slot, TmemTile
+from bwgen.tile import COLUMNS, Int, Layout, Pipeline, RegisterTile, SharedTile, Slot, TmemTile
 
-ROWS = 128
 _PIECE = 32  # columns that pass between tensor memory and registers at once, where registers are short
 
 
@@ -30,12 +31,18 @@ class Half:
     statistics: Pipeline | None  # what the output shrinks by at each step; at the end, bases and sums
 
 
-def _weights_in(parts: Parts, scores: TmemTile) -> TmemTile:
-    return scores.alias(tile.TmemLayout.operand(parts.plan.weights, *scores.shape))
+def _with_upper(plan: Plan, lower: TmemTile) -> list[TmemTile]:
+    return [lower, lower.upper()] if plan.own_width < plan.width else [lower]
 
 
-def _by_row(columns: int) -> Layout:
-    return Layout.by_row(columns).over_warps(tile.WARPGROUP)
+def _weights_in(plan: Plan, scores: TmemTile) -> list[TmemTile]:
+    """An A must lie in the lanes of its accumulator."""
+    return _with_upper(plan, scores.alias(tile.TmemLayout.operand(plan.weights, *scores.shape)))
+
+
+def _layout(plan: Plan, columns: int) -> Layout:
+    """A row to each thread, if there are enough."""
+    return tile.TmemLayout.accumulator(plan.group_rows, columns).spread(by_row=plan.group_rows == 128)
 
 
 def issue(parts: Parts, halves: Sequence[Half]) -> None:
@@ -48,8 +55,10 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
 
     def attend(half: Half, scores: TmemTile, v: SharedTile) -> None:
         with half.output.produce() as (output,):
-            weights = _weights_in(parts, scores)
-            tile.mma(output, weights, parts.operand(steps, v), accumulate=tile.held(has_begun))
+            for first, weights, own in zip(
+                (0, plan.own_width), _weights_in(plan, scores), _with_upper(plan, output), strict=False
+            ):
+                tile.mma(own, weights, parts.operand(steps, v, first), accumulate=tile.held(has_begun))
 
     def attend_all(v: SharedTile, key: Int, ago: int = 1) -> None:
         for half in halves:
@@ -96,7 +105,7 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
 
 
 def soften(parts: Parts, half: Half) -> None:
-    plan, layout = parts.plan, _by_row(parts.plan.keys)
+    plan, layout = parts.plan, _layout(parts.plan, parts.plan.keys)
     columns = tile.power_dividing(plan.keys, _PIECE)
     for work in parts.scheduler:
         steps, is_first = Steps(plan, work), tile.variable(True, "is_first")
@@ -111,7 +120,8 @@ def soften(parts: Parts, half: Half) -> None:
                 for each in weights:
                     for column in range(0, plan.keys, columns):
                         cut = slice(None), slice(column, column + columns)
-                        _weights_in(parts, scores)[cut].store(each[cut])
+                        for place in _weights_in(plan, scores):
+                            place[cut].store(each[cut])
                     slot.release()
             is_first.set(False)
         if half.statistics:
@@ -122,31 +132,35 @@ def soften(parts: Parts, half: Half) -> None:
 
 
 def correct(parts: Parts, staging: tile.Staging | None, halves: Sequence[Half]) -> None:
-    plan, layout, flat = parts.plan, _by_row(parts.plan.width), _by_row(1)
+    plan, layout = parts.plan, _layout(parts.plan, parts.plan.own_width)
+    flat = layout.collapsed(COLUMNS)
     for work in parts.scheduler:
         steps = Steps(plan, work)
         for _ in tile.loop(1, steps.count, name="step"):
             for half in halves:
-                _rescale(half, layout)
+                _rescale(plan, half, layout)
         for half in halves:
             statistics = None
             if half.statistics:
                 with half.statistics.consume() as (first, second):
                     statistics = Statistics(first.load(flat), second.load(flat))
             with half.output.consume() as (output,):
-                corner = steps.queries.row + half.first_row, 0
-                finish(plan, steps.queries, corner, output, layout, statistics, staging)
+                for number, own in enumerate(_with_upper(plan, output)):
+                    corner = steps.queries.row + half.first_row, number * plan.own_width
+                    finish(plan, steps.queries, corner, own, layout, statistics, staging)
 
 
-def _rescale(half: Half, layout: Layout) -> None:
+def _rescale(plan: Plan, half: Half, layout: Layout) -> None:
     """Most steps change no row's peak by enough to matter, and then the output is not touched."""
     shrink = None
     if half.statistics:
         with half.statistics.consume() as (first, _):
-            (shrink,) = first.load(_by_row(1)).values
+            shrink = first.load(layout.collapsed(COLUMNS))
     with half.output.consume() as (output,):
-        if shrink is not None:
-            with tile.when(tile.in_any_lane(shrink != 1.0), "rescale"):
-                columns = tile.power_dividing(output.shape[1], _PIECE)
-                for piece in tile.slices(output, columns=columns, layout=layout):
-                    piece.store([tile.packed_multiply(values, shrink) for values in piece.load()])
+        if shrink is None:
+            return
+        with tile.when(tile.in_any_lane(tile.any_of(*(shrink != 1.0).values)), "rescale"):
+            columns = tile.power_dividing(output.shape[1], _PIECE)
+            for piece in tile.slices(*_with_upper(plan, output), columns=columns, layout=layout):
+                own = RegisterTile.of(piece.layout.collapsed(COLUMNS), shrink.values)
+                piece.store([tile.packed_multiply(values, own) for values in piece.load()])

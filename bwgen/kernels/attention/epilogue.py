@@ -39,7 +39,8 @@ def finish(
         point = queries.origin.at(queries.places(row), known=_known(stores, own))
         for store in (store for store in stores if Axis.N not in store.target.axes and not first_column):
             point.write(store.target, point.value(store.value), tile.all_of(is_writer, row < queries.end))
-    for piece in tile.slices(output, columns=plan.schedule.slice, layout=layout, release=True):
+    is_last = first_column + plan.own_width == plan.width
+    for piece in tile.slices(output, columns=plan.schedule.slice, layout=layout, release=is_last):
         corner, (values,) = (
             (first_row + piece.row, queries.column + first_column + piece.column),
             piece.load(),

@@ -13,7 +13,7 @@ from bwgen.isa.formats import Format
 from bwgen.isa.targets import Target
 from bwgen.signature import Compound, Size
 
-GROUP_ROWS = {"wgmma": 64, "tcgen05": 128}  # the queries of one warpgroup
+HEIGHTS = {"wgmma": (64, 128, 192), "tcgen05": (64, 128, 256)}  # of a tile
 WIDEST = 256  # columns of an MMA
 _ALIGNED_KEYS = 16  # where keys are neighbours in memory
 
@@ -124,9 +124,13 @@ class Plan(Tiling):
     __hash__ = Tiling.__hash__
 
     @property
+    def group_rows(self) -> int:
+        return group_rows(self.target, self.rows)
+
+    @property
     def groups(self) -> int:
         """The warpgroups that take a softmax each."""
-        return self.rows // GROUP_ROWS[self.target.unit]
+        return self.rows // self.group_rows
 
     @property
     def prefetches(self) -> bool:
@@ -147,8 +151,13 @@ class Plan(Tiling):
 
     @property
     def own_width(self) -> int:
-        """The columns of one accumulator. Past `WIDEST`, a second warpgroup has the other half."""
+        """The columns of one accumulator. Past `WIDEST`, there are two."""
         return self.width if self.width <= WIDEST else self.width // 2
+
+
+def group_rows(target: Target, rows: int) -> int:
+    """The queries of one warpgroup."""
+    return min(rows, 128) if target.has_tmem else 64
 
 
 def rows_of(problem: Pairs, is_packed: bool) -> Size:

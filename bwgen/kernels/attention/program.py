@@ -144,9 +144,10 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
         blackwell.correct(parts(), staging, halves)
 
     halves: list[blackwell.Half] = []
+    held = plan.keys * plan.group_rows // 128
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
     softeners = [
-        _role(program, "softmax", partial(soften, n), WARPGROUP, plan.keys + 32) for n in range(plan.groups)
+        _role(program, "softmax", partial(soften, n), WARPGROUP, held + 32) for n in range(plan.groups)
     ]
     finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
     halves += [_half(plan, n, multiplier, softener, finisher) for n, softener in enumerate(softeners)]
@@ -156,7 +157,7 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
 
 def _half(plan: Plan, number: int, multiplier: Role, softener: Role, finisher: Role) -> blackwell.Half:
     def accumulators(name: str, stages: int, columns: int, reader: Role) -> Pipeline:
-        buffer = Buffer(name, tile.TmemLayout.accumulator(blackwell.ROWS, columns))
+        buffer = Buffer(name, tile.TmemLayout.accumulator(plan.group_rows, columns))
         return Pipeline(
             f"{name}{number}", stages, buffer, producers={multiplier: MMA}, consumers={reader: THREADS}
         )
@@ -165,13 +166,13 @@ def _half(plan: Plan, number: int, multiplier: Role, softener: Role, finisher: R
     if plan.problem.is_softmax:
         statistics = Pipeline(
             *(f"statistics{number}", _STATISTICS_STAGES),
-            *(_by_row("first", blackwell.ROWS), _by_row("second", blackwell.ROWS)),
+            *(_by_row(name, plan.group_rows) for name in ("first", "second")),
             producers={softener: THREADS},
             consumers={finisher: THREADS},
         )
     scores = accumulators("scores", 2 if plan.groups == 1 and plan.v else 1, plan.keys, softener)
-    output = accumulators("output", 1, plan.width, finisher)
-    return blackwell.Half(number * blackwell.ROWS, scores, output, statistics)
+    output = accumulators("output", 1, plan.own_width, finisher)
+    return blackwell.Half(number * plan.group_rows, scores, output, statistics)
 
 
 def _scheduler(plan: Plan) -> tile.Scheduler:

@@ -14,7 +14,8 @@ from bwgen.isa.targets import Target
 from bwgen.kernels.attention.backward.formulas import Formulas
 from bwgen.kernels.attention.backward.plan import GROUPS, Plan, Room
 from bwgen.kernels.attention.backward.program import declare
-from bwgen.kernels.attention.choose import check_budgets, first_that_fits, is_uniform, section_of
+from bwgen.kernels.attention.choose import check_budgets, first_that_fits
+from bwgen.kernels.attention.heuristics import is_uniform, section_of
 from bwgen.kernels.attention.plan import Load, Schedule
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.signature import Call, Size
