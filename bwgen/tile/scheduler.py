@@ -85,7 +85,8 @@ class Scheduler(Part):
 
     A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
     along `raster_side` are visited together. With `runs`, a side is cut at the ends that a tensor holds, and
-    no tile spans two runs. With `never_empty`, a result that has no rows or no columns still has a tile.
+    no tile spans two runs; `many_runs` suits hundreds of them.
+    With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
     `last_first` says at which end every strip starts, for tiles that take longer there.
@@ -107,6 +108,7 @@ class Scheduler(Part):
         never_empty: bool = False,
         narrow: Callable[[Work], tuple[Int, Int]] | None = None,
         last_first: bool | None = None,
+        many_runs: bool = False,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -129,7 +131,8 @@ class Scheduler(Part):
             )
             raise misuse("scheduler", message, cause=cause)
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
-        self.narrow, self.last_first = narrow, last_first
+        self.narrow, self.many_runs = narrow, many_runs
+        self.last_first = False if many_runs and last_first is None else last_first  # runs are found forwards
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.raster_side = split_k, never_empty, raster_side
         self.strip_height = max(raster // cluster.tiles[raster_side], 1)
@@ -229,7 +232,9 @@ class _Decoder:
         self.units_along = [integer(scheduler.units_along[side], f"units_{_LETTERS[side]}") for side in Side]
         if scheduler.runs:
             ends, side = scheduler.runs
-            self.runs = Runs(ends, self.sizes[side], scheduler.tile[side] * self.cluster.tiles[side])
+            self.runs = Runs(
+                ends, self.sizes[side], scheduler.tile[side] * self.cluster.tiles[side], scheduler.many_runs
+            )
             found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
             self.units_along[side] = least(found, self.units_along[side])
         self.abreast = [integer(scheduler.batches_along(side), f"batches_{_LETTERS[side]}") for side in Side]

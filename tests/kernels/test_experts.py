@@ -83,3 +83,16 @@ def test_counts_and_registers_add_up_with_a_gather_an_input_and_two_ctas(machine
     )
     roles = [role.name for role in compiled.built.program.roles]
     assert ("copy" in roles, bool(compiled.plan.epilogue.inputs)) == (gather, residual)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [{"swap": 0, "max_sms": 1}, pytest.param({"swap": 1, "raster": 1}, marks=pytest.mark.exhaustive)],
+    ids=str,
+)
+def test_hundreds_of_runs_are_searched_from_where_the_last_tile_lay(machine, schedule):
+    runs, dims = np.zeros(530, np.int32), {"T": 9, "M": 80, "N": 8 + 64 * schedule["swap"], "K": 8, "E": 530}
+    runs[[3, 255, 260, 527]] = 2, 70, 1, 4
+    ends = np.where(np.arange(530) % 7 == 2, -1, runs.cumsum()).astype(np.int32)
+    keys = {"tile": (64, 16, 16), "scheduler": "static"} | schedule
+    assert machine.exact(sample("moe"), keys, dims, inputs={"ends": ends}).plan.has_many_runs

@@ -22,6 +22,7 @@ from bwgen.signature import Call
 _MOST_STAGES = 8  # more hide no more latency
 _RASTER, _STREAM_K_PARTS = 8, 8
 _MOST_DIVISOR = 128
+_FEW_RUNS = 256
 _BLAMED = {  # by the code of an error, the likeliest first
     "target-lacks": ("cta_group",),
     "cluster-size": ("cluster",),
@@ -35,7 +36,12 @@ _BLAMED = {  # by the code of an error, the likeliest first
 def call_facts(problem: Problem, call: Call) -> Hashable:
     """All that a plan can learn of a call."""
     sizes = map(call.size, problem.operand_sizes)
-    return *map(call.layout, problem.tensors), *(tile.power_dividing(size, _MOST_DIVISOR) for size in sizes)
+    divisors = (tile.power_dividing(size, _MOST_DIVISOR) for size in sizes)
+    return *map(call.layout, problem.tensors), *divisors, _has_many_runs(problem, call)
+
+
+def _has_many_runs(problem: Problem, call: Call) -> bool:
+    return problem.run is not None and call.size(problem.run.ends.shape[0]) > _FEW_RUNS
 
 
 def make_plan(
@@ -74,6 +80,7 @@ def make_plan(
         operands,
         next(epilogues),
         joined,
+        _has_many_runs(problem, call),
         (),
         arguments,
         tensors,

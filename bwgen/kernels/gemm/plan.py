@@ -50,6 +50,7 @@ class Plan:
     operands: tuple[Operand, ...]
     epilogue: EpiloguePlan
     joined: bool  # the B operands lie end to end, and one wgmma reads them all
+    has_many_runs: bool
     facts: tuple[object, ...]  # of the call, that the kernel relies on
     arguments: tile.Arguments = field(compare=False, repr=False)
     tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
