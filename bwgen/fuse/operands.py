@@ -43,6 +43,8 @@ class Operands:
         if isinstance(expr, Reduce):
             value = self._reduction(expr, scope)
             return self._reductions.setdefault(self.temporaries.patterns.of(value), value)
+        if isinstance(expr, Cast) and (operand := self.temporaries.stored(expr.operand, scope, expr.format)):
+            return operand
         if chained := self._chained(expr, scope):
             return chained
         expr = expr.with_children(lambda operand: self._rewrite(operand, scope))

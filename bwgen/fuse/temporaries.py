@@ -140,6 +140,12 @@ class Temporaries:
         tensor, order = self._stored[key]
         return graph.read(tensor, *(places[free[number]] for number in order), span=span)
 
+    def stored(self, value: Expr, scope: Scope, format: Format) -> Read | None:
+        """A read of the value, if it is stored whole in that type already."""
+        pattern, free = self.patterns.of(value)
+        is_known = (pattern, format, *(scope[index] for index in free)) in self._stored
+        return self.store(value, scope, "", "", format, whole=True) if is_known else None
+
     def renamed(self, equation: Equation, names: Mapping[Index, Index]) -> Equation:
         values = tuple((old, self.graph.position(new, equation.span)) for old, new in names.items())
         indices = {names[index]: size for index, size in equation.indices.items()}
