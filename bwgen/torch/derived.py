@@ -8,12 +8,11 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from bwgen.jit import Kernel, build
 from bwgen.lang import load
 from bwgen.torch.flat import FlatKernel, is_traced
-
-Named = dict[str, Sequence[Any]]  # each argument's entries in the flat list
 
 
 def derived_like(kernel: Kernel, text: str, schedule: Mapping[str, object]) -> Derived:
@@ -28,16 +27,14 @@ class Derived:
     def __init__(self, recipe: str) -> None:
         self.recipe, self.flat = recipe, FlatKernel(build(*ast.literal_eval(bytes.fromhex(recipe).decode())))
 
-    def __call__(self, arguments: Named) -> dict[str, torch.Tensor]:
-        flat = [value for tensor in self.flat.inputs for value in arguments[tensor.name]]
-        if is_traced(value for value in flat if isinstance(value, torch.Tensor)):
-            lists: dict[str, list[Any]] = {"tensors": [], "floats": [], "integers": []}
-            for kind, value in zip(self._kinds, flat, strict=True):
-                lists["integers" if kind == "shape" else kind] += value if kind == "shape" else [value]
-            made = torch.ops.bwgen.derived(self.recipe, *lists.values())
-        else:
-            made = self.flat.launch(flat)
-        return {tensor.name: value for tensor, value in zip(self.flat.outputs, made, strict=True)}
+    def __call__(self, flat: Sequence[Any]) -> list[torch.Tensor]:
+        """Its `out` tensors."""
+        if not is_traced(flat):
+            return self.flat.launch(flat)
+        lists: dict[str, list[Any]] = {"tensors": [], "floats": [], "integers": []}
+        for kind, value in zip(self._kinds, flat, strict=True):
+            lists["integers" if kind == "shape" else kind] += value if kind == "shape" else [value]
+        return list(torch.ops.bwgen.derived(self.recipe, *lists.values()))
 
     @cached_property
     def _kinds(self) -> list[str]:
@@ -83,3 +80,9 @@ def _launch(recipe: str, *lists: list[Any]) -> list[torch.Tensor]:
 def _trace(recipe: str, *lists: list[Any]) -> list[torch.Tensor]:
     kernel = _derived(recipe)
     return kernel.flat.trace(kernel.flattened(*lists))
+
+
+@register_flop_formula(torch.ops.bwgen.derived, get_raw=True)
+def _count(recipe: str, *lists: list[Any], out_val: Any) -> int:
+    kernel = _derived(recipe)
+    return kernel.flat.flops(kernel.flattened(*lists))

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 
 from bwgen.formats.sparsity import Compressed
+from bwgen.fuse import passes_of
 from bwgen.jit import Kernel
 from bwgen.lang import Spec
 from bwgen.runtime.arrays.arguments import stored_form
-from bwgen.runtime.arrays.leading import can_fold, folded_shape, folds_of, leading_of, unfolded_shape
+from bwgen.runtime.arrays.leading import Folds, can_fold, folded_shape, folds_of, leading_of, unfolded_shape
+from bwgen.signature import Call, Tensor
 
+CASTABLE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes, _is_jit_traced = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class FlatKernel:
@@ -24,6 +29,9 @@ class FlatKernel:
         self.inputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "out"]
         self.outputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
         self._has_arrays = not all(tensor.by_value for tensor in self.inputs)
+        self._has_sparse = any(tensor.sparse for tensor in self.inputs)
+        self._has_inout = any(tensor.role == "inout" for tensor in self.outputs)
+        self._casts = [cast_of(tensor) for tensor in self.inputs for _ in range(3 if tensor.sparse else 1)]
         self._foldable = [
             (index, len(tensor.shape))
             for index, tensor in enumerate(self.inputs)
@@ -36,12 +44,31 @@ class FlatKernel:
             made = outputs_for(self.kernel.spec, self.kernel.dims, flat)
             self.kernel(*flat, **{tensor.name: each for tensor, each in zip(self.outputs, made, strict=True)})
             return made
-        inputs = self._gather(flat)
+        inputs = self._gather(flat) if self._has_sparse else list(flat)
         for index, rank in self._foldable:
-            if (value := inputs[index]).dim() > rank and not value.is_contiguous():
+            if not (value := inputs[index]).is_contiguous() and value.dim() > rank:
                 inputs[index] = _evenly_spaced(value, rank)
-        results = zip(self.outputs, listed(self.kernel(*inputs)), strict=True)
-        return [result for tensor, result in results if tensor.role == "out"]
+        results = self.kernel(*inputs)
+        if not isinstance(results, tuple):
+            return [] if self._has_inout else [results]
+        if self._has_inout:
+            return [x for tensor, x in zip(self.outputs, results, strict=True) if tensor.role == "out"]
+        return list(results)
+
+    def cast(self, flat: Sequence[Any]) -> list[Any]:
+        """With floating-point tensors in their declared types."""
+        return [
+            x.to(dtype) if dtype and x.dtype != dtype else x
+            for x, dtype in zip(flat, self._casts, strict=True)
+        ]
+
+    def flops(self, flat: Sequence[Any]) -> int:
+        """Of its matrix products. As in torch's own counts, a mask takes nothing off."""
+        spec = self.kernel.spec
+        dims = _sizes(spec, self.kernel.dims, self._gather(flat))[0]
+        call = Call({dim: int(size) for dim, size in dims.items()}, self.kernel.place.target.sms)
+        cut = passes_of(spec, call)
+        return 2 * sum(work for each, work in zip(cut.passes, cut.work(call), strict=True) if not each.rows)
 
     def trace(self, flat: Sequence[Any]) -> list[torch.Tensor]:
         return outputs_for(self.kernel.spec, self.kernel.dims, self._gather(flat))
@@ -54,13 +81,20 @@ class FlatKernel:
         ]
 
 
-def is_traced(tensors: Iterable[torch.Tensor]) -> bool:
+def is_traced(values: Iterable[Any]) -> bool:
     """Whether a call must go by the dispatcher, which costs more than the launch."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors)
-    )
+    if torch.compiler.is_compiling() or _dispatch_modes() or _is_transformed() or _is_jit_traced():
+        return True
+    for value in values:
+        if value.is_meta if type(value) in _PLAIN else isinstance(value, torch.Tensor):
+            return True
+    return False
+
+
+def cast_of(tensor: Tensor) -> torch.dtype | None:
+    """The type that autocast brings an argument to."""
+    is_cast = tensor.role == "in" and not (tensor.by_value or tensor.sparse)
+    return CASTABLE.get(tensor.format.name) if is_cast else None
 
 
 def listed(results: Any) -> list[torch.Tensor]:
@@ -75,6 +109,17 @@ def _evenly_spaced(value: torch.Tensor, rank: int) -> torch.Tensor:
 
 def outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Empty `out` tensors for inputs whose sizes may be symbols. The real call checks that they agree."""
+    dims, folds = _sizes(spec, examples, inputs)
+    arrays = (value.values if isinstance(value, Compressed) else value for value in inputs)
+    like = next((value for value in arrays if isinstance(value, torch.Tensor)), torch.empty(0))
+    forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
+    return [
+        like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))
+        for tensor, shape, dtype in forms
+    ]
+
+
+def _sizes(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any]) -> tuple[dict[str, Any], Folds]:
     exact: dict[str, Any] = {}
     bounded: dict[str, Any] = {}
     shaped = []
@@ -101,11 +146,4 @@ def outputs_for(spec: Spec, examples: Mapping[str, int], inputs: Sequence[Any]) 
                 exact.setdefault(str(size.dim), most)
             else:
                 bounded[str(size.dim)] = torch.sym_min(bounded.get(str(size.dim), most), most)
-    dims, folds = {**examples, **bounded, **exact}, folds_of(shaped)
-    arrays = (value.values if isinstance(value, Compressed) else value for value in inputs)
-    like = next((value for value in arrays if isinstance(value, torch.Tensor)), torch.empty(0))
-    forms = ((tensor, *stored_form(tensor, dims)) for tensor in spec.tensors if tensor.role == "out")
-    return [
-        like.new_empty(unfolded_shape(tensor, shape, folds), dtype=getattr(torch, dtype))
-        for tensor, shape, dtype in forms
-    ]
+    return {**examples, **bounded, **exact}, folds_of(shaped)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from bwgen.errors import ArgumentError
 from bwgen.jit import Kernel, build
 from bwgen.lang import Spec, load
 from bwgen.runtime.arrays.arguments import named
 from bwgen.signature import Tensor
-from bwgen.torch.flat import FlatKernel, is_traced, listed, outputs_for
+from bwgen.torch.flat import CASTABLE, FlatKernel, cast_of, is_traced, outputs_for
 from bwgen.torch.gradients import Gradients
-
-_CASTABLE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def operator(
@@ -52,7 +51,7 @@ class Operator:
         self._outputs = [tensor for tensor in kernel.spec.tensors if tensor.role != "in"]
         # torch.compile follows plain strings and flags further than it does bwgen's own classes.
         self._names = [tensor.name for tensor in self._inputs]
-        self._forms = [(tensor.sparse, _cast_of(tensor)) for tensor in self._inputs]
+        self._forms = [(tensor.sparse, cast_of(tensor)) for tensor in self._inputs]
         self._results = [(tensor.name, tensor.role == "out") for tensor in self._outputs]
         fresh = ["Tensor" for tensor in self._outputs if tensor.role == "out"]
         parameters = ", ".join(_parameter(tensor, index) for index, tensor in enumerate(self._inputs))
@@ -66,6 +65,8 @@ class Operator:
         self.definition.register_fake(self._trace)
         self.op = getattr(torch.ops.bwgen, name.removeprefix("bwgen::")).default
         self._is_function = len(fresh) == len(self._outputs)
+        self._is_plain = self._is_function and not any(tensor.sparse for tensor in self._inputs)
+        register_flop_formula(self.op.overloadpacket, get_raw=True)(self._count)
         if self._is_function:
             self.definition.register_autograd(
                 self._gradients.backward, setup_context=self._gradients.keep_inputs
@@ -96,6 +97,10 @@ class Operator:
         self.definition.register_autograd(backward, setup_context=setup_context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        is_flat = self._is_plain and not (kwargs or is_compiling) and len(args) == len(self._names)
+        if is_flat and not torch._C._is_any_autocast_enabled():
+            return self._made(args, False)
         if len(args) > len(self._names) or sorted(kwargs) != sorted(self._names[len(args) :]):
             named(self.kernel.spec, args, kwargs)
             raise ArgumentError(
@@ -109,23 +114,31 @@ class Operator:
             value = given[name]
             if sparse:
                 flat += [value.values, value.metadata, list(value.shape)]
-            elif cast and value.dtype in _CASTABLE.values() and _is_autocast(value):
+            elif cast and value.dtype != cast and value.dtype in CASTABLE.values() and _is_autocast(value):
                 flat.append(value.to(cast))
             else:
                 flat.append(value)
-        if self._is_function and torch.is_grad_enabled() and any(map(_needs_gradient, flat)):
-            made = self._recorded(*flat) if torch.compiler.is_compiling() else self._record(*flat)
-        else:
-            made = self.op(*flat)
+        made = self._made(flat, is_compiling)
         fresh = [made] if isinstance(made, torch.Tensor) else list(made or ())
         results = [fresh.pop(0) if is_fresh else given[name] for name, is_fresh in self._results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _made(self, flat: Sequence[Any], is_compiling: bool) -> Any:
+        """Its `out` tensors."""
+        if not needs_gradients(flat):
+            return self.op(*flat) if is_traced(flat) else _returned(self._flat.launch(flat))
+        if not self._is_function:
+            return self.op(*flat)
+        return self._recorded(*flat) if is_compiling else self._record(*flat)
 
     def _launch(self, *flat: Any) -> Any:
         return _returned(self._flat.launch(flat))
 
     def _trace(self, *flat: Any) -> Any:
         return _returned(self._flat.trace(flat))
+
+    def _count(self, *flat: Any, out_val: Any) -> int:
+        return self._flat.flops(flat)
 
     def _record(self, *flat: Any) -> Any:
         """A call of which some argument needs a gradient."""
@@ -140,13 +153,12 @@ def _is_autocast(value: torch.Tensor) -> bool:
     return bool(not value.is_meta and torch.is_autocast_enabled(value.device.type))
 
 
-def _needs_gradient(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
-
-
-def _cast_of(tensor: Tensor) -> torch.dtype | None:
-    """The type that autocast brings an argument to."""
-    return _CASTABLE.get(tensor.format.name) if tensor.role == "in" and not tensor.by_value else None
+def needs_gradients(values: Iterable[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                return True
+    return False
 
 
 def _parameter(tensor: Tensor, index: int) -> str:
@@ -158,7 +170,7 @@ def _parameter(tensor: Tensor, index: int) -> str:
     return f"Tensor(a{index}!) {name}" if tensor.role == "inout" else f"Tensor {name}"
 
 
-def _returned(results: list[torch.Tensor]) -> Any:
+def _returned(results: Sequence[torch.Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
@@ -167,32 +179,58 @@ def kernel_of(text: str) -> Kernel:
     return build(text)
 
 
-def run(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A spec's outputs."""
-    if is_traced(inputs):
-        return list(torch.ops.bwgen.run(text, inputs))
-    return listed(kernel_of(text)(*inputs))
+@cache
+def _parts_of(text: str) -> tuple[FlatKernel, Gradients]:
+    return FlatKernel(kernel_of(text)), Gradients(kernel_of(text))
+
+
+def run(
+    text: str, inputs: list[torch.Tensor], casts: bool = False, fused: Collection[int] = ()
+) -> Sequence[torch.Tensor]:
+    """A spec's outputs, with their gradients. The options are those of `Gradients.recorded`."""
+    if torch.compiler.is_compiling():  # a compiled graph must return its gradients, so none is fused
+        return list(torch.ops.bwgen.run(text, inputs, casts))
+    return _run(text, inputs, casts, fused)
 
 
 # Inductor pastes an operator's strings into its code as they are, where a line break or a quote would end a
 # comment or a literal. So `run` decomposes into `launch`, which takes the spec in hexadecimal. A key into a
 # table would not do: another process may load the graph from a cache or a file.
 torch.library.define(
-    "bwgen::run", "(str spec, Tensor[] inputs) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+    "bwgen::run",
+    "(str spec, Tensor[] inputs, bool casts=False) -> Tensor[]",
+    tags=torch.Tag.pt2_compliant_tag,
 )
 
 
-@torch.library.impl("bwgen::run", "CompositeImplicitAutograd")
-def _run(spec: str, inputs: list[torch.Tensor]) -> Any:
-    return torch.ops.bwgen.launch(spec.encode().hex(), inputs)
+def _run(
+    spec: str, inputs: list[torch.Tensor], casts: bool = False, fused: Collection[int] = ()
+) -> Sequence[torch.Tensor]:
+    flat, gradients = _parts_of(spec)
+    if needs_gradients(inputs) and (made := gradients.recorded(inputs, casts, fused)) is not None:
+        return made
+    inputs = flat.cast(inputs) if casts else inputs
+    return (
+        list(torch.ops.bwgen.launch(spec.encode().hex(), inputs))
+        if is_traced(inputs)
+        else flat.launch(inputs)
+    )
+
+
+torch.library.impl("bwgen::run", "CompositeImplicitAutograd", _run)
 
 
 @torch.library.custom_op("bwgen::launch", mutates_args=(), schema="(str spec, Tensor[] inputs) -> Tensor[]")
 def _launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return listed(kernel_of(bytes.fromhex(spec).decode())(*inputs))
+    return _parts_of(bytes.fromhex(spec).decode())[0].launch(inputs)
 
 
 @_launch.register_fake
 def _trace_launch(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     loaded = load(bytes.fromhex(spec).decode())
     return outputs_for(loaded, loaded.dims, inputs)
+
+
+@register_flop_formula(torch.ops.bwgen.launch, get_raw=True)
+def _count_launch(spec: str, inputs: list[torch.Tensor], out_val: Any) -> int:
+    return _parts_of(bytes.fromhex(spec).decode())[0].flops(inputs)

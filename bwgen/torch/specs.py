@@ -1,23 +1,26 @@
-"""The kernels of a layer, as text. Each takes the types of its tensors, and None for one that is absent.
+"""The specs of the layers, as text. Each takes the types of its tensors, and None for one that is absent.
 
 torch.compile traces these functions to constants, so they use nothing but strings and lists.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
+from bwgen.compat.gradient_specs import hidden_grad, input_grad, weight_grad  # noqa: F401
 from bwgen.errors import ArgumentError
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
-_FORWARD_SUM = "sum(k, x[m, k] * {}[n, k])"
-_BACKWARD_SUM = "sum(k, dy[m, k] * weight[k, n])"
+Projection = tuple[str, torch.dtype | None]  # a weight's name, and its bias's type
 
 
-def _kernel(name: str, lines: list[str]) -> str:
-    return "kernel " + name + " {\n  " + "\n  ".join(["dim M = 256, N = 256, K = 256", *lines]) + "\n}\n"
+def _kernel(name: str, dims: str, lines: list[str]) -> str:
+    sizes = ", ".join([f"{dim} = 256" for dim in dims])
+    return "kernel " + name + " {\n  " + "\n  ".join([f"dim {sizes}", *lines]) + "\n}\n"
 
 
 def _declare(role: str, name: str, dtype: torch.dtype | None, shape: str) -> list[str]:
@@ -29,60 +32,77 @@ def _declare(role: str, name: str, dtype: torch.dtype | None, shape: str) -> lis
     return [f"{role} {name}: {_TYPES[dtype]}[{shape}]"]
 
 
-def forward(
-    dtype: torch.dtype, projections: list[tuple[str, torch.dtype | None]], activation: str | None, keep: bool
-) -> str:
+def forward(dtype: torch.dtype, projections: Sequence[Projection], activation: str | None, keep: bool) -> str:
     """y is the activation of the first projection of x, times the second if there is one.
 
-    A projection is its weight's name and its bias's type. With `keep`, the projections are stored too.
+    With `keep`, the projections are outputs too.
     """
+    return _kernel("linear", "MNK", _projected("y", dtype, projections, activation, keep))
+
+
+def mlp(
+    dtype: torch.dtype, projections: Sequence[Projection], activation: str, bias: torch.dtype | None
+) -> str:
+    """The hidden layer is an output, so that the backward pass reads it and need not store it again."""
+    lines = _projected("hidden", dtype, projections, activation, False)
+    lines += _declare("in", "down", dtype, "D, N") + _declare("in", "down_bias", bias, "D")
+    lines += _declare("out", "y", dtype, "M, D")
+    lines.append("y[m, d] = sum(n, hidden[m, n] * down[d, n])" + (" + down_bias[d]" if bias else ""))
+    return _kernel("mlp", "MNKD", lines)
+
+
+def cross_entropy(dtype: torch.dtype, ignored: int, cap: float | None, keep: bool) -> str:
+    """With `keep`, the logits and their logsumexp are outputs too."""
+    lines = _declare("in", "x", dtype, "M, K") + _declare("in", "w", dtype, "V, K")
+    lines += ["in label: i32[M]", "out loss: f32[M]"]
+    logit, lse = "sum(k, x[m, k] * w[v, k])", "logsumexp(v, logit[m, v])"
+    logit = logit if cap is None else f"{cap!r} * tanh({logit} / {cap!r})"
+    if keep:
+        lines += [*_declare("out", "logit", dtype, "M, V"), "out lse: f32[M]"]
+    lines += [f"{'' if keep else 'let '}{each}" for each in (f"logit[m, v] = {logit}", f"lse[m] = {lse}")]
+    lines.append("let own[m] = where(0 <= label[m] and label[m] < V, logit[m, label[m]], inf - inf)")
+    return _kernel(
+        "cross_entropy", "MVK", [*lines, f"loss[m] = where(label[m] != {ignored}, lse[m] - own[m], 0)"]
+    )
+
+
+def logit_gradient(dtype: torch.dtype, ignored: int, cap: float | None) -> str:
+    """Of the sum of the losses, in the logits' own place."""
+    lines = ["in label: i32[M]", "in lse: f32[M]", *_declare("inout", "logit", dtype, "M, V")]
+    slope = "" if cap is None else f" * (1 - (logit[m, v] / {cap!r}) ** 2)"
+    lines.append("let error[m, v] = exp(logit[m, v] - lse[m]) - where(label[m] == v, 1.0, 0)")
+    return _kernel(
+        "logit_gradient", "MV", [*lines, f"logit[m, v] = where(label[m] != {ignored}, error[m, v]{slope}, 0)"]
+    )
+
+
+def product(dtype: torch.dtype, result: torch.dtype, adds: bool) -> str:
+    lines = _declare("in", "a", dtype, "M, K") + _declare("in", "b", dtype, "K, N")
+    lines += _declare("inout" if adds else "out", "d", result, "M, N")
+    return _kernel("product", "MNK", [*lines, "d[m, n] = sum(k, a[m, k] * b[k, n])" + " + d[m, n]" * adds])
+
+
+def scaled(dtype: torch.dtype, result: torch.dtype) -> str:
+    """0 stays 0: the mean of no losses has an infinite factor."""
+    lines = [*_declare("in", "x", dtype, "M, N"), "in factor: f32[]", *_declare("out", "y", result, "M, N")]
+    return _kernel("scaled", "MN", [*lines, "y[m, n] = where(x[m, n] == 0, 0, x[m, n] * factor[])"])
+
+
+def _projected(
+    result: str, dtype: torch.dtype, projections: Sequence[Projection], activation: str | None, keep: bool
+) -> list[str]:
     lines = _declare("in", "x", dtype, "M, K")
     for name, bias in projections:
         lines += _declare("in", name, dtype, "N, K") + _declare("in", f"{name}_bias", bias, "N")
-    lines += _declare("out", "y", dtype, "M, N")
+    lines += _declare("out", result, dtype, "M, N")
     factors = []
     for name, bias in projections:
         lines.append(
-            f"let {name}_sum[m, n] = {_FORWARD_SUM.format(name)}" + (f" + {name}_bias[n]" if bias else "")
+            f"let {name}_sum[m, n] = sum(k, x[m, k] * {name}[n, k])" + (f" + {name}_bias[n]" if bias else "")
         )
         if keep:
             lines += [*_declare("out", f"{name}_pre", dtype, "M, N"), f"{name}_pre[m, n] = {name}_sum[m, n]"]
         factors.append(f"{name}_sum[m, n]")
     if activation:
         factors[0] = f"{activation}({factors[0]})"
-    return _kernel("linear", [*lines, "y[m, n] = " + " * ".join(factors)])
-
-
-def input_grad(dtype: torch.dtype, result: torch.dtype, adds: bool) -> str:
-    """If it `adds`, it also takes what another projection of the same x passed back."""
-    lines = _declare("in", "dy", dtype, "M, K") + _declare("in", "weight", dtype, "K, N")
-    lines += _declare("in", "earlier", result if adds else None, "M, N") + _declare(
-        "out", "dx", result, "M, N"
-    )
-    return _kernel(
-        "input_grad", [*lines, f"dx[m, n] = {_BACKWARD_SUM}" + (" + earlier[m, n]" if adds else "")]
-    )
-
-
-def hidden_grad(dtype: torch.dtype, activation: str, gated: bool) -> str:
-    """The gradients of an MLP's first projections, from the product that passes dy back through its last."""
-    lines = _declare("in", "dy", dtype, "M, K") + _declare("in", "weight", dtype, "K, N")
-    lines += _declare("in", "pre", dtype, "M, N") + _declare("in", "up", dtype if gated else None, "M, N")
-    lines += _declare("out", "dpre", dtype, "M, N") + _declare("out", "dup", dtype if gated else None, "M, N")
-    lines.append(f"let dh[m, n] = {_BACKWARD_SUM}")
-    lines.append(f"dpre[m, n] = dh[m, n] * {activation}_grad(pre[m, n])" + (" * up[m, n]" if gated else ""))
-    if gated:
-        lines.append(f"dup[m, n] = dh[m, n] * {activation}(pre[m, n])")
-    return _kernel("hidden_grad", lines)
-
-
-def weight_grad(dtype: torch.dtype, weight: torch.dtype, bias: torch.dtype | None, accumulates: bool) -> str:
-    """The bias's gradient is summed from the same loads of dy."""
-    lines = _declare("in", "dy", dtype, "K, M") + _declare("in", "x", dtype, "K, N")
-    lines += _declare("inout" if accumulates else "out", "dw", weight, "M, N") + _declare(
-        "out", "db", bias, "M"
-    )
-    lines.append("dw[m, n] = sum(k, dy[k, m] * x[k, n])" + (" + dw[m, n]" if accumulates else ""))
-    if bias:
-        lines.append("db[m] = sum(k, dy[k, m])")
-    return _kernel("weight_grad", lines)
+    return [*lines, f"{result}[m, n] = " + " * ".join(factors)]

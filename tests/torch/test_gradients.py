@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import bwgen.torch
 from bwgen import formats
@@ -161,6 +162,31 @@ def test_there_is_no_second_derivative(device):
     x, gain = leaves(device, (5, 24), (24,))
     with pytest.raises(bwgen.Error, match="no second derivative"):
         torch.autograd.grad(norm(x, gain)[0].sum(), x, create_graph=True)
+
+
+def test_torch_func_takes_the_first_derivative_and_no_second(device):
+    inputs = leaves(device, (5, 24), (24,))
+    gradient = torch.func.grad(lambda *given: sum(map(loss_of, norm(*given))), (0, 1))
+    outputs, pull_back = torch.func.vjp(lambda x: norm(x, inputs[1].detach())[1], inputs[0].detach())
+
+    assert all(map(torch.equal, gradient(*(x.detach() for x in inputs)), gradients(norm, inputs)))
+    assert_near(pull_back(torch.ones_like(outputs)), [inputs[0].double().softmax(1)])
+    with pytest.raises(bwgen.Error, match="no second derivative"):
+        torch.func.grad(lambda *given: gradient(*given)[0].sum())(*inputs)
+
+
+def test_flops_are_counted_as_torch_counts_its_own():
+    def flops(function, *shapes):
+        inputs = leaves("meta", *shapes, dtypes=[BF16] * 3)
+        with FlopCounterMode(display=False) as training:
+            gradients(function, inputs)
+        with FlopCounterMode(display=False) as inference, torch.no_grad():
+            function(*inputs)
+        return training.get_total_flops(), inference.get_total_flops()
+
+    shapes, gemm = [(3, 5, 320), (16, 320), (320, 16)], bwgen.torch.operator(bwgen.sample("gemm"))
+    assert flops(gemm, *shapes[:2]) == flops(F.linear, *shapes[:2]) == (3 * 153600, 153600)
+    assert flops(bwgen.torch.mlp, *shapes) == flops(lambda x, up, down: F.gelu(x @ up.T) @ down.T, *shapes)
 
 
 def test_a_raw_kernel_says_once_that_it_gives_no_gradient(device, caplog):

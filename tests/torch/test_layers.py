@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import bwgen
-from bwgen.torch import MLP, Linear, linear
+from bwgen.autodiff import Gradient
+from bwgen.lang import load
+from bwgen.torch import MLP, Linear, linear, specs
 from tests.torch.layers import ACTIVATIONS, assert_near, assert_trains, expected_of, loss_of, network
 
 BF16 = torch.bfloat16
@@ -71,6 +73,24 @@ def test_frozen_parameters_get_no_gradient(device):
     model[0].weight.requires_grad_(False)
     model[1].up.requires_grad_(False)
     assert_trains(model, batch(device, 10))
+
+
+@pytest.mark.parametrize("accumulated", [(), ("gate", "up", "down")], ids=["returned", "accumulated"])
+def test_an_mlp_is_two_products_forward_and_four_backward_with_no_other_pass(accumulated):
+    gradient = Gradient(load(specs.mlp(BF16, [("gate", BF16), ("up", BF16)], "silu", BF16)))
+    dims = {"M": 16384, "N": 4096, "K": 1024, "D": 1024}
+    for text, count in (gradient.forward, 2), (gradient.backward(["y"], {}, accumulated), 4):
+        assert [each.family for each in bwgen.compile(text, dims=dims).passes] == ["gemm"] * count
+
+
+def test_the_first_releases_gradient_specs_are_still_there():
+    texts = specs.input_grad(BF16, BF16, True), specs.hidden_grad(BF16, "silu", True)
+    texts += (specs.weight_grad(BF16, torch.float32, BF16, True),)
+    assert [" ".join(tensor.name for tensor in load(text).tensors) for text in texts] == [
+        "dy weight earlier dx",
+        "dy weight pre up dpre dup",
+        "dy x dw db",
+    ]
 
 
 def test_under_autocast_outputs_are_bf16_and_gradients_have_their_parameters_type(device):
