@@ -60,7 +60,7 @@ def analyse(mathematics: Mathematics) -> Problem:
         if blocked := _in_blocks(mathematics):
             return blocked
         raise
-    if len({b.read.tensor for b in problem.b}) < len(problem.b) and not has_narrow_b(problem):
+    if len({b.read.tensor for b in problem.b}) < len(problem.b):
         blocked = _in_blocks(mathematics)
         problem = blocked if blocked and len(blocked.b) < len(problem.b) else problem
     lowerable.check_overlap(problem)
@@ -72,7 +72,7 @@ def _in_blocks(mathematics: Mathematics) -> Problem | None:
         with suppress(SpecError):
             problem = _analysed(restated, block)
             lowerable.check_overlap(problem)
-            return problem
+            return None if has_narrow_b(problem) else problem
     return None
 
 

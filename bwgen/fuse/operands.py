@@ -24,7 +24,7 @@ from bwgen.signature import Size
 
 _FORMULA = "It is an operand of a matrix product, and the tensor cores multiply what is stored."
 _COPY = "The tensor cores cannot take this operand as it lies."
-_WIDENED = "It is a narrow weight, and widening it once is faster here than doing so in each tile."
+_WIDENED = "It is narrow, and widening it once is faster here than doing so in each tile."
 
 _Scaled = tuple[list[tuple[str, Expr]], Expr]  # what a value is multiplied or divided by, and the value
 
@@ -149,7 +149,8 @@ class Operands:
         operand, reason = side.operand, _COPY if side.operand else _FORMULA
         if not (operand or copy or mask or side.mask) and has_weight_formula(side.value, index):
             return [self._settled(side.value, scope)]
-        if operand and other.operand and copy and is_widened(operand.read, other.operand.read):
+        is_narrow = operand and side.format.bits <= 8 and other.format.bits == 16
+        if is_narrow and (copy or (not other.operand and has_weight_formula(other.value, index))):
             side, operand, reason = replace(side, format=other.format), None, _WIDENED
         scale = [self._settled(operand.scale, scope)] if operand and operand.scale else []
         if operand and not (copy or mask):

@@ -16,6 +16,7 @@ from bwgen.signature import Size, Tensor
 
 __all__ = [
     "BATCH_AXES",
+    "LEAST_BLOCK",
     "OUTER_AXES",
     "Addend",
     "Apply",
@@ -35,9 +36,11 @@ __all__ = [
     "Reduction",
     "Run",
     "Store",
+    "block_along_k",
 ]
 
 T = TypeVar("T")
+LEAST_BLOCK = 8  # elements along K: the lanes of an MMA's fragment share a factor only for multiples of it
 
 
 class Axis(Enum):
@@ -67,6 +70,11 @@ class Coordinate(Expr):
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset({self.axis})
+
+
+def block_along_k(factor: Expr) -> int:
+    """The elements of K that share one of a weight's factor, or 0 for all."""
+    return next((x.over for x in factor.children if isinstance(x, Coordinate) and x.axis is Axis.K), 0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

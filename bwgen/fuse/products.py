@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from bwgen.errors import SpecError
 from bwgen.fuse.analysis import analyse
 from bwgen.fuse.passes import multiplications, part_of
-from bwgen.fuse.problem import Axis, Problem
+from bwgen.fuse.problem import LEAST_BLOCK, Axis, Problem, block_along_k
 from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import F32
@@ -68,7 +68,7 @@ class Products:
                 problem
                 and not problem.reductions
                 and not self._suits_threads(product, problem)
-                and not self._widens_too_often(problem)
+                and not self._is_better_widened_once(problem)
             )
         return self._taken[key]
 
@@ -83,17 +83,19 @@ class Products:
             lambda call: volume(call, depths) < _SHORT
         )
 
-    def _widens_too_often(self, problem: Problem) -> bool:
-        """Each tile widens its own copy of a weight. With many rows, doing so once in a pass costs less."""
-        for side, own, other in ((Axis.M, problem.b[0], problem.a), (Axis.N, problem.a, problem.b[0])):
-            if is_widened(own.read, other.read):
-                axes = [side, *(axis for axis in problem.batch_axes if axis not in own.read.axes)]
-                rows, runs = (
-                    [problem.sizes[axis] for axis in axes],
-                    problem.run.ends.shape if problem.run else (),
-                )
-                return self.questions.ask(lambda call: volume(call, rows) >= _MANY_ROWS * volume(call, runs))  # noqa: B023
-        return False
+    def _is_better_widened_once(self, problem: Problem) -> bool:
+        """Each tile widens its own copy of a weight, and slowly if each element has its own factor."""
+        sides = (Axis.M, problem.b[0], problem.a), (Axis.N, problem.a, problem.b[0])
+        side, weight = next(
+            ((s, own) for s, own, other in sides if is_widened(own.read, other.read)), (None, None)
+        )
+        if not (side and weight):
+            return False
+        axes = [side, *(axis for axis in problem.batch_axes if axis not in weight.read.axes)]
+        rows, runs = [problem.sizes[axis] for axis in axes], problem.run.ends.shape if problem.run else ()
+        return any(
+            block_along_k(factor) % LEAST_BLOCK for factor in weight.factors.values()
+        ) or self.questions.ask(lambda call: volume(call, rows) >= _MANY_ROWS * volume(call, runs))
 
     def uses(self, equations: Iterable[Equation]) -> list[Use]:
         found: dict[tuple[object, ...], Use] = {}

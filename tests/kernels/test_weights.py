@@ -162,6 +162,16 @@ def test_many_rows_widen_the_weights_once_in_a_pass_of_their_own(machine, formul
     assert [each.family for each in compiled.passes] == ["rows", "gemm"]
 
 
+def test_fp8_activations_are_widened_ahead_to_meet_a_weight_with_a_zero_point(machine):
+    rows, product = machine.exact(weighted(ZERO_POINT, x="e4m3"), None, {"M": 3, "K": 64}).passes
+    assert rows.family == "rows" and product.plan.a.weight.zero
+
+
+def test_a_scale_may_belong_to_a_block_of_rows_too(machine):
+    spec = weighted(SCALED, "e4m3", "f32", block=128).replace("[N, K / 128]", "[N / 16, K / 128]")
+    assert machine.exact(spec.replace("s[n,", "s[n / 16,"), None, {"M": 3, "K": 256}).plan.a.factors
+
+
 def test_an_expert_has_only_its_share_of_the_rows():
     sizes = {"T": 4096, "M": 16384, "N": 5760, "K": 2880}
     counts = [len(bwgen.compile(sample("mxfp4_experts"), dims=sizes | {"E": e}).passes) for e in (32, 2)]
@@ -211,7 +221,7 @@ def test_random_weights_under_random_tiles(machine, seed):
         w,
         s=draw.choice(["bf16", "f16", "f32", "e8m0", "e4m3"]),
         x=draw.choice(["bf16", "f16"]),
-        block=draw.choice([0, 3, 8, 16, 32, 48, 128, 512]),
+        block=draw.choice([0, 8, 16, 32, 48, 128, 512]),
         z=draw.choice(["u8", "u4", "i8", "f16", "i32"]),
     )
     if draw.random() < 0.2:

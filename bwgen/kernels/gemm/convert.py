@@ -7,13 +7,12 @@ from math import gcd
 from typing import Any
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Expr, Number, Read
+from bwgen.fuse.problem import LEAST_BLOCK, Axis, Expr, Number, Read, block_along_k
 from bwgen.kernels.gemm.mma_config import Conversion
-from bwgen.kernels.gemm.operands import AXES, Home, Load, Operand, block_along_k
+from bwgen.kernels.gemm.operands import AXES, Home, Load, Operand
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import Int, Layout, RegisterTile, SharedTile
 
-_LEAST_SPAN = 8  # columns, within which the lanes of a fragment lie
 WIDENED_TOGETHER = 64  # columns
 
 
@@ -81,7 +80,7 @@ class Converter:
 def _coarsened(layout: Layout, block: int) -> tuple[Layout, int]:
     """For a factor of each block of columns, and the columns of the layout that must share one."""
     span = gcd(block, layout.shape[1])
-    span = 1 if span % _LEAST_SPAN else span
+    span = 1 if span % LEAST_BLOCK else span
     return layout.coarsened(span), span
 
 

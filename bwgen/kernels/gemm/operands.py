@@ -11,7 +11,7 @@ from typing import Any
 from bwgen import tile
 from bwgen.errors import ArgumentError
 from bwgen.fuse import problem as mathematics
-from bwgen.fuse.problem import Axis, Coordinate, Problem, Read
+from bwgen.fuse.problem import LEAST_BLOCK, Axis, Coordinate, Problem, Read, block_along_k
 from bwgen.isa.formats import TF32
 from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
@@ -24,7 +24,6 @@ from bwgen.tile import BlockLayout, Buffer, GlobalTensor, Matrix, SharedLayout, 
 
 AXES = (Axis.M, Axis.N)  # by side of the result
 _MOST_DIVISOR = 128  # of a size, that a plan can learn
-_LEAST_BLOCK = 8  # of a factor that is staged
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,6 @@ class Operand:
     def blocks_in_tmem(self) -> Buffer[BlockLayout]:
         assert self.blocks
         return Buffer(self.blocks.buffer.name, self.blocks.buffer.layout.copied)
-
-
-def block_along_k(factor: Read) -> int:
-    """The elements of K that share one of its own, or 0 for all."""
-    return next((x.over for x in factor.indices if isinstance(x, Coordinate) and x.axis is Axis.K), 0)
 
 
 def ends_with_a_step(problem: Problem, layouts: Iterable[SharedLayout]) -> bool:
@@ -220,7 +214,7 @@ class OperandPlanner:
         """A weight's factor, if each step has whole blocks or lies in one. Threads read any other."""
         block, k, format, side = block_along_k(read), self.geometry.k, read.tensor.format, weight.side
         count, rows = max(k // max(block, 1), 1), weight.buffer.layout.rows
-        if block < _LEAST_BLOCK or not (block % k == 0 or (k.bit_count() == 1 and k % block == 0)):
+        if block < LEAST_BLOCK or not (block % k == 0 or (k.bit_count() == 1 and k % block == 0)):
             return None
         columns = [replace(x, over=1) if Axis.K in x.axes else x for x in read.indices]  # type: ignore[call-arg]
         matrix = self._matrix(replace(read, indices=tuple(columns)), side, block)
