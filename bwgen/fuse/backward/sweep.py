@@ -203,14 +203,15 @@ class Sweep:
             self._add(term, weights, outside)
 
     def _weights(self, term: Term) -> tuple[Expr, Scaling]:
-        """Without the factors that are the same all through a CTA, and those. Alike ones are one object."""
+        """Without the factors that are the same all through a CTA, and their product. Alike ones are one."""
         graph, varying = self.graph, {*self.tile.pair, *([self.heads.head] if self.heads else [])}
         factors = factors_in(graph, self._settled(assuming(graph, term.weights, self._common)))
         outside = [each for each in factors if term.operand and varying.isdisjoint(free_indices(each[1]))]
         inner = [each for each in factors if each not in outside]
         inner.sort(key=lambda each: (each[0], self.temporaries.patterns.of(each[1])))
         own = all_of(self._settled(part) for part in term.conditions if part not in self._common)
-        return graph.masked(own, multiplied(graph, inner, term.weights)), outside
+        scale = [("*", multiplied(graph, outside, term.weights))] if outside else []
+        return graph.masked(own, multiplied(graph, inner, term.weights)), scale
 
     def _summed(self, index: Index, term: Expr) -> Expr:
         size = self.scope[index]

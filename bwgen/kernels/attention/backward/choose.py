@@ -22,6 +22,7 @@ from bwgen.signature import Call, Size
 
 _PANEL = 64  # elements of a line that has the widest swizzle
 _DEPTH = 16  # of one MMA
+_STORED_BITS = 128  # that TMA writes at once
 # Slices of the kept sums and their slots, and the same of the added one, from the fastest.
 _SLICES = {
     "wgmma": ((32, 2, 64, 1), (32, 1, 64, 1), (32, 1, 32, 1), (32, 0, 32, 1), (32, 0, 16, 1)),
@@ -160,8 +161,7 @@ class _Planner:
         uneven = tile.ROWS if self.problem.run and not is_added else None
         matrix = self._matrix(total.store.target, size)
         output = tile.Output.of(matrix, rows, columns, add=is_added, uneven=uneven, name=f"sum{number}")
-        if (
-            is_added and output.tma and self.arguments.divisor(size, 4) == 4
-        ):  # which keeps a branch out of the loop
+        piece = _STORED_BITS // matrix.tensor.format.bits
+        if output.tma and self.arguments.divisor(size, piece) == piece:  # TMA leaves nothing to threads
             return replace(output, tma=replace(output.tma, ragged_at=-1))
         return output

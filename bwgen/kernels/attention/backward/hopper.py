@@ -64,9 +64,8 @@ def math(parts: Parts, turns: tile.Turns) -> None:
 
     def step(lap: Point, own: Tiles) -> None:
         with ExitStack() as held:
-            tiles = {
-                load: held.enter_context(each.consume())[load.buffer] for load, each in parts.stepped.items()
-            }
+            slot = held.enter_context(parts.stepped[plan.stepped[0]].consume())
+            tiles = {load: slot[load.buffer] for load in plan.stepped}
             parts.clear_stepped(laps, lap, tiles)
             weights = weigh(lap, {**own, **tiles})
             parts.share(weights)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import groupby
 
 from bwgen import tile
 from bwgen.fuse.backward.problem import Weighted
@@ -80,9 +81,10 @@ class Parts:
         for work in self.scheduler:
             laps, is_first = Laps(self.plan, work), tile.variable(True, "is_first")
             for lap in laps:
-                for each, pipeline in self.stepped.items():
-                    with pipeline.produce() as (stage,):
-                        load(stage, each, lap, Axis.K)
+                for pipeline, loads in groupby(self.stepped, self.stepped.__getitem__):
+                    with pipeline.produce() as slot:
+                        for each in loads:
+                            load(slot[each.buffer], each, lap, Axis.K)
                 with tile.when(is_first, "own_rows"), self.own.produce() as slot:
                     for each in (each for each in self.plan.loads if each not in self.stepped):
                         load(slot[each.buffer], each, lap, Axis.M)

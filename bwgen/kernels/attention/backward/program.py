@@ -11,6 +11,7 @@ from bwgen.isa.targets import TMEM_COLUMNS
 from bwgen.kernels.attention.backward import blackwell, hopper
 from bwgen.kernels.attention.backward.parts import Parts, shared_weights
 from bwgen.kernels.attention.backward.plan import GROUPS, Plan
+from bwgen.kernels.attention.plan import Load
 from bwgen.tile import F32, I32, MMA, THREADS, TMA, WARPGROUP, Buffer, Pipeline, Role, SharedLayout
 
 _PURPOSES = {
@@ -56,12 +57,13 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     else:
         roles = _hopper_roles(plan, program, lambda: parts)
     own = loaded("own", 1, *(load.buffer for load in plan.loads if load not in plan.stepped))
-    stepped = {
-        load: loaded(
-            load.buffer.name, plan.room.later_stages if number else plan.schedule.stages, load.buffer
-        )
-        for number, load in enumerate(plan.stepped)
-    }
+    # Hopper is done with all of a step's operands at once.
+    rings = [(load,) for load in plan.stepped] if plan.target.has_tmem else [plan.stepped]
+    stepped: dict[Load, Pipeline] = {}
+    for loads in rings:
+        stages = plan.room.later_stages if stepped else plan.schedule.stages
+        name = "stepped" if loads[1:] else loads[0].buffer.name
+        stepped |= dict.fromkeys(loads, loaded(name, stages, *(load.buffer for load in loads)))
     vectors = weights = None
     if formats := [F32 if each.kind == "f32" else I32 for each in plan.formulas.vectors]:
         lines = [SharedLayout.of(format, 1, plan.keys, swizzle=16) for format in formats]
