@@ -45,6 +45,8 @@ class Program:
         self.fallback: Cluster | None = None
         self.grid: Term | None = None  # in clusters
         self.ctas_per_sm = 1  # that ptxas leaves registers for; more only if no role holds tiles
+        # ptxas spills an address that roles share, where one of them has no register to spare.
+        self.roles_own_addresses = False
         self.roles: list[Role] = []
         self.parts: list[Part] = []
         self.shared: list[Region] = []

@@ -119,6 +119,8 @@ class Trace:
     def address(self, region: Region) -> Reg:
         """In tensor memory it is that of lane 0."""
         if region.space is Space.SHARED:
+            if self.program.roles_own_addresses and self.role_scope.open:
+                return self.for_role(region, lambda: self.b.anchor(region.name, self.shared, region.start))
             return self._regions[region]
         return self.for_role(
             region, lambda: self.b.anchor(f"{region.name}_columns", self.tmem(), region.start)

@@ -46,7 +46,7 @@ VARIANTS = {
     "key bias": attention("in bias: f32[T]", mask=CAUSAL, score=f"{PRODUCT} + bias[j]"),
     "relative bias": attention("in table: f32[H, 2 * T]", score=f"{PRODUCT} + table[h, i - j + T]"),
     "buckets": attention("in table: f32[H, 8]", score=f"{PRODUCT} + table[h, minimum(abs(i - j) / 16, 7)]"),
-    "sigmoid": attention(mask=CAUSAL, weight="sigmoid(s[h, i, j])"),
+    "sigmoid": attention(weight=f"where({CAUSAL}, sigmoid(s[h, i, j]), 0)"),
 }
 
 

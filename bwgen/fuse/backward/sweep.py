@@ -129,8 +129,7 @@ class Sweep:
         """A CTA sums over the heads that share its rows, if that leaves enough tiles."""
         kept = [term for term in self._reads if term.along == (self.looped,)]
         found = [self._heads_of(term) for term in kept]
-        has_row_sums = any(self.looped in term.along for term in self.terms if not term.operand)
-        if has_row_sums or not (found and all(found) and (heads := found[0])):
+        if not (found and all(found) and (heads := found[0])):
             return None
         reads = [total.body.children[0] for total, _ in self._products.values()]
         reads += [read for term, read in self._reads.items() if term not in kept]
@@ -140,10 +139,14 @@ class Sweep:
             heads.head in free_indices(x) for x in fixed
         ):
             return None
-        is_enough = self.tile.questions.ask(
-            lambda call: self._tiles(call) >= _FULL * call.sms * call.size(heads.count)
-        )
-        return heads if is_enough else None
+        has_row_sums = any(self.looped in term.along for term in self.terms if not term.operand)
+
+        def suits(call: Call) -> bool:
+            """Those sums are each head's own, and a thread has registers for one head's."""
+            count = call.size(heads.count)
+            return self._tiles(call) >= _FULL * call.sms * count and not (has_row_sums and count > 1)
+
+        return heads if self.tile.questions.ask(suits) else None
 
     def _heads_of(self, term: Term) -> Heads | None:
         for head in (index for index in term.summed if index not in self.tile.pair):

@@ -145,9 +145,7 @@ def weigh(parts: Parts, accumulators: Accumulators, loaded: tile.Barrier) -> Non
         own = [each for each in formulas.weights if each not in phases.early]
         with accumulators.scores[-1].consume() as (scores,):
             known |= weigher.scores(len(accumulators.scores) - 1, scores.load(layout))
-            points = weigher.points([*own, *formulas.of_scalars], known)
-            weigher.add_scalars(points)
-            weights = weigher.rounded(weigher.evaluated(own, points))
+            weights = weigher.last_weights(own, known)
             store(scores, phases.late, weights)
         parts.share(weights)
 

@@ -22,12 +22,12 @@ class Formulas:
         graph = Graph()
         arranged = _arranger(graph)
         condition = all_of(arranged(each) for each in problem.conditions if each not in skips)
-        self.condition = condition and graph.replaced(condition, {})
-        self.of = {each: graph.masked(self.condition, arranged(each.weights)) for each in problem.sums}
+        condition = condition and graph.replaced(condition, {})
+        self.of = {each: graph.masked(condition, arranged(each.weights)) for each in problem.sums}
         self.weights = [*dict.fromkeys(self.of.values())]
-        self.scalars = [(each.target, arranged(each.value)) for each in problem.scalars]
-        self.of_scalars = [x for target, value in self.scalars for x in (value, *target.indices)]
-        self.of_scalars += [self.condition] if self.condition and self.scalars else []
+        self.targets = [each.target for each in problem.scalars]
+        self.terms = [graph.masked(condition, arranged(each.value)) for each in problem.scalars]
+        self.of_scalars = [*self.terms, *(index for target in self.targets for index in target.indices)]
         roots = [*self.weights, *self.of_scalars]
         self.vectors = largest(roots, _is_vector)
         """They vary only along the loop and read memory, so a warp of their own evaluates them ahead."""

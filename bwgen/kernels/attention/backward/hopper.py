@@ -41,9 +41,8 @@ def math(parts: Parts, turns: tile.Turns) -> None:
             if others and len(carried := formulas.carried(roots)) == 1:
                 known = weigher.evaluated(carried, weigher.points(carried, known))
                 tile.mma_wait()
-            points = weigher.points(roots, known | (weigher.scores(1, others[0]) if others else {}))
-        weigher.add_scalars(points)
-        return weigher.rounded(weigher.evaluated(formulas.weights, points))
+            known |= weigher.scores(1, others[0]) if others else {}
+            return weigher.last_weights(formulas.weights, known)
 
     def multiply(weights: Mapping[Expr, RegisterTile], tiles: Tiles, held: ExitStack) -> RegisterTile | None:
         """What needs the other warpgroup's weights comes last."""

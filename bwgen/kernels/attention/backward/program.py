@@ -33,6 +33,7 @@ class _Roles(NamedTuple):
 
 def declare(plan: Plan) -> tile.Program:
     with tile.Program(plan.problem.name, plan.target, plan.arguments).declared() as program:
+        program.roles_own_addresses = True
         _declare(plan, program)
     return program
 

@@ -1,4 +1,4 @@
-"""From a step's products to its weights, and to the sums that are no matrix product."""
+"""From a step's products to its weights."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from bwgen import tile
 from bwgen.fuse.backward.problem import Score
-from bwgen.fuse.problem import Axis, Expr, Read
+from bwgen.fuse.problem import Axis, Expr
 from bwgen.kernels.attention.backward.formulas import largest
 from bwgen.kernels.attention.backward.laps import Laps
+from bwgen.kernels.attention.backward.scalars import ScalarSum
 from bwgen.kernels.common.formulas import Point
 from bwgen.tile import COLUMNS, ROWS, Layout, Reg, RegisterTile, SharedTile
 
@@ -27,10 +28,7 @@ class Weigher:
         head = self.plan.problem.sharing and self.plan.problem.sharing[0]
         self._fixed: dict[int, dict[Expr, Reg]] = {down: {} for down in self._rows}
         self._fix(laps.own.origin, [x for x in self.formulas.fixed if head not in x.axes])
-        self._totals = [
-            None if _is_along_loop(target) else [tile.variable(0.0, "total") for _ in self._rows]
-            for target, _ in self.formulas.scalars
-        ]
+        self._scalars = [ScalarSum(laps, target, layout, self._rows) for target in self.formulas.targets]
 
     def _fix(self, origin: Point, formulas: Sequence[Expr]) -> None:
         for down, row in self._rows.items():
@@ -72,16 +70,29 @@ class Weigher:
         values = zip(*([point.value(x) for x in formulas] for point in points), strict=True)
         return {x: RegisterTile.of(self.layout, own) for x, own in zip(formulas, values, strict=True)}
 
-    def rounded(self, weights: Known) -> dict[Expr, RegisterTile]:
-        """As the tensor cores take them, and 0 for the pairs that the mask's bounds leave out."""
+    def last_weights(self, formulas: Sequence[Expr], known: Known) -> dict[Expr, RegisterTile]:
+        """Those that may need every product. The scalars, which do too, are added here."""
+        points, terms = self.points([*formulas, *self.formulas.of_scalars], known), self.formulas.terms
+        values = self.evaluated([*dict.fromkeys([*formulas, *terms])], points)
+        own = [tile.variable(values[x], "terms") for x in terms]
+        weights = self.rounded({x: values[x] for x in formulas}, own)
+        for total, each in zip(self._scalars, own, strict=True):
+            total.add(points, each.held())
+        return weights
+
+    def rounded(self, weights: Known, terms: Sequence[RegisterTile] = ()) -> dict[Expr, RegisterTile]:
+        """As the tensor cores take them. They and the terms are 0 for the pairs outside the mask's bounds."""
         packed = {x: tile.variable(each.to(self.plan.format), "weights") for x, each in weights.items()}
-        with tile.when(tile.all_of(bool(packed), self.laps.is_edge(self._lap)), "edge"):
-            sees = self._sees().values if packed else ()
-            pairs = zip(sees[::2], sees[1::2], strict=True)
-            masks = [tile.where(low, _LOW, 0) | tile.where(high, _HIGH, 0) for low, high in pairs]
-            for each in packed.values():
-                for word, mask in zip(each.registers, masks, strict=True):
-                    word.set(word & mask)
+        if not (packed or terms):
+            return {}
+        with tile.when(self.laps.is_edge(self._lap), "edge"):
+            sees = self._sees()
+            pairs = zip(sees.values[::2], sees.values[1::2], strict=True)
+            for number, (low, high) in enumerate(pairs):
+                for word in (each.registers[number] for each in packed.values()):
+                    word.set(word & (tile.where(low, _LOW, 0) | tile.where(high, _HIGH, 0)))
+            for each in terms:
+                each.set(tile.where(sees, each, 0.0))
         return packed
 
     def _sees(self) -> RegisterTile:
@@ -92,32 +103,6 @@ class Weigher:
         sees = (across < end) & (across >= first) if self.plan.problem.first else across < end
         return sees.in_layout(self.layout)
 
-    def add_scalars(self, points: Sequence[Point]) -> None:
-        """A sum along the loop stays in registers until `finish`."""
-        condition, rows = self.formulas.condition, [*self._rows]
-        sees = self._sees().values if self.formulas.scalars else ()
-        for point, is_inside, (down, _) in zip(points, sees, self.layout.cells, strict=False):
-            counts = tile.all_of(is_inside, point.value(condition) if condition else True)
-            for (target, value), totals in zip(self.formulas.scalars, self._totals, strict=True):
-                if totals:
-                    totals[rows.index(down)] += tile.where(tile.held(counts), point.value(value), 0.0)
-                else:
-                    self._add(point, target, point.value(value), counts)
-
     def finish(self) -> None:
-        """At most two warpgroups add to an element that starts as 0, so their order makes no difference."""
-        lanes = [1, 2] if self.layout.fragment_vector else []
-        is_first = self._flat.holds_first_copy(tile.lane_index(), 0)
-        for (target, _), totals in zip(self.formulas.scalars, self._totals, strict=True):
-            for row, own in zip(self._rows.values(), totals or (), strict=False):
-                (total,) = tile.across_lanes([tile.held(own)], lanes, tile.ADD)
-                point = self.laps.own.origin.at({Axis.M: row})
-                self._add(point, target, total, tile.all_of(*is_first, row < self.laps.own.end))
-
-    def _add(self, point: Point, target: Read, value: Reg, guard: tile.Condition) -> None:
-        guard = tile.all_of(guard, self.laps.value_tile == 0)
-        self.plan.tensors[target.tensor.name].write(point.indices(target), value, guard, add=True)
-
-
-def _is_along_loop(target: Read) -> bool:
-    return Axis.K in target.axes
+        for each in self._scalars:
+            each.finish()
