@@ -82,9 +82,9 @@ class Training:
         self.compiled, outputs = guarded_run(self.kernel, arguments or self.arguments(), place)
         return {name.removeprefix("grad_"): array.astype(float) for name, array in outputs.items()}
 
-    def judged(self, place=dense):
+    def judged(self, place=dense, arguments=None):
         """The judge allows each rounding its worst, so a tolerance for the usual stands beside it."""
-        spec, dims, arguments = self.kernel.spec, self.kernel.dims, self.arguments()
+        spec, dims, arguments = self.kernel.spec, self.kernel.dims, arguments or self.arguments()
         gradients = self.gradients(place, arguments)
         verdict = judge(spec, dims, arguments, {f"grad_{name}": x for name, x in gradients.items()})
         assert verdict.passed, verdict.text

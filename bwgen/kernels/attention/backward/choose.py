@@ -66,9 +66,9 @@ class _Planner:
 
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Hopper's threads have no registers to spare for a long step of a formula that needs many."""
-        formulas, problem = Formulas(self.problem, self.problem.conditions), self.problem
-        is_plain = not problem.scalars and len(formulas.carried(formulas.weights)) <= 1
-        steps = (128, 64) if is_plain or self.target.has_tmem else (64,)
+        problem = self.problem
+        skips = [each for each in problem.conditions if is_uniform(each, {Axis.M: 128, Axis.K: 128})]
+        steps = (128, 64) if self.target.has_tmem or Formulas(problem, skips).is_light else (64,)
         if not self.target.has_tmem:
             yield from ((rows, step, self.columns) for rows in (128, 64) for step in steps)
         for columns in dict.fromkeys((self.columns, min(self.columns, 128))):

@@ -33,6 +33,13 @@ class Formulas:
         """They vary only along the loop and read memory, so a warp of their own evaluates them ahead."""
         self.fixed = largest(roots, lambda x: Axis.K not in x.axes and not isinstance(x, Number))
 
+    @property
+    def is_light(self) -> bool:
+        """Whether a pair needs few registers: one value beside the second product, and no load or hash."""
+        nodes = (x for root in self.weights for x in root.walk() if x.axes >= _PAIR)
+        is_heavy = any(isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes)
+        return not (self.terms or is_heavy) and len(self.carried(self.weights)) <= 1
+
     def carried(self, formulas: Iterable[Expr]) -> list[Expr]:
         """What they need for each pair that does not need the second product."""
         return [x for x in largest(formulas, lambda x: not needs_second(x)) if x.axes >= _PAIR]
