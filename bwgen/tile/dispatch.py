@@ -21,15 +21,16 @@ _RESPONSE_BYTES = 16
 class WorkQueue(Ring):
     """Its role asks for the next unit when the loader starts on this one, and stops at the first refusal.
 
-    Any sooner, and a cluster that starts early would take tiles from SMs that are about to be free.
+    Any sooner, and a cluster that starts early would take tiles from SMs that are about to be free. With
+    `is_late` it asks when the loader ends this one, so that no long tile has to wait behind another.
     """
 
     name, stages = "work", 2
 
-    def __init__(self, function: Callable[[], None], units: Term | None) -> None:
+    def __init__(self, function: Callable[[], None], units: Term | None, is_late: bool) -> None:
         """An atomic counter hands out `units`. With None, cluster launch control hands out the grid."""
         super().__init__()
-        self._units = units
+        self._units, self._is_late = units, is_late
         role = Role("scheduler", function, 1, "fetches the cluster's next tile", ctas="first")
         self.role = self.program.add_role(role)
         self.expected = {"the response": _RESPONSE_BYTES if units is None else 4}
@@ -58,6 +59,10 @@ class WorkQueue(Ring):
         )
 
     def start_unit(self) -> None:
+        if not self._is_late:
+            self._want_next()
+
+    def _want_next(self) -> None:
         t = trace()
         assert self.throttle
         if t.role in (self.role, self.throttle.role):
@@ -69,6 +74,8 @@ class WorkQueue(Ring):
     def next_unit(self, x: Reg, y: Reg) -> Condition:
         """Sets the CTA of the grid that names it, and says whether there is one."""
         t = trace()
+        if self._is_late:
+            self._want_next()
         if t.role is self.role:
             (self._cancel if self._units is None else self._count)(self._requests())
         responses = cursor(self, [end for end in self.consumers if end.role is t.role], "full", "empty")

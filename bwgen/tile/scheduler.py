@@ -90,6 +90,7 @@ class Scheduler(Part):
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
     `last_first` says at which end every strip starts, for tiles that take longer there.
+    With `asks_late`, a dynamic one picks a cluster's next unit only when the loader is done with this one.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Scheduler(Part):
         narrow: Callable[[Work], tuple[Int, Int]] | None = None,
         last_first: bool | None = None,
         many_runs: bool = False,
+        asks_late: bool = False,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -157,7 +159,8 @@ class Scheduler(Part):
         )
         self.queue = None
         if self.source in (Source.COUNTER, Source.LAUNCH_CONTROL):
-            self.queue = WorkQueue(self._dispatch, units if self.source is Source.COUNTER else None)
+            counted = units if self.source is Source.COUNTER else None
+            self.queue = WorkQueue(self._dispatch, counted, asks_late)
 
     def tiles_along(self, side: Side) -> Term:
         return self.units_along[side] * self.program.cluster.tiles[side]

@@ -119,7 +119,10 @@ def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     (problem,) = sweeps_of(backward)
     assert len(problem.depths) == 5 and {each.family for each in backward.passes} == {"attention", "rows"}
     # A bound on a query's last key is one on a key's first query.
-    assert (bool(problem.first), bool(problem.end)) == (bool(forward.problem.end), bool(forward.problem.first))
+    assert (bool(problem.first), bool(problem.end)) == (
+        bool(forward.problem.end),
+        bool(forward.problem.first),
+    )
     assert len(backward.plan.skips) == len(forward.skips)
     if name not in ("bias", "shared bias"):  # whose gradients are as large as the scores
         assert Evaluator(LARGE, {}, 0)(backward.temporaries.size) < 33 << 20
@@ -153,7 +156,9 @@ def test_nan_in_the_rest_of_a_latent_caches_last_page_changes_no_bit(machine):
 
 
 @pytest.mark.parametrize("size", [16, pytest.param(256, marks=exhaustive)])
-def test_packed_sequences_may_have_no_queries_or_no_keys_and_rows_past_the_last_may_hold_anything(machine, size):
+def test_packed_sequences_may_have_no_queries_or_no_keys_and_rows_past_the_last_may_hold_anything(
+    machine, size
+):
     run = Training(machine, PACKED, B=4, S=110, T=170, D=size)
     run.set(q_ends=[0, 70, 100, 100], k_ends=[50, 140, 140, 160])
     arguments = run.arguments()

@@ -30,6 +30,8 @@ _ROWS = 128  # that a CTA owns
 _FEWEST_STEPPED = 512  # rows of a part
 _PARTS = (64, 32, 16, 8, 4, 2)
 _FULL = 1.5  # tiles for each SM, with which those of uneven lengths still keep all busy
+_MOST_SHARED = 1 << 21  # elements of an operand in the heads that a CTA sums over, which L2 then holds
+_COPIES, _SMALL = 64, 1 << 14  # of a table that has few elements, whose additions would wait for each other
 _KEPT = "What uses it needs more than one tile of attention's backward kernel."
 _ADDED = "Every CTA adds its share in 32 bits, and the total is rounded once they all have."
 
@@ -126,25 +128,23 @@ class Sweep:
     # How much one CTA does
 
     def _shared_heads(self) -> Heads | None:
-        """A CTA sums over the heads that share its rows, if that leaves enough tiles."""
+        """A CTA sums over the heads that share its rows, if that leaves enough tiles, and L2 can hold them."""
         kept = [term for term in self._reads if term.along == (self.looped,)]
         found = [self._heads_of(term) for term in kept]
-        if not (found and all(found) and (heads := found[0])):
+        if not (found and (heads := found[0]) and all(each and each[:2] == heads[:2] for each in found)):
             return None
         reads = [total.body.children[0] for total, _ in self._products.values()]
         reads += [read for term, read in self._reads.items() if term not in kept]
         zero = {heads.quotient: self.graph.number(0, self.span)} if heads.quotient else {}
         fixed = (*(self.graph.replaced(read, {**zero}) for read in reads), *self.mask)
-        if any(each and each[:2] != heads[:2] for each in found) or any(
-            heads.head in free_indices(x) for x in fixed
-        ):
-            return None
         has_row_sums = any(self.looped in term.along for term in self.terms if not term.operand)
+        is_alike = not (has_row_sums or any(heads.head in free_indices(x) for x in fixed))
 
         def suits(call: Call) -> bool:
-            """Those sums are each head's own, and a thread has registers for one head's."""
-            count = call.size(heads.count)
-            return self._tiles(call) >= _FULL * call.sms * count and not (has_row_sums and count > 1)
+            count, columns = call.size(heads.count), max(call.size(x.sizes[x.column]) for x in kept)
+            is_cached = count * call.size(self.scope[self.looped]) * columns <= _MOST_SHARED
+            is_enough = self._tiles(call) >= _FULL * call.sms * count
+            return count == 1 or (is_enough and is_cached and is_alike)
 
         return heads if self.tile.questions.ask(suits) else None
 
@@ -216,8 +216,8 @@ class Sweep:
         scale = [("*", multiplied(graph, outside, term.weights))] if outside else []
         return graph.masked(own, multiplied(graph, inner, term.weights)), scale
 
-    def _summed(self, index: Index, term: Expr) -> Expr:
-        size = self.scope[index]
+    def _summed(self, index: Index, term: Expr, size: Size | None = None) -> Expr:
+        size = size or self.scope[index]
         return self.graph.add(
             Reduce(kind="f32", function="sum", index=index, size=size, body=term, span=self.span)
         )
@@ -292,12 +292,24 @@ class Sweep:
             self._use(term, target, [self.looped], term.places)
         elif len(keys) == len(term.places) and not deterministic:
             axes = {index: size for index, size in term.sizes.items() if index not in term.summed}
-            target = self._total(axes, self.scope, {x: self._settled(keys[x]) for x in keys}, masked)
-            self._use(term, self._read(target.tensor, axes), term.summed, [])
+            target, whole = self._table(axes, {x: self._settled(keys[x]) for x in keys}, masked)
+            self._use(term, whole, term.summed, [])
         else:
             target = self._total(self._axes_of(term), self.scope, {}, masked)
             self._use(term, target, [], term.places)
         self._scalars.append(Store(cast(Read, self._placed(target)), self._placed(value), adds=True))
+
+    def _table(self, axes: Scope, keys: dict[Index, Expr], value: Expr) -> tuple[Read, Expr]:
+        """The element to which a pair adds, and the table's total."""
+        graph, span, copies = self.graph, self.span, {}
+        if self.tile.questions.ask(lambda call: volume(call, axes.values()) <= _SMALL):
+            copies = {graph.fresh("copy"): Size(None, _COPIES)}
+        own = graph.apply("%", graph.position(self.own, span), graph.number(_COPIES, span), span=span)
+        target = self._total({**copies, **axes}, self.scope, keys | dict.fromkeys(copies, own), value)
+        whole: Expr = self._read(target.tensor, {**copies, **axes})
+        for index, size in copies.items():
+            whole = self._summed(index, whole, size)
+        return target, whole
 
     def _total(self, axes: Scope, scope: Scope, keys: dict[Index, Expr], value: Expr) -> Read:
         """Of a temporary that starts from 0, the element to which each point of the scope adds the value."""

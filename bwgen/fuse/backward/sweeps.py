@@ -18,6 +18,8 @@ from bwgen.lang.terms import Equation, Index, free_indices
 from bwgen.signature import Call, Size, Tensor
 
 _MOST_KEPT = 2
+_FEWEST_ADDED = 2048  # rows
+_NARROW = 64  # columns, with which the weights take longer than the products
 _MOST_COLUMNS = 2 * WIDEST  # of all the operands along one index, which shared memory holds at once
 
 
@@ -90,7 +92,7 @@ class Sweeps:
         return [tile for _, tile in tiles if tile.is_worthwhile]
 
     def _sweeps(self, tile: Tile) -> Iterator[Sweep]:
-        """Each loops along the index that most of its sums do. In a fixed order, none adds across CTAs."""
+        """Each loops along the index that most of its sums do."""
         terms = tile.terms
 
         def merit(index: Index) -> tuple[int, int]:
@@ -101,12 +103,27 @@ class Sweeps:
             looped = max(tile.pair, key=merit)
             weighted = [term for term in terms if term.operand]
             own = [term for term in weighted if looped in term.along][:_MOST_KEPT]
-            own += [term for term in weighted if looped not in term.along][: not self.scatters.deterministic]
+            across = [term for term in weighted if looped not in term.along]
+            own += across[:1] if across and self._adds(tile, across[0]) else []
             while own[1:] and not self._fits(tile, own):
                 own.pop()
             own += [term for term in terms if not term.operand and (looped in term.along or not term.along)]
             terms = [term for term in terms if term not in own]
             yield Sweep(tile, looped, own, self._operands, self.scatters)
+
+    def _adds(self, tile: Tile, term: Term) -> bool:
+        """Whether adding a sum across CTAs beats another pass, which makes the products again.
+
+        The additions grow with the columns. Clearing and rounding their total pays only after many of them.
+        """
+        columns, length = term.sizes[term.column], tile.scope[term.along[0]]
+        fewest = _FEWEST_ADDED if tile.is_cheap(term.weights) else 0
+
+        def pays(call: Call) -> bool:
+            is_short = call.size(columns) > _NARROW and call.size(length) <= fewest
+            return call.size(columns) <= WIDEST // 2 and not is_short
+
+        return not self.scatters.deterministic and self.questions.ask(pays)
 
     def _fits(self, tile: Tile, terms: list[Term]) -> bool:
         operands = [(term.operand, term.sizes[term.column]) for term in terms if term.operand]

@@ -16,6 +16,7 @@ from bwgen.lang.terms import Index, Reduce, free_indices, outermost_reductions
 from bwgen.signature import Size
 
 WIDEST = 256  # the columns of an operand
+_CHEAP = {*["+", "-", "*", "/", "neg", "where", "and", "or", "not", "<", "<=", ">", ">=", "==", "!=", "abs", "relu", "relu_grad"]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +159,15 @@ class Tile:
     def products_in(self, *roots: Expr) -> list[Reduce]:
         nodes = {node for root in roots for node in root.walk()}
         return [product for product in self.products.values() if product in nodes]
+
+    def is_cheap(self, weights: Expr) -> bool:
+        """Whether a pair takes no load, and no more than arithmetic and one exponential."""
+        inside = {node for product in self.products.values() for node in product.walk()}
+        own = [x for x in weights.walk() if x not in inside and {*self.pair} <= free_indices(x)]
+        dear = [
+            x for x in own if not isinstance(x, Cast | Apply) or getattr(x, "function", "+") not in _CHEAP
+        ]
+        return len(dear) <= 1 and all(isinstance(x, Apply) and x.function == "exp" for x in dear)
 
     @property
     def is_worthwhile(self) -> bool:

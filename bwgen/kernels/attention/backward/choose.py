@@ -15,12 +15,13 @@ from bwgen.kernels.attention.backward.formulas import Formulas
 from bwgen.kernels.attention.backward.plan import GROUPS, Plan, Room
 from bwgen.kernels.attention.backward.program import declare
 from bwgen.kernels.attention.choose import check_budgets, first_that_fits
-from bwgen.kernels.attention.heuristics import is_uniform, section_of
+from bwgen.kernels.attention.heuristics import is_uniform
 from bwgen.kernels.attention.plan import Load, Schedule
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.signature import Call, Size
 
 _PANEL = 64  # elements of a line that has the widest swizzle
+_L2_BYTES = 16 << 20
 _DEPTH = 16  # of one MMA
 _STORED_BITS = 128  # that TMA writes at once
 # Slices of the kept sums and their slots, and the same of the added one, from the fastest.
@@ -49,7 +50,7 @@ class _Planner:
         problem, has_tmem = self.problem, self.target.has_tmem
         is_even = not (problem.first or problem.end or problem.conditions or problem.run)
         scheduler = "static" if is_even and not has_tmem else "dynamic"
-        raster = 1 if is_even else section_of(self._bytes_of_a_head())
+        raster = 1 if is_even else self._section()
         for stages in (2, 1):
             for shape in [wanted["tile"]] if "tile" in wanted else self._tiles():
                 schedule = replace(Schedule(shape, stages, scheduler, raster, 0), **wanted)
@@ -57,12 +58,13 @@ class _Planner:
                     for columns, *room in _SLICES[self.target.unit]:
                         yield replace(schedule, slice=schedule.slice or columns), Room(later, *room)
 
-    def _bytes_of_a_head(self) -> int:
-        """That the loop goes through."""
+    def _section(self) -> int:
+        """The heads whose loops stay in L2 together. The more there are, the more evenly the SMs end."""
         problem, size = self.problem, self.call.size
         row = sum(2 * size(each.columns) for each in problem.operands if Axis.K in each.read.axes)
         row += 4 * size(problem.added.operand.columns) if problem.added else 0
-        return row * size(problem.sizes[Axis.K]) * (size(problem.sharing[1]) if problem.sharing else 1)
+        head = row * size(problem.sizes[Axis.K]) * (size(problem.sharing[1]) if problem.sharing else 1)
+        return next((heads for heads in (16, 4, 2) if heads * head <= _L2_BYTES), 1)
 
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Hopper's threads have no registers to spare for a long step of a formula that needs many."""

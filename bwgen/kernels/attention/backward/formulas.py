@@ -37,7 +37,9 @@ class Formulas:
     def is_light(self) -> bool:
         """Whether a pair needs few registers: one value beside the second product, and no load or hash."""
         nodes = (x for root in self.weights for x in root.walk() if x.axes >= _PAIR)
-        is_heavy = any(isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes)
+        is_heavy = any(
+            isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes
+        )
         return not (self.terms or is_heavy) and len(self.carried(self.weights)) <= 1
 
     def carried(self, formulas: Iterable[Expr]) -> list[Expr]:

@@ -40,7 +40,6 @@ def math(parts: Parts, turns: tile.Turns) -> None:
             roots, known = [*formulas.weights, *formulas.of_scalars], weigher.scores(0, first)
             if others and len(carried := formulas.carried(roots)) == 1:
                 known = weigher.evaluated(carried, weigher.points(carried, known))
-                tile.mma_wait()
             known |= weigher.scores(1, others[0]) if others else {}
             return weigher.last_weights(formulas.weights, known)
 

@@ -72,22 +72,24 @@ class Parts:
         return dict(zip(shared_weights(self.plan), slot, strict=False))
 
     def fill_stages(self) -> None:
-        """A tile's first step goes ahead of its own rows, which must wait for the last tile to end."""
+        """A tile's first step goes ahead of its own rows, which wait in L2 for the last tile to end."""
 
-        def load(destination: SharedTile, each: Load, lap: Point, axis: Axis) -> None:
-            window = lap.window(each.read, each.matrix, (axis, Axis.N), (lap.places[axis], 0))
-            tile.load(destination, window, each.via)
+        def window(each: Load, point: Point, axis: Axis) -> tile.Window:
+            return point.window(each.read, each.matrix, (axis, Axis.N), (point.places[axis], 0))
 
+        own = [each for each in self.plan.loads if each not in self.stepped]
         for work in self.scheduler:
             laps, is_first = Laps(self.plan, work), tile.variable(True, "is_first")
+            for each in own:
+                tile.prefetch(each.buffer.layout, window(each, laps.own.origin, Axis.M), each.via)
             for lap in laps:
                 for pipeline, loads in groupby(self.stepped, self.stepped.__getitem__):
                     with pipeline.produce() as slot:
                         for each in loads:
-                            load(slot[each.buffer], each, lap, Axis.K)
+                            tile.load(slot[each.buffer], window(each, lap, Axis.K), each.via)
                 with tile.when(is_first, "own_rows"), self.own.produce() as slot:
-                    for each in (each for each in self.plan.loads if each not in self.stepped):
-                        load(slot[each.buffer], each, lap, Axis.M)
+                    for each in own:
+                        tile.load(slot[each.buffer], window(each, lap, Axis.M), each.via)
                 is_first.set(False)
 
     def fill_vectors(self) -> None:

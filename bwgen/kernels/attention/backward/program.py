@@ -152,4 +152,5 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         raster=schedule.raster,
         runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
         last_first=bool(problem.end and Axis.M in problem.end.axes),
+        asks_late=True,
     )
