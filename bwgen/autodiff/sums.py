@@ -28,7 +28,9 @@ class Sums:
 
     def summed(self, term: Term, over: Scope, scope: Scope) -> Term:
         """The index that the fewest others go with comes first, as in a chain of matrices."""
-        term, over = self.places.without_equalities(term, over, {**scope, **over})
+        sizes = {**scope, **over}
+        term, over = self.places.without_equalities(term, over, sizes)
+        term = self._tidied(term, sizes) if over else term
         while over:
             index = min(reversed(over), key=lambda each: len(term.along(each)[0].indices))
             inside, outside = term.along(index)
@@ -44,7 +46,7 @@ class Sums:
         form, free = self._form(term, index, size)
         if form not in self._made:
             own = algebra.graph.fresh(index.name)
-            body = algebra.expr(algebra.substituted(self._tidied(term), algebra.renaming([index], [own])))
+            body = algebra.expr(algebra.substituted(term, algebra.renaming([index], [own])))
             self._made[form] = algebra.sum(own, size, body), free
         return Term((self._made_at(form, free),))
 
@@ -52,11 +54,15 @@ class Sums:
         total, own = self._made[form]
         return self.algebra.substitute(total, self.algebra.renaming(own, free))
 
-    def _tidied(self, term: Term) -> Term:
-        """A row that is in one particular run is in some run."""
-        equalities = (x for x in term.conditions if isinstance(x, Apply) and x.function == "==")
-        groups = [x for each in equalities for x in each.children if isinstance(x, Group)]
-        implied = {self.algebra.key(self.in_a_run(group)) for group in groups}
+    def _tidied(self, term: Term, scope: Scope) -> Term:
+        """A row whose run is one of those that exist is in some run."""
+        equalities = (x.children for x in term.conditions if isinstance(x, Apply) and x.function == "==")
+        implied = {
+            self.algebra.key(self.in_a_run(group))
+            for sides in equalities
+            for group, run in (sides, sides[::-1])
+            if isinstance(group, Group) and not self.places.in_range(run, group.ends.shape[0], scope)
+        }
         return replace(
             term, conditions=tuple(x for x in term.conditions if self.algebra.key(x) not in implied)
         )

@@ -11,22 +11,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bwgen
 from bwgen.measure.guards import Guarded
 from bwgen.runtime.formulas import Evaluator
-from tests.support.exact import sample, spec_of
-from tests.support.training import CAUSAL, PRODUCT, VARIANTS, Training, attention, sweeps_of
+from tests.support.exact import sample
+from tests.support.training import CAUSAL, PACKED, PRODUCT, VARIANTS, Training, attention, sweeps_of
 
 ARCHES = ["sm_90a", "sm_100a"]
 LARGE = {"H": 16, "G": 16, "S": 4096, "T": 4096, "D": 128, "E": 128}
 exhaustive = pytest.mark.exhaustive
-
-PACKED = spec_of(
-    "in q: bf16[S, H, D]; in k: bf16[T, G, D]; in v: bf16[T, G, D]",
-    "in q_ends: i32[B]; in k_ends: i32[B]; out o: bf16[S, H, D]",
-    "let own[i] = group(i, q_ends)",
-    "let score[h, i, j] = sum(d, q[i, h, d] * k[j, h / (H / G), d]) / sqrt(D)",
-    "let s[h, i, j] = where(own[i] < B and group(j, k_ends) == own[i], score[h, i, j], -inf)",
-    "o[i, h, e] = sum(j, softmax(j, s[h, i, j]) * v[j, h / (H / G), e])",
-    dims="B = 1, H = 1, G = 1, S = 8, T = 8, D = 16",
-)
 
 
 def compiled(spec, arch, dims, schedule=None):
@@ -38,7 +28,8 @@ def assert_rows(gradient, rows):
     assert_allclose(gradient, expected, rtol=2**-7, atol=1e-6)
 
 
-def test_many_features_at_once(machine):
+@pytest.mark.parametrize("size", [(1, 10, 20), pytest.param((2, 66, 130), marks=exhaustive)], ids=str)
+def test_many_features_at_once(machine, size):
     spec = attention(
         "in seed: i32; in slope: f32[H]; in table: f32[4]",
         mask=f"{CAUSAL} and i + T - S - j < 90",
@@ -46,7 +37,7 @@ def test_many_features_at_once(machine):
         weight="where(uniform(seed, h, i, j) < 0.25, 0, softmax(j, s[h, i, j]) / 0.75)",
         lse=True,
     )
-    gradients = Training(machine, spec, H=2, S=66, T=130).judged()
+    gradients = Training(machine, spec, **dict(zip("HST", size, strict=True))).judged()
     assert all(gradient.any() for gradient in gradients.values()) and len(gradients) == 5
 
 
@@ -112,7 +103,7 @@ def test_in_a_fixed_order_no_cta_adds_to_anothers_sum(machine):
     assert [each.added for each in sweeps_of(run.compiled)] == [None, None]
 
 
-@pytest.mark.parametrize("name", [*VARIANTS])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     backward = compiled(VARIANTS[name], "sm_100a", LARGE)
     forward = bwgen.compile(VARIANTS[name], "sm_100a", dims=LARGE).plan
@@ -128,6 +119,7 @@ def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
         assert Evaluator(LARGE, {}, 0)(backward.temporaries.size) < 33 << 20
 
 
+@exhaustive
 def test_a_query_that_sees_no_key_has_no_gradient_and_gives_none(machine):
     run = Training(machine, attention(mask=CAUSAL), S=5, T=2).set(q=0, grad_o=1)
     gradients = run.judged()
@@ -241,6 +233,7 @@ def test_a_logsumexps_gradient_is_that_of_the_natural_one_and_an_empty_row_passe
     assert_rows(gradients["q"][0], [0, 1, 1])
 
 
+@exhaustive
 def test_views_of_any_strides_have_the_gradients_of_their_copies(machine):
     """The keys are half of a cache, and the gradient is that of a sum."""
     run = Training(machine, attention(mask=CAUSAL), H=2, G=2, S=8, T=16).set(grad_o=1)

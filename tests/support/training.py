@@ -26,6 +26,15 @@ def attention(*lines, mask=None, score=PRODUCT, weight="softmax(j, s[h, i, j])",
     )
 
 
+PACKED = spec_of(
+    "in q: bf16[S, H, D]; in k: bf16[T, G, D]; in v: bf16[T, G, D]",
+    "in q_ends: i32[B]; in k_ends: i32[B]; out o: bf16[S, H, D]",
+    "let own[i] = group(i, q_ends)",
+    "let score[h, i, j] = sum(d, q[i, h, d] * k[j, h / (H / G), d]) / sqrt(D)",
+    "let s[h, i, j] = where(own[i] < B and group(j, k_ends) == own[i], score[h, i, j], -inf)",
+    "o[i, h, e] = sum(j, softmax(j, s[h, i, j]) * v[j, h / (H / G), e])",
+    dims="B = 1, H = 1, G = 1, S = 8, T = 8, D = 16",
+)
 _WITH_SINK = "exp(s[h, i, j] - log(exp(sink[h]) + sum(t, exp(s[h, i, t]))))"
 _DROPPED = "where(uniform(seed, h, i, j) < 0.25, 0, softmax(j, s[h, i, j]) / 0.75)"
 VARIANTS = {
