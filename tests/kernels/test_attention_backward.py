@@ -1,4 +1,4 @@
-"""Attention's derived backward pass: every kind of score and mask, and the faults that users of others report.
+"""Attention's derived backward pass: each kind of score and mask, and faults that other kernels have had.
 
 With q = 0 all scores are equal, so with a gradient of 1 a value's is the sum of its key's weights.
 """

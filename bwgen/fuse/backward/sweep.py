@@ -128,7 +128,7 @@ class Sweep:
     # How much one CTA does
 
     def _shared_heads(self) -> Heads | None:
-        """A CTA sums over the heads that share its rows, if that leaves enough tiles, and L2 can hold them."""
+        """A CTA sums over the heads that share its rows, if that leaves enough tiles and fits in L2."""
         kept = [term for term in self._reads if term.along == (self.looped,)]
         found = [self._heads_of(term) for term in kept]
         if not (found and (heads := found[0]) and all(each and each[:2] == heads[:2] for each in found)):

@@ -16,7 +16,28 @@ from bwgen.lang.terms import Index, Reduce, free_indices, outermost_reductions
 from bwgen.signature import Size
 
 WIDEST = 256  # the columns of an operand
-_CHEAP = {*["+", "-", "*", "/", "neg", "where", "and", "or", "not", "<", "<=", ">", ">=", "==", "!=", "abs", "relu", "relu_grad"]}
+_CHEAP = {
+    *[
+        "+",
+        "-",
+        "*",
+        "/",
+        "neg",
+        "where",
+        "and",
+        "or",
+        "not",
+        "<",
+        "<=",
+        ">",
+        ">=",
+        "==",
+        "!=",
+        "abs",
+        "relu",
+        "relu_grad",
+    ]
+}
 
 
 @dataclass(frozen=True, eq=False)

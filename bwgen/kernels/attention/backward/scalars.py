@@ -12,7 +12,7 @@ from bwgen.tile import COLUMNS, Int, Layout, Reg, RegisterTile
 
 
 class ScalarSum:
-    """Atomic additions to one place wait for each other. So a row's total stays in a register while it can."""
+    """Atomic additions to one place wait for each other. So a total stays in a register while it can."""
 
     def __init__(self, laps: Laps, target: Read, layout: Layout, rows: Mapping[int, Int]) -> None:
         self.laps, self.target, self.layout, self.rows = laps, target, layout, rows
