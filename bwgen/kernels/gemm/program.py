@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
+from typing import Any
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
+from bwgen.isa.targets import TMEM_COLUMNS
 from bwgen.kernels.gemm import convert, epilogue, loop, mainloop, producers, reduction
+from bwgen.kernels.gemm.mma_config import Conversion
 from bwgen.kernels.gemm.operands import AXES, Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import MMA, THREADS, WARPGROUP, Access, Buffer, Pipeline, Role
@@ -22,7 +25,7 @@ _PURPOSES = {
     "convert": "rewrites operands for the tensor cores",
     "reduce": "reduces an operand along K, from the stages",
 }
-_CONVERTED_STAGES = 2
+_CONVERTED_STAGES, _MOST_WIDENED_STAGES = 2, 4
 
 
 def declare(plan: Plan) -> tile.Program:
@@ -106,7 +109,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     if rewritten:
         converted = Pipeline(
             "converted",
-            _CONVERTED_STAGES,
+            _converted_stages(plan, rewritten),
             *rewritten,
             producers={converter: THREADS},
             consumers={multiplier: MMA},
@@ -127,6 +130,15 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             producers={finisher: tile.TMA},
             consumers={finisher: THREADS},
         )
+
+
+def _converted_stages(plan: Plan, buffers: list[Buffer[Any]]) -> int:
+    """Widened weights take the tensor memory that the accumulators leave, to hide handing them over."""
+    if plan.a.home is not Home.TMEM_STORED or plan.a.type.conversion is not Conversion.WIDEN:
+        return _CONVERTED_STAGES
+    taken = (plan.schedule.accumulators or 1) * plan.geometry.instruction_n * len(plan.pairs)
+    fitting: int = (TMEM_COLUMNS - taken) // sum(buffer.layout.size for buffer in buffers)
+    return max(min(fitting, _MOST_WIDENED_STAGES), _CONVERTED_STAGES)
 
 
 def _scheduler(plan: Plan) -> tile.Scheduler:
