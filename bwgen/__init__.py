@@ -7,7 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from bwgen.compat.imports import OldModules
-from bwgen.errors import ArgumentError, DeviceError, Error, ProgramError, ScheduleError, SpecError
+from bwgen.errors import (
+    ArgumentError,
+    DeviceError,
+    Error,
+    ProgramError,
+    ScheduleError,
+    SlowPathWarning,
+    SpecError,
+)
 
 if TYPE_CHECKING:
     from bwgen import formats, sim, tile
@@ -24,6 +32,7 @@ __all__ = [
     "Kernel",
     "ProgramError",
     "ScheduleError",
+    "SlowPathWarning",
     "SpecError",
     "build",
     "compile",

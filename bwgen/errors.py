@@ -7,7 +7,17 @@ from collections.abc import Mapping, Sequence
 from bwgen.diagnostics import render
 from bwgen.source import Label, Source, Span
 
-__all__ = ["ArgumentError", "DeviceError", "Error", "Label", "ScheduleError", "Source", "Span", "SpecError"]
+__all__ = [
+    "ArgumentError",
+    "DeviceError",
+    "Error",
+    "Label",
+    "ScheduleError",
+    "SlowPathWarning",
+    "Source",
+    "Span",
+    "SpecError",
+]
 
 
 class Error(Exception):
@@ -47,3 +57,7 @@ class DeviceError(Error):
 
 class ProgramError(Error):
     """A kernel that is written in Python misuses the tile layer."""
+
+
+class SlowPathWarning(UserWarning):
+    """A call is right, but much slower than it could be. The text says what that costs, and the cure."""

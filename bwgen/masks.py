@@ -30,7 +30,8 @@ class Mask:
             for each in problem.conditions
             if not any(isinstance(x, Computed | Score) for x in each.walk())
         ]
-        formulas = [x for x in (problem.first, problem.end, problem.run, *self.conditions) if x]
+        parts = problem.first, problem.end, problem.run, problem.anywhere, problem.everywhere
+        formulas = [x for x in (*parts, *self.conditions) if x]
         self.axes = [axis for axis in problem.batch_axes if any(axis in x.axes for x in formulas)]
         self._tensors = _tensors_in(formulas)
         self.inputs, self._makers = {tensor.name for tensor in self._tensors}, list[Pass]()

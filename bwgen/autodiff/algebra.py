@@ -10,8 +10,8 @@ from fractions import Fraction
 from functools import reduce
 
 from bwgen.errors import Span
+from bwgen.fuse.masks import unmasked
 from bwgen.fuse.temporaries import Temporaries
-from bwgen.fuse.weights import unmasked
 from bwgen.isa.formats import F32, Format
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, selected

@@ -31,7 +31,7 @@ from bwgen.kernels.gemm.schedule import DETERMINISTIC, KEYS, one_of
 from bwgen.kernels.rows.plan import plan_rows
 from bwgen.lang import Spec
 from bwgen.lang.settings import key_of
-from bwgen.runtime.notices import notice
+from bwgen.runtime.notices import notice, warn_of_slow_path
 from bwgen.runtime.temporaries import Temporaries, lay_out
 from bwgen.signature import Call
 
@@ -56,6 +56,7 @@ class Compiler:
         spec.require_equations()
         self._examples = [Call(dims, target.sms) for dims in (examples, spec.dims) if dims is not None]
         self._planners: dict[tuple[Pass, bool], AnyPlanner] = {}
+        self._warned: set[str] = set()
         self._temporaries: dict[Passes, Temporaries] = {}
         self._compiled: dict[Hashable, Compiled] = {}
 
@@ -63,6 +64,9 @@ class Compiler:
         """Either `deterministic` or the schedule's key is enough."""
         cut = self.cut(call, deterministic)
         self._schedules.check(cut, self._example_cuts)
+        for text in (text for text in cut.slow_paths if text not in self._warned):
+            warn_of_slow_path(f"in `{self.spec.name}`, {text}")
+            self._warned.add(text)
         request = Request(
             self.spec, call, self._schedules.given | ({DETERMINISTIC: 1} if deterministic else {})
         )
@@ -101,7 +105,7 @@ class Compiler:
         return any(equation.adds for each in passes for equation in each.spec.mathematics.equations)
 
     def cut(self, call: Call, deterministic: bool = False) -> Passes:
-        return passes_of(self.spec, call, deterministic or self._schedules.deterministic)
+        return passes_of(self.spec, call, deterministic or self._schedules.deterministic, self.target)
 
     def _example_cuts(self) -> Iterator[Passes]:
         return (self.cut(call, mode) for mode in (False, True) for call in self._examples)

@@ -45,7 +45,7 @@ def tiles(spec: Spec, cut: Passes, plan: AttentionPlan, call: Call) -> Section:
         Picture(strips, _words(mask)[1], keys, plan.keys),
         _counts(strips, count, -(-keys // plan.keys)),
     ]
-    if len(plan.problem.conditions) > len(plan.skips):
+    if plan.by_element and not (plan.clear or plan.problem.anywhere in plan.skips):
         blocks.append(
             "Part of the mask is no range of keys and no table of whole tiles, so it skips nothing, and is "
             "tested for every element. Comparisons of the key that are joined by `and` make a range."
@@ -123,7 +123,8 @@ def _steps(mask: Mask, plan: AttentionPlan, places: Mapping[Axis, Any]) -> list[
     for condition in plan.skips:
         keys = keys[np.broadcast_to(mask.value(condition, {**corner, Axis.K: keys}), keys.shape)]
     is_edge = (keys < first.max()) | (keys + plan.keys > end.min())
-    is_edge |= len(plan.problem.conditions) > len(plan.skips)
+    if plan.by_element:
+        is_edge |= ~mask.value(plan.clear, {**corner, Axis.K: keys}) if plan.clear else True
     return [
         (int(key), Tile.MASKED if edge else Tile.INTERIOR) for key, edge in zip(keys, is_edge, strict=True)
     ]

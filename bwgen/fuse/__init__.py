@@ -6,19 +6,20 @@ from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
 from bwgen.fuse.questions import Questions
+from bwgen.isa.targets import SM_100A, Target
 from bwgen.lang import Spec
 from bwgen.signature import Call
 
 __all__ = ["Pass", "Passes", "passes_of", "problem_of", "transposed_of"]
 
 
-def passes_of(spec: Spec, call: Call, deterministic: bool = False) -> Passes:
+def passes_of(spec: Spec, call: Call, deterministic: bool = False, target: Target = SM_100A) -> Passes:
     """They are right for a call of any size, and the same object for each call that is cut alike."""
-    cuts: list[tuple[bool, Questions, Passes]] = spec.derived.setdefault(passes_of, [])
-    for was_deterministic, questions, passes in cuts:
-        if was_deterministic == deterministic and questions.hold_for(call):
+    cuts: list[tuple[tuple[bool, Target], Questions, Passes]] = spec.derived.setdefault(passes_of, [])
+    for mode, questions, passes in cuts:
+        if mode == (deterministic, target) and questions.hold_for(call):
             return passes
     spec.require_equations()
     questions = Questions(call)
-    cuts.append((deterministic, questions, Cutter(spec, questions, deterministic).passes()))
+    cuts.append(((deterministic, target), questions, Cutter(spec, questions, deterministic, target).passes()))
     return cuts[-1][2]

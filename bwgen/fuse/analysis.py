@@ -125,7 +125,7 @@ class _Analysis:
             contended=frozenset(
                 each.tensor.name
                 for each in equations
-                if each.tensor.role == "inout" and not (each.is_plain or each.adds)
+                if each.tensor.role == "inout" and not (each.is_plain or each.is_folded or each.adds)
             ),
         )
         return replace(problem, run=lowerable.only_run(problem))

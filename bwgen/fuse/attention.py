@@ -5,13 +5,16 @@ Axis M is the query and K the key. N is the depth in the reads of Q and K, and t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
 from bwgen.fuse.problem import BATCH_AXES, Axis, Expr, Read, Run, Store
 from bwgen.isa.formats import Format
 from bwgen.signature import Size, Tensor
+
+ATTENTION_BATCH_AXES = (*BATCH_AXES, Axis.BATCH3)  # one more than a product has, for the parts of the keys
+BLOCK = 128  # queries and keys, that a mask is summarised over
 
 
 class Kind(Enum):
@@ -43,13 +46,16 @@ class Pairs:
     first: Expr | None
     end: Expr | None
     conditions: tuple[Expr, ...]
+    # Of a block of queries and keys: whether the conditions may hold anywhere in it, and do all over.
+    anywhere: Expr | None = field(default=None, kw_only=True)
+    everywhere: Expr | None = field(default=None, kw_only=True)
     run: Run | None  # along M
     sharing: tuple[Axis, Size] | None  # a batch axis, and how many neighbours along it have one K and V
     parts: Axis | None  # a batch axis that shares out the keys
 
     @property
     def batch_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
+        return tuple(axis for axis in ATTENTION_BATCH_AXES if axis in self.sizes)
 
 
 @dataclass(frozen=True, eq=False)

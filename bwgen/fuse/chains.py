@@ -7,90 +7,86 @@ not, as they would any other.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
-from bwgen.fuse.attention import Kind
-from bwgen.fuse.problem import BATCH_AXES
+from bwgen.fuse.attention import ATTENTION_BATCH_AXES, Kind
+from bwgen.fuse.masks import is_positive
 from bwgen.fuse.questions import Questions, volume
-from bwgen.fuse.rows import name_of
+from bwgen.fuse.recognition import WIDEST, Chain, Recogniser, Term, terms_of
+from bwgen.fuse.reshaping import Reshaped, concatenated, remainders, split
 from bwgen.fuse.scatters import Scatters
-from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
-from bwgen.fuse.weights import Weights, scaled, unmasked
-from bwgen.isa.formats import BF16, E4M3, E5M2, F16, I8, Format
-from bwgen.lang.conditions import all_of, conjuncts, stretch_of
-from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Read
-from bwgen.lang.products import Side, product_of
+from bwgen.fuse.slow_paths import SlowPaths
+from bwgen.fuse.temporaries import Scope, inside, own_scope
+from bwgen.fuse.weights import Scaling, Weights, gains_of, masked_scores, scaled
+from bwgen.lang.conditions import all_of, applied, stretch_of
+from bwgen.lang.folding import constant
+from bwgen.lang.nodes import Apply, Cast, Expr, Read
+from bwgen.lang.products import product_of
 from bwgen.lang.reductions import reduction, softmax
-from bwgen.lang.terms import (
-    Equation,
-    Group,
-    Index,
-    Reduce,
-    affine,
-    free_indices,
-    outermost_reductions,
-    positions_in,
-)
-from bwgen.signature import Call, Compound, Size, Tensor
+from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions
+from bwgen.signature import Call, Size, Tensor
 
-_WIDEST = {True: (576, 512), False: (256, 256)}  # under a softmax or not: the depth, and the values' columns
 _BLOCK = 128  # rows of a tile, and keys that a part starts at a multiple of
 _FEWEST_KEYS = 256  # of a part
-_WAVES, _LIGHT = (
-    4,
-    128,
-)  # of uneven parts; and their keys for each row, at which results add 3% to the traffic
+_WAVES = 4  # of uneven parts
+_LIGHT = 128  # a part's keys for each row, at which its results add 3% to the traffic
+_MANY_WEIGHTS = 1 << 24
 _PARTS = (64, 32, 16, 8, 4, 2)
 _ONE = Size(None)
-
-
-@dataclass(frozen=True, eq=False)
-class Chain:
-    """In the spec's own indices. `score`, `factor` and `mask` have no reduction in them but `product`."""
-
-    scope: dict[Index, Size]  # the batches, the query and the column
-    query: Index
-    key: tuple[Index, Size]
-    column: Index
-    product: Reduce
-    q: Read
-    k: Read
-    v: Read
-    format: Format  # of the weights
-    is_softmax: bool
-    score: Expr
-    factor: Expr | None
-    mask: tuple[Expr, ...]
-    run: Group | None
-    sharing: tuple[Index, Size] | None
-    parts: Index | None = None
+_Key = tuple[object, ...]  # a pattern, and the sizes of its indices
 
 
 class Chains:
-    def __init__(self, temporaries: Temporaries, scatters: Scatters, questions: Questions) -> None:
-        self.temporaries, self.graph, self.scatters = temporaries, temporaries.graph, scatters
-        self.questions = questions
+    def __init__(self, scatters: Scatters, questions: Questions, slow: SlowPaths) -> None:
+        self.temporaries, self.graph, self.questions = scatters.temporaries, scatters.graph, questions
+        self.recogniser, self.slow = Recogniser(scatters, questions), slow
         self.results: dict[Tensor, tuple[Chain, Kind]] = {}  # the temporaries that the passes write
-        self._found: dict[tuple[object, ...], tuple[Expr, tuple[Index, ...]] | None] = {}
-        self._rewrite = temporaries.rewriter(self._rule)
+        self._found: dict[_Key, tuple[Expr, tuple[Index, ...]]] = {}  # a reduction's value, and its indices
+        self._normalised: set[_Key] = set()  # the scores of which the spec takes any statistic
+        self._shared: set[int] = set()  # the patterns of the casts that several products take
 
     def find(self, equations: Iterable[Equation]) -> None:
         """Ahead of any rewriting, since one equation may need the logsumexp of another's softmax."""
-        pending = [(root, each.indices) for each in equations for root in each.roots]
-        for expr, scope in pending:
+        totals: dict[_Key, tuple[Reduce, Scope]] = {}
+
+        def visit(expr: Expr, scope: Scope) -> None:
             for total in outermost_reductions(expr):
-                if (key := self._key(total, scope)) not in self._found:
-                    self._found[key] = None
-                    self._register(total, own_scope(total, scope))
-                    pending.append((total.body, inside(scope, total)))
+                if (key := self._key(total, scope)) not in totals:
+                    visit(total.body, inside(scope, total))
+                    totals[key] = total, own_scope(total, scope)
 
-    def rewritten(self, equation: Equation) -> Equation:
-        if equation.tensor in self.results or not any(self._found.values()):
-            return equation
-        return equation.with_roots(lambda root: self._rewrite(root, equation.indices))
+        for equation in equations:
+            for root in equation.roots:
+                visit(root, equation.indices)
+        statistics = ((self._statistic(total), scope) for total, scope in totals.values())
+        self._normalised = {self._key(self._lse(each), scope) for each, scope in statistics if each}
+        sides = (side for total, _ in totals.values() if (p := product_of(total)) for side in p.sides)
+        casts = Counter(
+            self.temporaries.patterns.of(x.value).pattern for x in sides if isinstance(x.value, Cast)
+        )
+        self._shared = {pattern for pattern, count in casts.items() if count > 1}
+        for total, scope in totals.values():
+            self._register(total, scope)
 
-    def _key(self, total: Expr, scope: Scope) -> tuple[object, ...]:
+    def value(self, expr: Expr, scope: Scope) -> Expr | None:
+        """What stands for a reduction that a pass computes: its sum, or any statistic of its scores."""
+        if not (self._found and isinstance(expr, Reduce)):
+            return None
+        if (value := self._value(expr, scope)) or not (weights := self._statistic(expr)):
+            return value
+        if expr.function == "max":
+            peak, gains = self._peak(weights)
+            return (value := self._value(peak, scope)) and scaled(self.graph, value, gains)
+        lse = self._value(self._lse(weights), scope)
+        if lse and expr.function == "sum":
+            return scaled(self.graph, self._exp(lse, weights.shift), weights.outside)
+        return lse
+
+    def _key(self, total: Expr, scope: Scope) -> _Key:
         pattern, free = self.temporaries.patterns.of(total)
         return pattern, *(scope[index] for index in free)
 
@@ -103,177 +99,106 @@ class Chains:
         )
         return self.graph.substitute(value, tuple(zip(free, own, strict=True)))
 
-    def _rule(self, expr: Expr, scope: Scope) -> Expr | None:
-        if not isinstance(expr, Reduce):
+    def _statistic(self, total: Reduce) -> Weights | None:
+        """The scores of which it is the greatest, the logsumexp, or the sum of the exponentials."""
+        weights = Weights(self.graph, total)
+        if total.kind != "f32" or not any(map(weights.varies, outermost_reductions(total.body))):
             return None
-        if value := self._value(expr, scope):
-            return self._rewrite(value, scope)
-        if expr.function == "sum" and isinstance(expr.body, Apply) and expr.body.function == "exp":
-            scores, shift = Weights(expr.index).shifted(expr.body.operands[0])
-            if lse := self._value(replace(expr, function="logsumexp", body=scores), scope):
-                return self._rewrite(self._exp(lse, shift), scope)
-        return None
+        if total.function == "sum":
+            weights.add(total.body)
+        elif total.function in ("max", "logsumexp"):
+            weights.set_scores(total.body)
+        return weights.masking() if weights.scores and not weights.factors else None
+
+    def _lse(self, weights: Weights) -> Reduce:
+        return replace(weights.total, function="logsumexp", body=weights.masked_scores)
+
+    def _peak(self, weights: Weights) -> tuple[Reduce, Scaling]:
+        """The greatest score without its positive factors, and those."""
+        assert weights.scores
+        scores, gains = gains_of(weights.scores, weights.total.index)
+        positive = [gain for gain in gains if is_positive(gain[1])]
+        scores = scaled(self.graph, scores, [gain for gain in gains if gain not in positive])
+        return replace(self._lse(replace(weights, scores=scores)), function="max"), positive
 
     def _exp(self, exponent: Expr, shift: Expr | None) -> Expr:
         shifted = self.graph.apply("-", exponent, shift, span=exponent.span) if shift else exponent
         return self.graph.apply("exp", shifted, span=exponent.span)
 
-    def _register(self, total: Reduce, scope: dict[Index, Size]) -> None:
+    def _register(self, total: Reduce, scope: Scope) -> None:
+        inner = (x for x in outermost_reductions(total.body) if total.index in free_indices(x))
+        if any(self._value(x, inside(scope, total)) for x in inner):
+            return  # its first product is the second of another chain
+        for number, term in enumerate(terms_of(self.graph, total)):
+            weights = term.weights
+            if not weights.scores and self.temporaries.patterns.of(term.formula).pattern in self._shared:
+                continue  # it is stored for the others anyway
+            masks = bool(weights.scores) and self._key(self._lse(weights), scope) not in self._normalised
+            for form in self._forms(term, scope):
+                terms = [term] if form.total is total else [*terms_of(self.graph, form.total)][number:]
+                own = terms and (terms[0]._replace(weights=terms[0].weights.masking()) if masks else terms[0])
+                if own and (chain := self.recogniser.chain(own, form.scope)):
+                    results = self._results(chain, form.total)
+                    results = {kind: self.graph.substitute(x, form.back) for kind, x in results.items()}
+                    return self._note(weights.masking() if masks else weights, scope, results)
+        if self._stores_many_weights(total, scope):
+            self.slow.scores(total.span)
+
+    def _stores_many_weights(self, total: Reduce, scope: Scope) -> bool:
+        """Whether it weighs values no wider than a head's by a large softmax of products."""
         product = product_of(total)
-        if not product or len(product.summed) > 1 or total.kind != "f32":
-            return
-        for formula, values in (product.sides, product.sides[::-1]):
-            if formula.format not in (BF16, F16) or values.mask or not outermost_reductions(formula.value):
-                continue
-            weights, value = Weights(total.index), formula.value
-            weights.add(value.operand if isinstance(value, Cast) else value, self.graph)
-            weights.conditions += conjuncts(product.condition)
-            weights.outside += [
-                *(("*", x) for x in product.multipliers),
-                *(("/", x) for x in product.divisors),
-            ]
-            if chain := self._chain(total, scope, weights, values, formula.format):
-                self._note(total, scope, weights, self._results(chain, total))
-                return
+        for side in product.sides if product else ():
+            weights, own = Weights(self.graph, total), free_indices(side.value)
+            weights.add(side.value.operand if isinstance(side.value, Cast) else side.value)
+            if weights.scores and any(map(product_of, outermost_reductions(weights.scores))):
+                pairs = [total.size, *(size for index, size in scope.items() if index in own)]
+                columns = [size for index, size in scope.items() if index not in own]
+                return self.questions.ask(
+                    lambda call, pairs=pairs, columns=columns: (  # type: ignore[misc]
+                        volume(call, pairs) >= _MANY_WEIGHTS and volume(call, columns) <= WIDEST[False][1]
+                    )
+                )
+        return False
 
-    def _note(self, total: Reduce, scope: Scope, weights: Weights, results: dict[Kind, Expr]) -> None:
-        """What stands for the sum, and for the reductions of its scores."""
-        patterns, value = self.temporaries.patterns, results[Kind.VALUES]
+    def _forms(self, term: Term, scope: Scope) -> Iterator[Reshaped]:
+        """An index is split if it has the columns, or if that lets few queries share their keys' tile."""
+        graph, total = self.graph, term.weights.total
+        total = cast(Reduce, concatenated(graph, total, total.index))
+        remainder = next(iter(remainders(term.values.value, scope)), None)
+        apart = remainder and split(graph, total, scope, remainder)
+        rows = [size for index, size in scope.items() if index not in free_indices(term.values.value)]
+        is_short = apart and self.questions.ask(lambda call: volume(call, rows) < _BLOCK)
+        forms = [Reshaped(total, dict(scope)), *([apart] if apart else [])]
+        return reversed(forms) if is_short else iter(forms)
+
+    def _note(self, weights: Weights, scope: Scope, results: dict[Kind, Expr]) -> None:
+        """What stands for the sum, and for the statistics of its scores."""
+        graph, value, values = self.graph, results[Kind.VALUES], {}
         if weights.scores:
-            plain = softmax(self.graph, total.index, total.size, weights.scores, total.span)
-            if patterns.of(plain) != patterns.of(self._exp(weights.scores, weights.shift)):
-                value = scaled(self.graph, value, [("*", self._exp(results[Kind.LSE], weights.shift))])
-            for function, kind in (("logsumexp", Kind.LSE), ("max", Kind.PEAK)):
-                own = replace(total, function=function, body=weights.scores)
-                self._found[self._key(own, scope)] = results[kind], patterns.of(own).indices
-        self._found[self._key(total, scope)] = (
-            scaled(self.graph, value, weights.outside),
-            patterns.of(total).indices,
-        )
+            if not self._is_softmax(weights, scope):
+                value = scaled(graph, value, [("*", self._exp(results[Kind.LSE], weights.shift))])
+            peak, gains = self._peak(weights)
+            undone = [("/" if function == "*" else "*", gain) for function, gain in gains]
+            values = {self._lse(weights): results[Kind.LSE], peak: scaled(graph, results[Kind.PEAK], undone)}
+        for total, own in {**values, weights.total: scaled(graph, value, weights.outside)}.items():
+            if free_indices(own) <= free_indices(total):
+                self._found[self._key(total, scope)] = own, self.temporaries.patterns.of(total).indices
 
-    def _chain(
-        self, total: Reduce, scope: dict[Index, Size], weights: Weights, values: Side, format: Format
-    ) -> Chain | None:
-        graph, key, one = self.graph, total.index, self.graph.number(1.0, total.span)
-        factor = (
-            scaled(graph, graph.convert(weights.factors[0][1], "f32"), weights.factors[1:])
-            if weights.factors
-            else None
-        )
-        if weights.scores:
-            mask, score = unmasked(graph, weights.scores)
-            factor = graph.masked(all_of(weights.conditions), factor or one) if weights.conditions else factor
-        else:
-            mask, score, factor = weights.conditions, factor or one, None
-        formulas = [score, *mask, *([factor] if factor else [])]
-        varying = frozenset().union(*map(free_indices, formulas)) - {key}
-        totals = dict.fromkeys(x for formula in formulas for x in outermost_reductions(formula))
-        found = [(x, p) for x in totals if key in free_indices(x) and (p := product_of(x))]
-        columns = [*(free_indices(values.value) - varying - {key})]
-        if len(found) != 1 or len(columns) != 1 or len(varying) > len(BATCH_AXES) + 1:
-            return None
-        (inner, product), (column,) = found[0], columns
-        q, k = sorted(product.sides, key=lambda side: key in free_indices(side.value))
-        queries = positions_in(q.value) - positions_in(k.value) - positions_in(values.value)
-        formats = _formats(q, k)
-        if (
-            not (queries and formats and free_indices(inner) == varying | {key} and inner in {*score.walk()})
-            or (
-                len(product.summed) > 1
-                or product.condition
-                or q.mask
-                or k.mask
-                or key in free_indices(q.value)
-            )
-            or not self._fits(inner.size, scope[column], bool(weights.scores))
-        ):
-            return None
-        within = {**scope, key: total.size}
-        query = self._query(sorted(queries), mask, scope)
-        mask = [bound for part in mask for bound in self.scatters.in_run(part, key, within)]
-        groups = (
-            x for root in (*formulas, k.value, values.value) for x in root.walk() if isinstance(x, Group)
-        )
-        run = next((group for group in groups if group.index == query), None)
-        reads = [
-            self._operand(side, own, inside(within, inner), run, is_streamed=side is k)
-            for side, own in zip((q, k), formats, strict=True)
-        ]
-        bare = graph.add(replace(inner, body=graph.apply("*", *reads, span=inner.span)))
-        others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
-
-        def settled(expr: Expr) -> Expr:
-            return self._settled(
-                graph.replaced(expr, {inner: scaled(graph, bare, others)}), within, run, bare
-            )
-
-        v = self._operand(values, format, within, run, is_streamed=True)
-        if any(query in positions_in(read) for read in (reads[1], v)):
-            return None
-        axes = {index: size for index, size in scope.items() if index in varying} | {column: scope[column]}
-        shares = (
-            _sharing(index, axes[index], (reads[1], v)) for index in axes if index not in (query, column)
-        )
-        return Chain(
-            *(
-                axes,
-                query,
-                (key, total.size),
-                column,
-                bare,
-                reads[0],
-                reads[1],
-                v,
-                format,
-                bool(weights.scores),
-            ),
-            *(settled(score), factor and settled(factor), tuple(map(settled, mask))),
-            *(run, None if run else next(filter(None, shares), None)),
-        )
-
-    def _fits(self, depth: Size, width: Size, is_softmax: bool) -> bool:
-        deepest, widest = _WIDEST[is_softmax]
-        return self.questions.ask(lambda call: call.size(depth) <= deepest and call.size(width) <= widest)
-
-    def _query(self, indices: list[Index], mask: list[Expr], scope: Scope) -> Index:
-        """Of the indices that share every key: one that the mask follows, or else the longest."""
-        masked = [index for index in indices if any(index in free_indices(part) for part in mask)]
-        best, *others = masked or indices
-        for other in others:
-            best = other if self._is_longer(scope[other], scope[best]) else best
-        return best
-
-    def _is_longer(self, first: Size, second: Size) -> bool:
-        return self.questions.ask(lambda call: call.size(first) > call.size(second))
-
-    def _operand(
-        self, side: Side, format: Format, scope: Scope, run: Group | None, is_streamed: bool
-    ) -> Read:
-        """The kernel itself widens 8-bit keys and values, since a pass would triple their traffic."""
-        operand, value = side.operand, side.value
-        is_taken = side.format is format or (is_streamed and side.format in (E4M3, E5M2, I8))
-        if operand and not operand.scale and is_taken and not operand.read.tensor.sparse:
-            read = self._settled(operand.read, scope, run)
-            assert isinstance(read, Read)
-            return read
-        value = value.operand if isinstance(value, Cast) and value.format is format else value
-        reason = "It is an operand of attention, and the tensor cores multiply what is stored."
-        return self.temporaries.store(value, scope, "operand", reason, format, whole=True, like=side.value)
-
-    def _settled(self, expr: Expr, scope: Scope, run: Group | None, product: Expr | None = None) -> Expr:
-        """With its other reductions stored, and every `group` but that of the tile's own run."""
-
-        def stored(node: Expr, within: Scope) -> Expr | None:
-            if node is product or (
-                isinstance(node, Group) and run and (node.index, node.ends) == (run.index, run.ends)
-            ):
-                return node
-            if not isinstance(node, Reduce | Group):
-                return None
-            name = name_of(node) if isinstance(node, Reduce) else "runs"
-            return self.temporaries.store(node, within, name, "Attention needs it for each tile of scores.")
-
-        return self.temporaries.rewriter(stored)(expr, scope)
+    def _is_softmax(self, weights: Weights, scope: Scope) -> bool:
+        """Whether the shift is that of `softmax`, so that the weights sum to 1."""
+        match weights.shift:
+            case Apply(function="where", operands=(Apply(function="==") as test, zero, Reduce() as lse)):
+                own = lse.function == "logsumexp" and self._statistic(lse)
+                is_guard = test.operands[0] is lse and (constant(test.operands[1]), constant(zero)) == (
+                    -math.inf,
+                    0,
+                )
+                return bool(
+                    own
+                    and is_guard
+                    and self._key(self._lse(own), scope) == self._key(self._lse(weights), scope)
+                )
+        return False
 
     def _results(self, chain: Chain, total: Reduce) -> dict[Kind, Expr]:
         """Reads of what the pass stores. If it shares out the keys, the parts' results merged in order."""
@@ -299,7 +224,7 @@ class Chains:
 
     def _parts(self, chain: Chain) -> int:
         """Enough to fill the GPU once. More even out lengths that only it knows, if they cost little."""
-        if chain.run or len(chain.scope) > len(BATCH_AXES) + 1:
+        if chain.run or len(chain.scope) > len(ATTENTION_BATCH_AXES) + 1:
             return 1
         shared = chain.sharing or (None, _ONE)
         batches = {i: size for i, size in chain.scope.items() if i not in (chain.query, chain.column)}
@@ -309,7 +234,7 @@ class Chains:
         def best(call: Call) -> int:
             heads, keys = volume(call, [shared[1]]), call.size(chain.key[1])
             rows = volume(call, [chain.scope[chain.query]]) * heads
-            height = _BLOCK // 2 if call.size(chain.scope[chain.column]) > _WIDEST[False][1] else _BLOCK
+            height = _BLOCK // 2 if call.size(chain.scope[chain.column]) > WIDEST[False][1] else _BLOCK
             tiles = max(volume(call, batches.values()) // heads, 1) * -(-rows // height)
             room = min(call.sms // tiles, keys // _FEWEST_KEYS)
             if volume(call, uneven) > 1:
@@ -327,12 +252,7 @@ class Chains:
         """Equal shares of the keys from the first query's first to the last query's last."""
         graph, span, (key, size) = self.graph, part.span, chain.key
 
-        def of(function: str, *operands: Expr | int) -> Expr:
-            values = [graph.number(x, span) if isinstance(x, int) else x for x in operands]
-            return graph.apply(
-                function, *values, kind="bool" if function in ("<", "<=", "==") else None, span=span
-            )
-
+        of = partial(applied, graph, span)
         first, end, _ = stretch_of(all_of(chain.mask), key)
         keys, last = graph.extent(size, span), of("-", graph.extent(chain.scope[chain.query], span), 1)
         first = first and graph.substitute(first, ((chain.query, graph.number(0, span)),))
@@ -352,11 +272,10 @@ class Chains:
         ]
 
     def _stored(self, chain: Chain, total: Reduce) -> dict[Kind, Expr]:
-        graph, span, (key, size), mask = self.graph, total.span, chain.key, all_of(chain.mask)
+        graph, span, (key, size), mask = self.graph, total.span, chain.key, chain.stated_mask
         values, weights = {}, graph.masked(mask, chain.score)
         if chain.is_softmax:
-            lowest = graph.number(-math.inf, span)
-            scores = graph.apply("where", mask, chain.score, lowest, span=span) if mask else chain.score
+            scores = masked_scores(graph, mask, chain.score)
             weights = scaled(
                 graph, softmax(graph, key, size, scores, span), [("*", chain.factor)] if chain.factor else []
             )
@@ -375,54 +294,3 @@ class Chains:
         for kind, read in reads.items():
             self.results.setdefault(read.tensor, (chain, kind))
         return dict(reads)
-
-
-def _formats(q: Side, k: Side) -> tuple[Format, Format] | None:
-    """In which the tensor cores take them. A narrow one is widened to the other's."""
-    if {q.format, k.format} <= {E4M3, E5M2}:
-        is_scaled = any(side.operand and side.operand.scale for side in (q, k))
-        return None if is_scaled else (q.format, k.format)
-    wide, other = sorted((q, k), key=lambda side: -side.format.bits)
-    is_plain = not (wide.operand and wide.operand.scale)
-    fits = wide.format in (BF16, F16) and is_plain and (other.format is wide.format or other.format.bits <= 8)
-    return (wide.format, wide.format) if fits else None
-
-
-def _sharing(index: Index, size: Size, reads: tuple[Read, Read]) -> tuple[Index, Size] | None:
-    """How many neighbours along an index read the same keys and values, if that is several."""
-    uses = {
-        divisor_of(subscript, index)
-        for read in reads
-        for subscript in read.indices
-        if index in free_indices(subscript)
-    }
-    divisor = uses.pop() if uses else size
-    return (
-        (index, Size(Compound("+", Size(Compound("-", divisor, _ONE)), _ONE)))
-        if divisor and not uses
-        else None
-    )
-
-
-def divisor_of(subscript: Expr, index: Index) -> Size | None:
-    if not (isinstance(subscript, Apply) and subscript.function == "//"):
-        return None
-    own = affine(subscript.operands[0])
-    return (
-        _size(subscript.operands[1])
-        if own and (own.index, own.times, own.plus, own.over) == (index, 1, 0, 1)
-        else None
-    )
-
-
-def _size(expr: Expr) -> Size | None:
-    """A number, a dim, or a quotient of those."""
-    if isinstance(expr, Extent):
-        return expr.size
-    if (form := affine(expr)) and form.index is None:
-        return Size(None, form.plus) if form.plus > 1 else None
-    if isinstance(expr, Apply) and expr.function == "//" and all(sizes := [_size(x) for x in expr.operands]):
-        whole, part = (size for size in sizes if size)
-        above = Size(Compound("/", Size(Compound("+", whole, _ONE)), part))  # as a size's `/` rounds up
-        return Size(Compound("-", above, _ONE))
-    return None

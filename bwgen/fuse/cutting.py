@@ -6,6 +6,7 @@
 2. An equation is a gemm if it can be. What stands in the way is stored: a reduction, and at last a product.
 3. An equation with no product is rows, once the reductions that it would repeat are stored.
 4. Each equation joins the first pass that can take it. A product that two passes would compute is stored.
+5. For speed alone, an operand may be copied (`copies`), and a gemm's batches become its rows (`folding`).
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from bwgen.fuse.attention import Attention
 from bwgen.fuse.backward.problem import Backward
 from bwgen.fuse.backward.sweeps import Sweeps
 from bwgen.fuse.chains import Chains
+from bwgen.fuse.copies import Copies
+from bwgen.fuse.folding import folded
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
 from bwgen.fuse.placing import attention_of
@@ -24,8 +27,10 @@ from bwgen.fuse.products import Products, Use
 from bwgen.fuse.questions import Questions
 from bwgen.fuse.rows import Arranger, name_of
 from bwgen.fuse.scatters import Scatters
+from bwgen.fuse.slow_paths import SlowPaths
 from bwgen.fuse.temporaries import Rule, Scope, Temporaries, inside, tensors_read
 from bwgen.isa.formats import F32, I32
+from bwgen.isa.targets import Target
 from bwgen.lang import Spec
 from bwgen.lang.nodes import Cast, Expr, Read
 from bwgen.lang.products import product_of
@@ -56,20 +61,23 @@ class _Draft:
 
 
 class Cutter:
-    def __init__(self, spec: Spec, questions: Questions, deterministic: bool) -> None:
+    def __init__(self, spec: Spec, questions: Questions, deterministic: bool, target: Target) -> None:
         self.spec, self.mathematics = spec, spec.mathematics
         self.temporaries = temporaries = Temporaries(spec.mathematics)
         self.graph, self.scatters = temporaries.graph, Scatters(temporaries, deterministic)
         self.products = Products(spec.mathematics, temporaries, questions)
         self.arranger = Arranger(temporaries, questions)
-        self.chains = Chains(temporaries, self.scatters, questions)
+        self.slow = SlowPaths()
+        self.copies = Copies(temporaries, questions, self.slow, target, self.products.tf32)
+        self.chains = Chains(self.scatters, questions, self.slow)
         self.sweeps = Sweeps(self.scatters, questions)
         self._stored: dict[int, tuple[list[int], str]] = {}  # kinds of product: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
     def passes(self) -> Passes:
         if self._is_one_gemm():
-            return Passes((Pass(self.spec, None, self.mathematics.equations[0].tensor.name, ""),), ())
+            whole = Pass(self.spec, None, self.mathematics.equations[0].tensor.name, "")
+            return Passes((whole,), (), (*self.slow.texts,))
         equations = self._with_stored_operands()
         uses = self.products.uses(equations)
         while True:
@@ -95,7 +103,13 @@ class Cutter:
             and all(side.operand for product in found if product for side in product.sides)
             and all(tensor.role != "out" for tensor in tensors_read(equations))
             and self.products.fit(equations)
+            and not any(map(self._wants_copy, self.products.uses(equations)))
+            and not folded(self.products, equations)
         )
+
+    def _wants_copy(self, use: Use) -> bool:
+        product = product_of(use.total, self.products.tf32)
+        return bool(product and self.copies.wanted(product, use.scope))
 
     def _reached(self, equations: list[Equation], lower: Callable[[Equation], Equation]) -> list[Equation]:
         """These, and the equations of the temporaries that they come to read, each lowered."""
@@ -111,7 +125,7 @@ class Cutter:
     def _with_stored_operands(self) -> list[Equation]:
         equations, operands = (
             self.sweeps.rewritten([*self.mathematics.equations]),
-            Operands(self.temporaries, self.scatters, self.products),
+            Operands(self.scatters, self.products, self.copies, self.chains.value),
         )
         writes = [
             self._after_reads(write)
@@ -123,11 +137,7 @@ class Cutter:
         )
 
         def rewritten(equation: Equation) -> Equation:
-            return (
-                equation
-                if self._is_attention(equation)
-                else operands.rewritten(self.chains.rewritten(equation))
-            )
+            return equation if self._is_attention(equation) else operands.rewritten(equation)
 
         return self._reached(writes, rewritten)
 
@@ -359,11 +369,14 @@ class Cutter:
         for number, draft in enumerate(drafts):
             passes.append(self._pass(draft, drafts[:number], [each.name for each in passes], len(drafts) > 1))
         written = dict.fromkeys(each.tensor for draft in drafts for each in draft.equations)
-        return Passes(tuple(passes), tuple(each for each in written if each in self.temporaries.equations))
+        temporaries = tuple(each for each in written if each in self.temporaries.equations)
+        return Passes(tuple(passes), temporaries, (*self.slow.texts,))
 
     def _pass(self, draft: _Draft, earlier: list[_Draft], taken: list[str], is_one_of_many: bool) -> Pass:
         stem = draft.equations[0].tensor.name
         name = next(n for n in (stem, *(f"{stem}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        if draft.family == "gemm":
+            draft.equations = folded(self.products, draft.equations) or draft.equations
         rows = self.arranger.arranged(draft.equations) if draft.family == "rows" else None
         attention: Attention | Backward | None = None
         if sweep := self.sweeps.of.get(draft.equations[0]):

@@ -28,7 +28,7 @@ def check_equations(equations: Sequence[Equation]) -> None:
         is_out, is_read = tensor.role == "out", tensor in read
         adds_exactly = tensor.format is F32 or (tensor.format is I32 and equation.value.kind == "i32")
         if (
-            ((is_out and is_read) if equation.is_plain else (is_out or is_read))
+            ((is_out and is_read) if equation.is_plain or equation.is_folded else (is_out or is_read))
             or (equation.adds and not adds_exactly)
             or any(map(outermost_reductions, equation.subscripts))
         ):

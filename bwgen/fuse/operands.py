@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import cast
 
 from bwgen.errors import SpecError
+from bwgen.fuse.copies import Copies
+from bwgen.fuse.moved_rows import by_own_rows
 from bwgen.fuse.products import Products
 from bwgen.fuse.scatters import Scatters
-from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
-from bwgen.isa.formats import BF16
+from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope
+from bwgen.isa.formats import BF16, Format
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, guarded, selected, stretch_of
 from bwgen.lang.factors import Operand, factors_of, has_weight_formula, is_widened
@@ -30,16 +33,20 @@ _Scaled = tuple[list[tuple[str, Expr]], Expr]  # what a value is multiplied or d
 
 
 class Operands:
-    def __init__(self, temporaries: Temporaries, scatters: Scatters, products: Products) -> None:
-        self.temporaries, self.graph, self.scatters = temporaries, temporaries.graph, scatters
+    def __init__(self, scatters: Scatters, products: Products, copies: Copies, attended: Rule) -> None:
+        """`attended` gives what stands for a reduction that an attention pass computes."""
+        self.attended, self.copies = attended, copies
+        self.temporaries, self.graph, self.scatters = scatters.temporaries, scatters.graph, scatters
         self.products, self.tf32 = products, products.tf32
-        self._rewrite = temporaries.rewriter(self._rule)
+        self._rewrite = self.temporaries.rewriter(self._rule)
         self._reductions: dict[Instance, Expr] = {}
 
     def rewritten(self, equation: Equation) -> Equation:
         return equation.with_roots(lambda root: self._rewrite(root, equation.indices))
 
     def _rule(self, expr: Expr, scope: Scope) -> Expr:
+        if value := self.attended(expr, scope):
+            return self._rewrite(value, scope)
         if isinstance(expr, Reduce):
             value = self._reduction(expr, scope)
             return self._reductions.setdefault(self.temporaries.patterns.of(value), value)
@@ -56,8 +63,15 @@ class Operands:
             if not isinstance(narrowed, Reduce):
                 return narrowed
             total = narrowed
-        if (product := product_of(total, self.tf32)) and (value := self._product(total, product, scope)):
+        inner = nest_of(total)[1:]
+        is_attention = inner and self.attended(
+            inner[-1], {**scope, **{x.index: x.size for x in nest_of(total)}}
+        )
+        product = None if is_attention else product_of(total, self.tf32)
+        if product and (value := self._product(total, product, scope)):
             return value
+        if product and self.products.is_large(product, scope):
+            self.copies.slow.threads(total.span)
         within, (condition, term) = inside(scope, total), guarded(total)
         parts = self._bounds(condition, total.index, within)
         if parts != list(conjuncts(condition)) and total.function == "sum":
@@ -105,7 +119,9 @@ class Operands:
         return value
 
     def _product(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Expr | None:
-        for bare in self._forms(total, product, {**scope, **product.summed}):
+        own = by_own_rows(self.products, total, product, scope)
+        for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}):
+            bare = self.graph.substitute(form, own.places) if own.places else form
             if self.products.takes(bare, scope):
                 others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
                 return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], bare), total.kind)
@@ -118,12 +134,13 @@ class Operands:
         own = [part for side in product.sides for part in self._bounds(side.mask, index, scope)]
         bounds = [part for part in (*shared, *own) if not (is_nested or stretch_of(part, index).rest)]
         loops = [bounds, [part for part in bounds if part not in own], []]
+        wanted = self.copies.wanted(product, scope)
         for loop in (loop for number, loop in enumerate(loops) if loop not in loops[:number]):
             mask = all_of(part for part in shared if part not in loop)
             for copies in ((False, False), (True, False), (False, True), (True, True)):
                 sides = zip(product.sides, product.sides[::-1], copies, strict=True)
                 reads = [read for pair in sides for read in self._stored(*pair, mask, index, scope)]
-                term = self._times(reads)
+                term = self._times([self._relaid(read, wanted, scope) for read in reads])
                 value = self.graph.masked(all_of(self._settled(part, scope) for part in loop), term)
                 for each in reversed(nest_of(total)):
                     value = bare = self.graph.add(replace(each, kind=term.kind, body=value))
@@ -158,20 +175,34 @@ class Operands:
         value = operand.read if operand else side.value
         if isinstance(value, Cast) and value.format is side.format:
             value = value.operand
-        value, graph = self.graph.masked(mask, value), self.graph
-        # A weight that the other operand's runs choose is stored once for each run.
-        groups = [x for x in value.walk() if isinstance(x, Group) and x.index in scope]
+        read = self._store(self.graph.masked(mask, value), side.format, side.value, reason, scope)
+        if is_masked:
+            self.products.masked.add(read.tensor.name)
+        return [read, *scale]
+
+    def _relaid(self, operand: Expr, reads: Sequence[Read], scope: Scope) -> Expr:
+        """With copies in place of these, if it still reads them."""
+        graph, operand = self.graph, self.graph.replaced(operand, {}) if reads else operand
+        own = [
+            x
+            for x in (graph.replaced(self._settled(read, scope), {}) for read in reads)
+            if x in operand.walk()
+        ]
+        copies: dict[Expr, Expr] = {
+            x: self._store(x, cast(Read, x).tensor.format, x, _COPY, scope) for x in own
+        }
+        return graph.replaced(operand, copies) if copies else operand
+
+    def _store(self, value: Expr, format: Format, like: Expr, reason: str, scope: Scope) -> Read:
+        """A weight that the other operand's runs choose is stored once for each run."""
+        graph, groups = self.graph, [x for x in value.walk() if isinstance(x, Group) and x.index in scope]
         runs = {group: graph.fresh("e") for group in groups if group.index not in positions_in(value)}
         value = graph.replaced(value, {group: graph.position(run, value.span) for group, run in runs.items()})
         axes = own_scope(value, {**{run: group.ends.shape[0] for group, run in runs.items()}, **scope})
-        if side.format.bits == 16:  # which the tensor cores take either way round
-            axes = _as_read(value, axes)
-        read = self.temporaries.store(
-            value, axes, "operand", reason, side.format, whole=True, like=side.value
-        )
-        if is_masked:
-            self.products.masked.add(read.tensor.name)
-        return [graph.substitute(read, tuple((run, group) for group, run in runs.items())), *scale]
+        if format.bits == 16:  # which the tensor cores take either way round
+            axes = as_read(value, axes)
+        read = self.temporaries.store(value, axes, "operand", reason, format, whole=True, like=like)
+        return cast(Read, graph.substitute(read, tuple((run, group) for group, run in runs.items())))
 
     def _without_idle_masks(self, side: Side) -> Side:
         if not (side.mask and (found := selected(side.value, 0))):
@@ -230,6 +261,8 @@ class Operands:
         """A product with these factors inside an operand that is stored anyway, in a type of wide range."""
         if not (isinstance(total, Reduce) and (product := product_of(total, self.tf32))):
             return None
+        if self.attended(total, scope):
+            return None
         others = [*others, *(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
         if not others:
             return total
@@ -246,7 +279,7 @@ class Operands:
         return None
 
 
-def _as_read(value: Expr, axes: dict[Index, Size]) -> dict[Index, Size]:
+def as_read(value: Expr, axes: dict[Index, Size]) -> dict[Index, Size]:
     """The axes in the order of a tensor that has them all, so that storing the value transposes nothing."""
     for read in (node for node in value.walk() if isinstance(node, Read)):
         order = [index for subscript in read.indices for index in sorted(positions_in(subscript))]

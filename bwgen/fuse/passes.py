@@ -58,6 +58,7 @@ class Pass:
 class Passes:
     passes: tuple[Pass, ...]  # in the order of launch
     temporaries: tuple[Tensor, ...]  # which lie in the call's workspace
+    slow_paths: tuple[str, ...] = ()  # what to warn of
 
     def work(self, call: Call) -> list[int]:
         return [each.work(call) for each in self.passes]

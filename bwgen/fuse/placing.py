@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import cast
 
-from bwgen.fuse.attention import Attention, Computed, Kind
-from bwgen.fuse.chains import Chain, Chains
-from bwgen.fuse.problem import BATCH_AXES, Axis, Coordinate, Expr, Read, Run, Store
-from bwgen.fuse.weights import gains_of, is_positive, scaled
-from bwgen.lang.conditions import all_of, conjuncts, stretch_of
+from bwgen.fuse.attention import ATTENTION_BATCH_AXES, Attention, Computed, Kind
+from bwgen.fuse.chains import Chains
+from bwgen.fuse.masks import bounds_of, is_positive
+from bwgen.fuse.problem import Axis, Coordinate, Expr, Read, Run, Store
+from bwgen.fuse.recognition import Chain
+from bwgen.fuse.weights import gains_of, scaled
 from bwgen.lang.folding import folded
-from bwgen.lang.terms import Equation, Graph, Group, Index, Reduce, affine, free_indices, outermost_reductions
-from bwgen.signature import Size
+from bwgen.lang.terms import Equation, Graph, Group, Index, Reduce, affine, outermost_reductions
 
 _MOST_TILES = 2  # outputs that pass through shared memory
 
@@ -72,7 +72,7 @@ def _axes(chain: Chain) -> dict[Index, Axis]:
         chain.query: Axis.M,
         chain.column: Axis.N,
         chain.key[0]: Axis.K,
-        **dict(zip(batches, BATCH_AXES, strict=False)),
+        **dict(zip(batches, ATTENTION_BATCH_AXES, strict=False)),
     }
 
 
@@ -94,17 +94,6 @@ def on_axes(graph: Graph, root: Expr, axes: Mapping[Index, Axis], known: Mapping
         )
 
     return placed(root)
-
-
-def bounds_of(
-    graph: Graph, mask: Sequence[Expr], key: Index, keys: Size
-) -> tuple[Expr | None, Expr | None, list[Expr]]:
-    """The first key that a mask leaves, the end of those, and its other conditions."""
-    by_score = [part for part in mask if outermost_reductions(part)]
-    first, end, rest = stretch_of(all_of(part for part in mask if part not in by_score), key)
-    if whole_rows := all_of(part for part in conjuncts(rest) if key not in free_indices(part)):
-        end = graph.masked(whole_rows, end or graph.extent(keys, whole_rows.span))
-    return first, end, [*by_score, *(part for part in conjuncts(rest) if key in free_indices(part))]
 
 
 def _attention(graph: Graph, chain: Chain, stores: tuple[Store, ...]) -> Attention:
@@ -135,6 +124,8 @@ def _attention(graph: Graph, chain: Chain, stores: tuple[Store, ...]) -> Attenti
         first=first and placed(first),
         end=end and placed(end),
         conditions=tuple(map(placed, conditions)),
+        anywhere=chain.anywhere and placed(chain.anywhere),
+        everywhere=chain.everywhere and placed(chain.everywhere),
         stores=stores,
         run=cast(Run, placed(chain.run)) if chain.run else None,
         sharing=chain.sharing and (axes[chain.sharing[0]], chain.sharing[1]),

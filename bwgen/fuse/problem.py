@@ -50,6 +50,7 @@ class Axis(Enum):
     BATCH0 = "batch0"
     BATCH1 = "batch1"
     BATCH2 = "batch2"
+    BATCH3 = "batch3"  # only attention has it
     OUTER0 = "outer0"
     OUTER1 = "outer1"
 

@@ -22,6 +22,7 @@ from bwgen.signature import Call, Size, Tensor
 
 _SHORT = 64  # a K that fills less than one stage
 _MANY_ROWS = 4096  # that meet each narrow weight
+_LARGE = 1 << 28  # multiplications
 _MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
 
@@ -96,6 +97,15 @@ class Products:
         return any(
             block_along_k(factor) % LEAST_BLOCK for factor in weight.factors.values()
         ) or self.questions.ask(lambda call: volume(call, rows) >= _MANY_ROWS * volume(call, runs))
+
+    def is_large(self, product: MatrixProduct, scope: Scope) -> bool:
+        """Whether the tensor cores would be many times faster than threads."""
+        x, y = (positions_in(side.value) for side in product.sides)
+        within = {**scope, **product.summed}
+        *sides, whole = ([within[index] for index in each] for each in (x - y, y - x, product.summed, x | y))
+        return self.questions.ask(
+            lambda call: all(volume(call, each) >= _SHORT for each in sides) and volume(call, whole) >= _LARGE
+        )
 
     def uses(self, equations: Iterable[Equation]) -> list[Use]:
         found: dict[tuple[object, ...], Use] = {}

@@ -13,7 +13,7 @@ from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.patterns import Patterns
 from bwgen.lang.syntax import KEYWORDS
 from bwgen.lang.terms import Equation, Graph, Index, Reduce, affine, free_indices, scaled
-from bwgen.signature import Size, Tensor
+from bwgen.signature import Compound, Size, Tensor
 
 Scope = Mapping[Index, Size]
 Rule = Callable[[Expr, Scope], Expr | None]  # what an expression becomes, or None to go on to its operands
@@ -132,7 +132,15 @@ class Temporaries:
                 value = graph.replaced(value, dict.fromkeys(quotients, places[index]))
                 axes[index], places[index] = scaled(size, 1, block), quotients[0]
         pattern, free = self.patterns.of(value)
-        key = pattern, format, *(axes[index] for index in free)
+        sizes = [axes[index] for index in free]
+        key: tuple[object, ...] = pattern, format, *sizes
+        longer = (
+            (*key[:n], Size(Compound("+", size, Size(None))), *key[n + 1 :])
+            for n, size in enumerate(sizes, 2)
+        )
+        key = next(
+            (each for each in (key, *longer) if each in self._stored), key
+        )  # a further row does no harm
         if key not in self._stored:
             tensor = self.declare(name, format, axes.values(), span, reason)
             self.equations[tensor].append(self.define(tensor, axes, value))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from functools import reduce
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, reduce
 from typing import NamedTuple
 
 from bwgen.errors import Span
-from bwgen.lang.nodes import Apply, Cast, Expr, Number
+from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.terms import Graph, Index, Position, Reduce, affine, free_indices
 from bwgen.signature import LARGEST_I32
 
 _IDENTITIES = {"sum": 0, "min": math.inf, **dict.fromkeys(("max", "argmax", "logsumexp"), -math.inf)}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "=="}
 _NEGATED = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+
+_FAR = 2**30  # a bound from memory is kept within this, so that adding an index to it does not wrap
 
 _Ends = tuple[Expr | None, Expr | None]  # `first <= value < end`
 
@@ -62,8 +64,8 @@ def _negated(condition: Expr) -> Expr:
     match condition:
         case Apply(function="not", operands=(operand,)):
             return operand
-        case Apply(function="or", operands=operands):
-            return graph.apply("and", *map(_negated, operands), span=span)
+        case Apply(function="or" | "and" as function, operands=operands):
+            return graph.apply("or" if function == "and" else "and", *map(_negated, operands), span=span)
         case Apply(function=relation, operands=(left, right)) if relation in _NEGATED and left.kind == "i32":
             return graph.apply(_NEGATED[relation], left, right, kind="bool", span=span)
     return graph.apply("not", condition, span=span)
@@ -92,22 +94,73 @@ def _joined(function: str, operands: Iterable[Expr | None]) -> Expr | None:
 
 
 def stretch_of(condition: Expr | None, index: Index) -> Stretch:
-    solved = {part: _Solver(index, part.span).ends(part) for part in conjuncts(condition)}
-    found = [ends for ends in solved.values() if ends]
+    """A part that no stretch is exactly, as `or` seldom is, stays in `rest`, and may still give bounds."""
+    parts = list(conjuncts(condition))
+    solved = [_Solver(index, x.span).solved(x) if index in free_indices(x) else _UNSOLVED for x in parts]
+    both = _intersection(solved)
     return Stretch(
-        _joined("maximum", (first for first, _ in found)),
-        _joined("minimum", (end for _, end in found)),
-        all_of(part for part, ends in solved.items() if not ends),
+        both.first, both.end, all_of(x for x, own in zip(parts, solved, strict=True) if not own.is_exact)
     )
 
 
+class _Solved(NamedTuple):
+    first: Expr | None
+    end: Expr | None
+    is_exact: bool  # or else the condition only implies these
+
+
+_UNSOLVED = _Solved(None, None, False)
+
+
+def _intersection(parts: Sequence[_Solved]) -> _Solved:
+    firsts, ends = (x.first for x in parts), (x.end for x in parts)
+    return _Solved(_joined("maximum", firsts), _joined("minimum", ends), all(x.is_exact for x in parts))
+
+
+def _union(x: _Solved, y: _Solved) -> _Solved:
+    first = x.first and y.first and _joined("minimum", (x.first, y.first))
+    end = x.end and y.end and _joined("maximum", (x.end, y.end))
+    has_no_gap = not (x.first or y.first) or not (x.end or y.end)
+    return _Solved(first, end, x.is_exact and y.is_exact and has_no_gap)
+
+
 class _Solver:
-    """Solves a comparison of integers for an index, by undoing one operation after another."""
+    """Solves comparisons of integers for an index, by undoing one operation after another."""
 
     def __init__(self, index: Index, span: Span) -> None:
         self.index, self.span, self.graph = index, span, Graph()
+        self.solved = cache(self._solved)
 
-    def ends(self, comparison: Expr) -> _Ends | None:
+    def _solved(self, condition: Expr) -> _Solved:
+        if not self._varies(condition):
+            return _Solved(None, self._apply("where", condition, LARGEST_I32, 0), True)
+        match condition:
+            case Apply(function="not", operands=(operand,)) if not _is_not(other := _negated(operand)):
+                return self.solved(other)
+            case Apply(function="and", operands=operands):
+                return _intersection([*map(self.solved, operands)])
+            case Apply(function="or", operands=operands):
+                other, own = sorted(operands, key=self._varies)
+                if self._varies(other):
+                    return _union(*map(self.solved, operands))
+                return self._either(other, _Solved(None, None, True), self.solved(own))
+            case Apply(function="!=", operands=(Apply(function="where") as chosen, Number(value=0))):
+                choice, *sides = chosen.operands
+                truths = [x.operand for x in sides if isinstance(x, Cast) and x.operand.kind == "bool"]
+                if len(truths) == 2 and not self._varies(choice):
+                    return self._either(choice, *map(self.solved, truths))
+        ends = self._compared(condition)
+        return _Solved(*ends, True) if ends else _UNSOLVED
+
+    def _either(self, choice: Expr, yes: _Solved, no: _Solved) -> _Solved:
+        return _Solved(*self._chosen(choice, yes[:2], no[:2], (0, LARGEST_I32)), yes.is_exact and no.is_exact)
+
+    def _chosen(self, choice: Expr, yes: _Ends, no: _Ends, unbounded: tuple[int, int]) -> _Ends:
+        sides = zip(yes, no, unbounded, strict=True)
+        first, end = ((x or y) and self._apply("where", choice, x or far, y or far) for x, y, far in sides)
+        return first, end
+
+    def _compared(self, comparison: Expr) -> _Ends | None:
         if not (isinstance(comparison, Apply) and comparison.function in _MIRRORED):
             return None
         relation, (own, other) = comparison.function, comparison.operands
@@ -117,14 +170,24 @@ class _Solver:
             return None
         after = self._apply("+", self._apply("minimum", other, LARGEST_I32 - 1), 1)
         ends = {"<": (None, other), "<=": (None, after), ">": (after, None), ">=": (other, None)}
-        return self._undone(own, ends.get(relation, (other, after)))
+        first, end = ends.get(relation, (other, after))
+        if not isinstance(own, Position) and any(isinstance(x, Read) for x in other.walk()):
+            first, end = self._within(first, _FAR), self._within(end, _FAR)
+        return self._undone(own, (first, end))
 
     def _varies(self, expr: Expr) -> bool:
         return self.index in free_indices(expr)
 
     def _apply(self, function: str, *operands: Expr | int) -> Expr:
-        values = (self.graph.number(x, self.span) if isinstance(x, int) else x for x in operands)
-        return self.graph.apply(function, *values, span=self.span)
+        return applied(self.graph, self.span, function, *operands)
+
+    def _within(self, value: Expr | None, most: Expr | int) -> Expr | None:
+        least = -most if isinstance(most, int) else self._apply("neg", most)
+        return value and self._apply("maximum", self._apply("minimum", value, most), least)
+
+    def _subtracted(self, origin: Expr | int, ends: _Ends) -> _Ends:
+        first, end = (x and self._apply("+", self._apply("-", origin, x), 1) for x in ends[::-1])
+        return first, end
 
     def _undone(self, value: Expr, ends: _Ends) -> _Ends | None:
         if isinstance(value, Position):
@@ -137,16 +200,40 @@ class _Solver:
         count = form.plus if (form := affine(other)) and form.index is None else 0
         apply = self._apply
         if function == "neg" or (function == "-" and is_second):
-            origin = 0 if function == "neg" else other
-            first, end = (x and apply("+", apply("-", origin, x), 1) for x in ends[::-1])
+            first, end = self._subtracted(0 if function == "neg" else other, ends)
         elif function in ("+", "-"):
             first, end = (x and apply("-" if function == "+" else "+", x, other) for x in ends)
+        elif function == "abs" and not ends[0]:
+            first, end = self._subtracted(0, ends)[0], ends[1]
         elif function == "*" and count > 0:
             first, end = (x and apply("+", apply("//", apply("-", x, 1), count), 1) for x in ends)
         elif function == "//" and count > 0 and not is_second:
-            most = LARGEST_I32 // count
-            clamped = (x and apply("maximum", apply("minimum", x, most), -most) for x in ends)
+            clamped = (self._within(x, LARGEST_I32 // count) for x in ends)
             first, end = (x and apply("*", x, count) for x in clamped)
+        elif function == "//" and not (is_second or form):
+            first, end = self._before_division(other, ends)
         else:
             return None
         return self._undone(own, (first, end))
+
+    def _before_division(self, divisor: Expr, ends: _Ends) -> _Ends:
+        """By a number that only the call knows. A negative one reverses the order, and 0 gives 0."""
+        apply, far = self._apply, (-_FAR, _FAR)
+        size = apply("minimum", apply("abs", divisor), _FAR - 1)
+        most = apply("+", apply("//", _FAR - 1, size), 1)
+        first, end = (x and apply("*", x, size) for x in (self._within(each, most) for each in ends))
+        has_zero = all_of(apply(relation, x, 0) for x, relation in zip(ends, ("<=", ">"), strict=True) if x)
+        assert has_zero
+        by_zero = None, apply("where", has_zero, _FAR, -_FAR)
+        others = self._chosen(apply("==", divisor, 0), by_zero, self._subtracted(0, (first, end)), far)
+        return self._chosen(apply(">", divisor, 0), (first, end), others, far)
+
+
+def _is_not(condition: Expr) -> bool:
+    return isinstance(condition, Apply) and condition.function == "not"
+
+
+def applied(graph: Graph, span: Span, function: str, *operands: Expr | int) -> Expr:
+    """An operation on integers or truth values, some of which may be Python's."""
+    values = (graph.number(x, span) if isinstance(x, int) else x for x in operands)
+    return graph.apply(function, *values, kind="bool" if function in _NEGATED else None, span=span)

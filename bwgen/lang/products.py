@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from bwgen.errors import SpecError
@@ -14,7 +14,7 @@ from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, selected
 from bwgen.lang.factors import Factors, Operand, block_of, factors_of, is_lookup
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
-from bwgen.lang.terms import Graph, Index, Reduce, free_indices, positions_in
+from bwgen.lang.terms import Graph, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Size
 
 _MOST_SUMMED = 3
@@ -211,9 +211,10 @@ class _Term:
     def product(self, tf32: bool) -> MatrixProduct | None:
         rows = sorted(self.inside.indices - self.summed.keys())
         splits = [split for pair in itertools.combinations(rows, 2) if (split := self._split(*pair))]
-        if not splits:
+        if not (splits := splits or [*self._as_attention()]):
             return None
         x, y, shared = max(splits, key=lambda split: len(split[0].indices ^ split[1].indices))
+        x, y = sorted((x, y), key=lambda side: min(map(self._written.index, side.factors + side.divisors)))
         for side in (side for side in (x, y) if not (side.stated() or side.stored(self.total.index))):
             self._keep_inside(side)
         sides = self._sides(x, y, tf32)
@@ -221,6 +222,22 @@ class _Term:
             return None  # an integer sum is exact
         outside = tuple(self.outside.factors), tuple(self.outside.divisors)
         return MatrixProduct(self.summed, sides, *outside, all_of(shared))
+
+    def _as_attention(self) -> Iterator[tuple[_Factors, _Factors, list[Expr]]]:
+        """A softmax of a product by its keys' values, with one query or with the heads along the columns."""
+        key, inside = self.total.index, self.inside
+        for values in (x for x in inside.factors if isinstance(x, Read) and x.tensor.format.bits <= 16):
+            weights = replace(inside, factors=[x for x in inside.factors if x is not values])
+            nodes = {node for root in (*weights.factors, *weights.divisors) for node in root.walk()}
+            totals = [x for root in (*weights.factors, *weights.divisors) for x in outermost_reductions(root)]
+            sides = (s for x in totals if self._varies(x) and (p := product_of(x)) for s in p.sides)
+            keys = [positions_in(side.value) for side in sides if key in positions_in(side.value)]
+            if (
+                any(isinstance(x, Reduce) and x.function in ("logsumexp", "max") for x in nodes)
+                and any(positions_in(values) & weights.indices <= own for own in keys)
+                and any(free_indices(x) and not self._varies(x) and x not in nodes for x in values.indices)
+            ):
+                yield weights, _Factors([values]), []
 
     def _keep_inside(self, side: _Factors) -> None:
         """A factor for each row of a formula is part of what is rounded, as a norm's is."""

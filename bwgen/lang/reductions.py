@@ -10,7 +10,7 @@ from bwgen.errors import Span
 from bwgen.lang.conditions import all_of, conjuncts, guarded
 from bwgen.lang.nodes import Apply, Expr, Kind
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Graph, Index, Position, Reduce, free_indices
+from bwgen.lang.terms import Graph, Index, Position, Reduce, free_indices, outermost_reductions
 from bwgen.signature import Size
 
 
@@ -39,13 +39,31 @@ def _is_product(total: Reduce) -> bool:
 
 def _distributed(graph: Graph, total: Reduce, known: dict[Expr, Expr | None]) -> Expr | None:
     """One sum for each term."""
-    body = total.body
+    body = _multiplied_out(graph, total.body)
     if not (isinstance(body, Apply) and body.function in ("+", "-")):
         return None
     parts = [replace(total, body=term) for term in body.operands]
     found = [_as_products(graph, part, known) or (part if _is_product(part) else None) for part in parts]
     sums = (graph.add(new or part) for new, part in zip(found, parts, strict=True))
     return graph.apply(body.function, *sums, span=total.span) if any(found) else None
+
+
+def _multiplied_out(graph: Graph, term: Expr) -> Expr:
+    """`(a - b) * v` as `a * v - b * v`, if each has a softmax of its own product, and so can be attention."""
+    if not (isinstance(term, Apply) and term.function == "*"):
+        return term
+    for both, other in (term.operands, term.operands[::-1]):
+        if isinstance(both, Apply) and both.function in ("+", "-"):
+            x, y = map(_normalisers, both.operands)
+            if x and y and x.isdisjoint(y):
+                terms = (graph.apply("*", each, other, span=term.span) for each in both.operands)
+                return graph.apply(both.function, *terms, span=term.span)
+    return term
+
+
+def _normalisers(weights: Expr) -> set[Reduce]:
+    totals = (x for x in outermost_reductions(weights) if x.function == "logsumexp")
+    return {x for x in totals if any(map(_is_product, outermost_reductions(x.body)))}
 
 
 def _selected(graph: Graph, total: Reduce) -> Expr | None:

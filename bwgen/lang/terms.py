@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -67,6 +67,7 @@ class Equation:
     span: Span  # of the left side
     subscripts: tuple[Expr, ...]
     adds: bool = False
+    is_folded: bool = field(default=False, kw_only=True)  # it was plain, until some indices were made one
 
     @property
     def is_plain(self) -> bool:

@@ -47,7 +47,7 @@ class Subject:
         if 0 in self.dims.values():
             raise ArgumentError("a size is 0, so there is nothing to time", code="bad-size")
         call = Call(self.dims, card.sms)
-        cut, self.examples = passes_of(spec, call), example_inputs(spec, self.dims)
+        cut, self.examples = passes_of(spec, call, target=card.target), example_inputs(spec, self.dims)
         problems = (problem_of(each.spec) for each in cut.passes if each.family == "gemm")
         self.products = [(problem, Sizes.of(problem, call)) for problem in problems]
         masks = (Mask(cut, each.attention, self.dims) for each in cut.passes if each.attention)

@@ -59,9 +59,16 @@ def test_the_page_has_the_same_tiles_and_a_run(window):
 
 
 def test_a_mask_that_is_no_range_skips_nothing_and_is_told_so():
-    explanation = explain(masked("j <= i or j < 4"), "sm_90a", SMALL)
+    explanation = explain(masked("(i + j) % 2 == 0"), "sm_90a", SMALL)
     assert [kind for strip in strips_of(explanation) for _, kind in strip.steps] == [Tile.MASKED] * 18
     assert "skips nothing" in explanation["Tiles"].blocks[-1]
+
+
+def test_a_mask_with_a_gap_skips_the_blocks_in_it():
+    explanation = explain(masked("j <= i and (j < 4 or i - j < 256)").replace("192", "768"), "sm_90a")
+    last = strips_of(explanation)[-1]
+    kinds = {0: Tile.MASKED, 384: Tile.MASKED, 512: Tile.INTERIOR, 640: Tile.MASKED}
+    assert dict(last.steps) == kinds
 
 
 def test_a_bound_that_an_earlier_pass_computes_is_drawn():

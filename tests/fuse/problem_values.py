@@ -13,7 +13,8 @@ from bwgen.signature import extent
 TYPES = {"f32": np.float64, "i32": np.int64, "bool": np.bool_}
 
 
-def solve(problem, dims, inputs):
+def evaluator(problem, dims, inputs):
+    """Two functions: an expression's values over all the axes, and a reduction of those along one."""
     axes = list(problem.sizes)
     grid = dict(zip(axes, np.ix_(*(np.arange(extent(problem.sizes[a], dims)) for a in axes)), strict=True))
 
@@ -58,6 +59,11 @@ def solve(problem, dims, inputs):
     def value(expr):
         return np.asarray(evaluated(expr), TYPES[expr.kind])
 
+    return value, over
+
+
+def solve(problem, dims, inputs):
+    value, over = evaluator(problem, dims, inputs)
     outputs = {
         t.name: np.full([extent(s, dims) for s in t.shape], np.nan) for t in problem.tensors if t.role != "in"
     }

@@ -281,7 +281,9 @@ class Formulas:
         if self.chance(0.4):
             scores = written("where({}, {}, -inf)", self.condition(indices), scores)
         weights = written(f"softmax({indices[-1].name}, {{}})", scores)
-        return replace(weights, work=weights.work | {self.name("softmax"): tuple(indices)})
+        work = weights.work | {self.name("softmax"): tuple(indices)}
+        whole = Index(f"all {indices[-1].name}", indices[-1].size)  # even one weight needs its whole row
+        return replace(weights, work=moved(work, indices[-1], whole))
 
     def product(self, indices, depth):
         *batch, m, n = [None, *self.shuffled(indices)][-max(2, len(indices)) :]

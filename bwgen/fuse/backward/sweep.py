@@ -11,10 +11,11 @@ from bwgen.fuse.backward.operands import Operands
 from bwgen.fuse.backward.problem import Backward, Operand, Score, Weighted
 from bwgen.fuse.backward.terms import assuming, factors_in, multiplied
 from bwgen.fuse.backward.tiles import Term, Tile
-from bwgen.fuse.chains import divisor_of
-from bwgen.fuse.placing import bounds_of, on_axes
+from bwgen.fuse.masks import bounds_of
+from bwgen.fuse.placing import on_axes
 from bwgen.fuse.problem import BATCH_AXES, Axis, Run, Store
 from bwgen.fuse.questions import volume
+from bwgen.fuse.reshaping import divisor_of
 from bwgen.fuse.rows import name_of
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Scope, inside, own_scope

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cache
 
-from bwgen.fuse.weights import Scaling, scaled, unmasked
+from bwgen.fuse.masks import unmasked
+from bwgen.fuse.weights import Scaling, scaled
 from bwgen.lang.conditions import conjuncts, selected
 from bwgen.lang.folding import without_idle_casts
 from bwgen.lang.nodes import Apply, Cast, Expr, Number
@@ -57,7 +58,7 @@ def support(graph: Graph, term: Expr) -> list[Expr]:
             case Cast(operand=operand) if expr.format.signed:
                 return parts_of(graph, operand) if operand.kind == "bool" else of(operand)
             case Apply(function="exp", operands=(exponent,)):
-                return [graph.replaced(part, {}) for part in unmasked(graph, exponent)[0]]
+                return unmasked(graph, exponent)[0]
         return []
 
     return of(term)

@@ -8,6 +8,7 @@ from bwgen.fuse.backward.sums import Sum, rows_of
 from bwgen.fuse.backward.terms import factors_in, multiplied, parts_of, support
 from bwgen.fuse.problem import BATCH_AXES
 from bwgen.fuse.questions import Questions
+from bwgen.fuse.reshaping import concatenated
 from bwgen.fuse.temporaries import Temporaries
 from bwgen.isa.formats import BF16, F16, Format
 from bwgen.lang.nodes import Apply, Cast, Expr
@@ -197,7 +198,7 @@ class Tile:
         is_apart = len({self.patterns.of(side.value).pattern for side in sides}) > 3
         return any(
             term.operand or (is_apart and {*term.summed} & {*self.pair})
-            if len(self.products_in(term.weights)) > 1
+            if len(self.products_in(concatenated(self.graph, term.weights, self.pair[1]))) > 1
             else term.operand and self._is_normalised(term)
             for term in self.terms
         )

@@ -102,6 +102,7 @@ class _Planner(Heuristics):
             outputs=outputs,
             output_depth=output_depth,
             skips=self.skips(schedule.tile),
+            clear=next(iter(self.uniform(schedule.tile, problem.everywhere)), None),
             facts=facts,
             arguments=arguments,
             tensors=self.tensors,

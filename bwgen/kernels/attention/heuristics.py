@@ -74,10 +74,13 @@ class Heuristics:
         return PANEL * (2 if width > WIDEST else 1)
 
     def skips(self, shape: Shape) -> tuple[Expr, ...]:
-        """The conditions that have one value for all the queries and keys of a step."""
+        return self.uniform(shape, *self.problem.conditions, self.problem.anywhere)
+
+    def uniform(self, shape: Shape, *conditions: Expr | None) -> tuple[Expr, ...]:
+        """Those that have one value for all the queries and keys of a step."""
         blocks = {Axis.K: shape[1], Axis.M: 0 if self.is_packed or self.problem.run else shape[0]}
         blocks |= {self.problem.sharing[0]: 0} if self.is_packed and self.problem.sharing else {}
-        return tuple(each for each in self.problem.conditions if is_uniform(each, blocks))
+        return tuple(each for each in dict.fromkeys(conditions) if each and is_uniform(each, blocks))
 
     def _tiles(self, width: int) -> Iterator[tuple[int, int]]:
         """Registers bound a tile on Hopper, and tensor memory on Blackwell."""

@@ -61,9 +61,15 @@ class Tiling:
     facts: tuple[object, ...]  # of the call, that the kernel relies on
     arguments: tile.Arguments = field(compare=False, repr=False)
     tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
+    clear: Expr | None = field(default=None, kw_only=True)  # where it holds, a step needs no other condition
 
     def __hash__(self) -> int:
         return hash(self.schedule)
+
+    @property
+    def by_element(self) -> list[Expr]:
+        """The conditions that are tested for each score."""
+        return [each for each in self.problem.conditions if each not in self.skips]
 
     @property
     def rows(self) -> int:

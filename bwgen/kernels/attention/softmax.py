@@ -44,8 +44,7 @@ class Softmax:
     def __init__(self, plan: Plan, steps: Steps, layout: Layout, first_row: Int) -> None:
         self.plan, self.problem, self.steps, self.layout = plan, plan.problem, steps, layout
         self.flat, problem, queries = layout.collapsed(COLUMNS), plan.problem, steps.queries
-        self._conditions = [each for each in problem.conditions if each not in plan.skips]
-        formulas = [problem.score, *self._conditions, *([problem.factor] if problem.factor else [])]
+        formulas = [problem.score, *plan.by_element, *([problem.factor] if problem.factor else [])]
         self._products = [x for formula in formulas for x in formula.walk() if isinstance(x, Computed)][:1]
         rows = [row for row, _ in tile.coordinates(self.flat, first_row)]
         self._rows = {
@@ -85,7 +84,7 @@ class Softmax:
         factor = self._evaluated(problem.factor, points) if problem.factor else None
         if not isinstance(problem.score, Computed):
             scores.set(self._evaluated(problem.score, points))
-        self._mask(scores, key, [self._evaluated(condition, points) for condition in self._conditions])
+        self._mask(scores, key, points)
         if not problem.is_softmax:
             return None, iter([scores.held()])
         return self._rebase(scores.held()), self._weights(scores.held(), factor)
@@ -93,9 +92,10 @@ class Softmax:
     def statistics(self) -> Statistics:
         return Statistics(self._base.held(), self._across_lanes(self._total.held(), tile.ADD))
 
-    def _mask(self, scores: RegisterTile, key: Int, conditions: list[RegisterTile]) -> None:
+    def _mask(self, scores: RegisterTile, key: Int, points: list[Point]) -> None:
         problem = self.problem
-        with tile.when(bool(conditions) or tile.any_of(self.steps.is_edge(key), self._flips), "edge"):
+        with tile.when(tile.any_of(self.steps.is_mixed(key), self.steps.is_edge(key), self._flips), "edge"):
+            conditions = [self._evaluated(condition, points) for condition in self.plan.by_element]
             across, lane = self._columns(key)
             sees = across < self._end - lane
             for condition in (*conditions, *([across >= self._first - lane] if problem.first else [])):

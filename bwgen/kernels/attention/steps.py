@@ -148,6 +148,12 @@ class Steps:
         with tile.when(count > 0, "first_kept"):
             self._find_kept()
 
+    def is_mixed(self, key: Int) -> Condition:
+        """Whether a condition other than the bounds may fail in the step."""
+        if not (self.plan.by_element and self.plan.clear):
+            return bool(self.plan.by_element)
+        return tile.is_not(self.queries.origin.at({Axis.K: key}).value(self.plan.clear))
+
     def is_edge(self, key: Int) -> Condition:
         """Whether some row does not see all of the step's keys."""
         starts_late = key < self._inner[0] if self.plan.problem.first else False

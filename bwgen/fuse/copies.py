@@ -1,0 +1,103 @@
+"""Which operands a pass of their own lays out anew, since a gemm's threads would load them too slowly."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bwgen.fuse.contraction import goes_by_ones
+from bwgen.fuse.questions import Questions, volume
+from bwgen.fuse.slow_paths import SlowPaths
+from bwgen.fuse.temporaries import Scope, Temporaries
+from bwgen.isa.formats import F32
+from bwgen.isa.targets import Target
+from bwgen.lang.factors import block_of, has_weight_formula
+from bwgen.lang.nodes import Read
+from bwgen.lang.products import MatrixProduct, Side
+from bwgen.lang.terms import Index, affine, positions_in
+from bwgen.signature import Call, MemoryLayout, Size
+
+_WHOLE = 16  # bytes, that TMA's addresses are multiples of
+_TILE = 128  # rows of the other operand, that share one load
+_FEWEST_LOADS = 1 << 18  # of elements, that take longer than a further kernel does to start
+_LEAST_READS = {1: 1, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
+_LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a copy's time count, and not
+
+
+@dataclass(frozen=True)
+class _Operand:
+    read: Read
+    summed: Collection[Index]
+    sizes: list[Size]
+    others: list[Size]  # of the other operand's rows
+    is_temporary: bool
+    may_transpose: bool  # whether its lines may run across K
+
+    def reads(self, call: Call) -> int:
+        return -(-volume(call, self.others) // _TILE)
+
+    def access(self, call: Call) -> int:
+        """The bytes that can move at once, or 1 for single elements."""
+        tensor = self.read.tensor
+        layout = MemoryLayout(len(tensor.shape) - 1, _WHOLE) if self.is_temporary else call.layout(tensor)
+        if layout.axis is None:
+            return 1
+        subscript = self.read.indices[layout.axis]
+        along = [index for index in positions_in(subscript) if goes_by_ones(subscript, index)]
+        if not any(self.may_transpose or index in self.summed for index in along):
+            return 1
+        offset = form.plus * tensor.format.bits // 8 if (form := affine(subscript)) else 0
+        size = (addresses := layout.alignment | offset | _WHOLE) & -addresses
+        return size if size >= 4 else 1
+
+    def copy_pays(self, call: Call) -> bool:
+        reads, least = self.reads(call), _LEAST_READS.get(self.access(call))
+        return least is not None and reads >= least and reads * volume(call, self.sizes) >= _FEWEST_LOADS
+
+    def stays_slow(self, call: Call) -> bool:
+        return self.access(call) < 8 and self.reads(call) < _HIDDEN and volume(call, self.sizes) >= _LARGE
+
+
+class Copies:
+    def __init__(
+        self, temporaries: Temporaries, questions: Questions, slow: SlowPaths, target: Target, tf32: bool
+    ) -> None:
+        self.temporaries, self.questions, self.slow = temporaries, questions, slow
+        self.target, self.tf32 = target, tf32
+
+    def wanted(self, product: MatrixProduct, scope: Scope) -> list[Read]:
+        summed, within = product.summed, {**scope, **product.summed}
+        return [
+            read
+            for side, other in (product.sides, product.sides[::-1])
+            for read in _streamed(side, [*summed][-1])
+            if not (read.tensor.sparse or read.tensor.blocked) and self._pays(read, other, summed, within)
+        ]
+
+    def _pays(self, read: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
+        own = positions_in(read)
+        operand = _Operand(
+            read,
+            summed,
+            [scope[index] for index in own],
+            [scope[index] for index in positions_in(other.value) - own],
+            read.tensor in self.temporaries.equations,
+            self._may_transpose(read, other),
+        )
+        if not operand.is_temporary and self.questions.ask(operand.stays_slow):
+            self.slow.layout(read.tensor)
+        return self.questions.ask(operand.copy_pays)
+
+    def _may_transpose(self, read: Read, other: Side) -> bool:
+        """Hopper's tensor cores transpose only 16 bits, but threads that convert an operand can."""
+        format = read.tensor.format
+        is_converted = (format is F32 and not self.tf32) or (format.bits == 8 and other.format.bits == 16)
+        return format.bits == 16 or is_converted or (format.bits >= 8 and self.target.has_tmem)
+
+
+def _streamed(side: Side, index: Index) -> list[Read]:
+    """What a gemm would load of an operand: the tensor, or the narrow weights of a formula."""
+    if side.operand or not has_weight_formula(side.value, index):
+        return [side.operand.read] if side.operand else []
+    reads = (x for x in side.value.walk() if isinstance(x, Read) and x.tensor.format.bits <= 8)
+    return [x for x in reads if index in positions_in(x) and block_of(x, index) in (None, 1)][:1]

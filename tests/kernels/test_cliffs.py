@@ -1,0 +1,126 @@
+"""Calls that a gemm would run slowly as they stand, and the warning for those that stay slow."""
+
+import warnings
+
+import pytest
+
+import bwgen
+from bwgen.compiler import Compiler, find_target
+from bwgen.fuse import copies, folding, passes_of
+from bwgen.isa.targets import SM_100A
+from bwgen.lang import load
+from bwgen.measure.guards import Guarded
+from bwgen.signature import Call, MemoryLayout
+from tests.fuse.attention_forms import FORMS, written_out
+from tests.support.exact import gemm, spec_of
+
+CUBE = {"M": 4096, "N": 4096, "K": 4096}
+ACROSS, APART = MemoryLayout(0, 16), MemoryLayout(None, 2)
+GATHER = spec_of(
+    "in a: bf16[M, 200]; in b: bf16[N, K]; in at: i32[K]; out d: f32[M, N]",
+    "d[m, n] = sum(k, a[m, at[k]] * b[n, k])",
+)
+BY_COLUMNS = spec_of(
+    "in a: bf16[M, K]; in b: u4[K, N]; out d: f32[M, N]; d[m, n] = sum(k, a[m, k] * b[k, n])"
+)
+SHARED = "in x: bf16[B, M, K]; in w: bf16[N, K]; let h[b, m, n] = sum(k, x[b, m, k] * w[n, k])"
+USES = {
+    "stored": "out y: bf16[B, M, N]; y[b, m, n] = h[b, m, n]",
+    "rows first": "in c: f32[B, N]; out y: f32[M, B, N]; y[m, b, n] = relu(h[b, m, n] + c[b, n]) + m",
+    "with maxima": (
+        "out y: f32[B, M, N]; out r: f32[B, M];y[b, m, n] = h[b, m, n]; r[b, m] = max(n, h[b, m, n])"
+    ),
+    "in place": "inout y: f32[B, M, N]; y[b, m, n] = y[b, m, n] + h[b, m, n]",
+    "summed over rows": "out y: f32[B, N]; y[b, n] = sum(m, relu(h[b, m, n]))",
+}
+
+
+def passes(text, arch="sm_90a", layouts=None, **dims):
+    return passes_of(load(text), Call(CUBE | dims, 132, layouts or {}), target=find_target(arch)).passes
+
+
+@pytest.mark.parametrize(
+    ("text", "call", "families"),
+    [
+        (gemm(), {"layouts": {"a": ACROSS, "b": ACROSS}}, "g"),
+        (gemm("bf16", "e4m3"), {"layouts": {"b": ACROSS}, "M": 512}, "g"),
+        (gemm("f32"), {"layouts": {"b": ACROSS}}, "g"),
+        (gemm("e4m3"), {"layouts": {"b": ACROSS}}, "rg"),
+        (gemm("e4m3"), {"layouts": {"b": ACROSS}, "arch": "sm_100a"}, "g"),
+        (gemm("f32", "f32", "f32", "precision = tf32"), {"layouts": {"a": ACROSS}}, "rg"),
+        (gemm(), {"layouts": {"a": APART}}, "rg"),
+        (gemm(), {"K": 50257}, "rrg"),
+        (gemm(), {"M": 100, "N": 100, "K": 257}, "g"),
+        (GATHER, {}, "rg"),
+        (BY_COLUMNS, {"arch": "sm_100a"}, "rg"),
+    ],
+)
+def test_an_operand_is_copied_if_only_threads_could_load_it_and_it_is_large(text, call, families):
+    assert "".join(each.family[0] for each in passes(text, **call)) == families
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """So that calls small enough to simulate are cut as large ones."""
+    monkeypatch.setattr(copies, "_FEWEST_LOADS", 0)
+    monkeypatch.setattr(folding, "_FEWEST_SAVED", 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "depth", "place"),
+    [
+        (gemm(), 37, lambda _, array: Guarded(array)),
+        (gemm("e4m3"), 48, lambda _, array: Guarded(array, (1, 0), padding=1)),
+        (GATHER, 40, lambda _, array: Guarded(array)),
+        (BY_COLUMNS, 40, lambda _, array: Guarded(array)),
+    ],
+    ids=["odd K", "transposed", "gathered", "4 bits"],
+)
+def test_a_product_of_copies_is_exact(machine, eager, text, depth, place):
+    compiled = machine.exact(text, dims={"M": 20, "N": 24, "K": depth}, place=place)
+    assert compiled.passes[0].family == "rows"
+    assert all(str(load.via).startswith("TMA") for load in compiled.plan.loads)
+
+
+def shared_weights(use):
+    return spec_of(SHARED, USES[use], dims="B = 30, M = 5, N = 24, K = 32")
+
+
+@pytest.mark.parametrize(("rows", "is_folded"), [(1, True), (150, True), (128, False), (1000, False)])
+def test_batches_that_share_their_weights_fill_tiles_together(rows, is_folded):
+    (only,) = passes(shared_weights("stored"), B=64, M=rows)
+    assert len(only.spec.mathematics.equations[0].indices) == (2 if is_folded else 3)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_batches_that_share_their_weights_are_exact(machine, eager, use):
+    compiled = machine.exact(shared_weights(use))
+    assert (not compiled.plan.problem.batch_axes) == (use != "summed over rows")
+
+
+BY_TWO_ROWS = spec_of(
+    "in a: bf16[3, M, K]; in b: bf16[3, N, K]; in e: i32[3]; in f: i32[3]; out d: f32[M, N]",
+    "d[m, n] = sum(k, a[group(n, f), m, k] * b[group(m, e), n, k])",
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "dims", "words"),
+    [
+        (BY_COLUMNS, CUBE | {"M": 16}, "cannot take `b` as it lies"),
+        (written_out(FORMS["f32"]), {"S": 4096, "T": 4096}, "attention of line 3"),
+        (BY_TWO_ROWS, CUBE, "cannot compute the product of line 4"),
+    ],
+    ids=["layout", "scores", "threads"],
+)
+def test_a_slow_path_warns_once_at_the_callers_line(text, dims, words):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiler = Compiler(load(text), SM_100A)
+        compiler.compile(Call(compiler.spec.dims, 8))
+        assert not caught  # at small sizes
+        for sms in (8, 148):
+            compiler.compile(Call(compiler.spec.dims | dims, sms))
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (bwgen.SlowPathWarning, __file__)
+    assert words in str(warning.message)
