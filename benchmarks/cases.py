@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from benchmarks import weights
 from benchmarks.attention import ATTENTION
 from benchmarks.case import Case
+from benchmarks.cliffs import CLIFFS
+from benchmarks.hunt import drawn
 from benchmarks.layers import LAYERS
 
 
@@ -164,6 +166,7 @@ CASES = {
         *LAYERS,
         *weights.CASES,
         *ATTENTION,
+        *CLIFFS,
     )
 }
 
@@ -180,5 +183,6 @@ def seeded_shapes(count, seed):
 
 
 def find(name):
-    """One of CASES, or `SUITE MxNxK` for bf16 at another shape."""
-    return CASES.get(name) or plain(*name.split())
+    """One of CASES, `hunt SEED`, or `SUITE MxNxK` for bf16 at another shape."""
+    suite, label, *_ = name.split()
+    return CASES.get(name) or (drawn(int(label)) if suite == "hunt" else plain(suite, label))

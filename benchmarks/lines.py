@@ -62,7 +62,7 @@ def line(row):
         ),
         *(f"{peer} FAILED {text}" for peer, text in row.get("peer_failures", {}).items()),
         f"error {row['error']:.2e}, {peer_errors_text(row)}" if shows_errors else "",
-        "+".join(row["passes"]) if row["suite"] in ("layers", "attention") else "",
+        "+".join(row["passes"]) if row["suite"] in ("layers", "attention", "cliffs", "hunt") else "",
         schedule_text(row.get("schedule", {})),
     ]
     return head + "  ".join(filter(None, parts))

@@ -3,8 +3,8 @@
     python -m benchmarks.report [DIR ...]
 
 A suite in a later folder replaces the same suite in an earlier one. The tables of the products, of the
-layers, of attention or of the rest are left as they are if no folder has figures for them. Figures for only
-some of a table's suites are refused.
+layers, of attention, of the cliffs or of the rest are left as they are if no folder has figures for them.
+Figures for only some of a table's suites are refused.
 """
 
 import json
@@ -108,6 +108,11 @@ def attention_block(rows):
     return [f"Measured on: {_machines(rows)}.\n", *_table(("Case", "µs", "Rate", "Ratio", "Target"), cells)]
 
 
+def cliffs_block(rows):
+    heads = ("Case", "µs", "Rate", "Ratio", "Target")
+    return [f"Measured on: {_machines(rows)}.\n", *_table(heads, map(_case_cells, rows))]
+
+
 def _figure(row):
     if "failure" in row:
         return f"failed: {row['failure']}", ""
@@ -184,8 +189,8 @@ def render(folders, docs=DOCS):
     files = {file.stem: file for folder in folders for file in Path(folder).glob("*.json")}
     on_gpu, others = _all_or_none(files, targets.PRODUCT_SUITES), _all_or_none(files, targets.OTHER_SUITES)
     layers, attention = _all_or_none(files, ["layers"]), _all_or_none(files, ["attention"])
-    weights = _all_or_none(files, ["weights"])
-    if not on_gpu + layers + weights + attention + others:
+    weights, cliffs = _all_or_none(files, ["weights"]), _all_or_none(files, ["cliffs"])
+    if not on_gpu + layers + weights + attention + cliffs + others:
         sys.exit(f"there are no figures in {', '.join(map(str, folders))}")
     path = docs / "performance.md"
     page = path.read_text()
@@ -198,6 +203,8 @@ def render(folders, docs=DOCS):
         page = _filled(page, "weight figures", weights_block(weights))
     if attention:
         page = _filled(page, "attention figures", attention_block(attention))
+    if cliffs:
+        page = _filled(page, "cliff figures", cliffs_block(cliffs))
     path.write_text(_filled(page, "other figures", cpu_block(others)) if others else page)
 
 

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", "experts", "host", "unseen")
-GPU_SUITES = (*PRODUCT_SUITES, "layers", "weights", "attention")
+GPU_SUITES = (*PRODUCT_SUITES, "layers", "weights", "attention", "cliffs")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
 MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
@@ -18,6 +18,9 @@ _RATIOS = {  # by group or by case, then by peer
     "bf16x9": {"cuBLAS": 1.25},
     "bf16x6": {"cuBLAS": 1.8},
     "experts": {"_grouped_mm": 1.2},
+    "cliffs": {"torch": 0.9},
+    "fp8 by blocks 4096x4096x4096": {"torch": 1.0},
+    "hunt": {"torch": 0.9},
     "host": {"F.linear": 1.0},
     "bound launch": {"F.linear": 3.0},
     "attention dense": {"cuDNN": 0.95},
