@@ -87,6 +87,15 @@ class Tensor:
         return "bool" if self.is_bool else self.format.dtype_name
 
 
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """These passes of a call run `count` times in turn, and are told which time it is."""
+
+    passes: range
+    number: str  # the i32 that they take by value
+    count: Size
+
+
 class Signature:
     """All that the runtime needs to check a call's arguments and make its outputs."""
 

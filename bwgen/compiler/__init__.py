@@ -119,7 +119,7 @@ class Compiler:
 
     def _with_temporaries(self, cut: Passes, call: Call) -> Call:
         if cut not in self._temporaries:
-            self._temporaries[cut] = lay_out(cut.temporaries, [each.spec for each in cut.passes])
+            self._temporaries[cut] = lay_out(cut.temporaries, [each.spec for each in cut.passes], cut.chunks)
         layouts = {each.tensor.name: each.layout(call.dims) for each in self._temporaries[cut].placed}
         return replace(call, layouts={**call.layouts, **layouts})
 

@@ -28,7 +28,9 @@ def prediction(compiled: Compiled, call: Call) -> Section:
     if not budgets:
         return Section(TITLE, ["At these sizes nothing is launched."])
     main = max(budgets.values(), key=lambda budget: budget.seconds)
-    total = sum(budget.seconds for budget in budgets.values())
+    chunks = compiled.temporaries.chunks
+    laps = {compiled.passes[at]: call.size(chunks.count) for at in chunks.passes} if chunks else {}
+    total = sum(budget.seconds * laps.get(kernel, 1) for kernel, budget in budgets.items())
     card = compiled.target.gpu.partition(" ")[0]
     blocks: list[Block] = [
         f"Predicted time: {microseconds(total)} on the {card}, {bound_of(main)}. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bwgen.fuse.chunks import in_chunks
 from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
@@ -21,5 +22,6 @@ def passes_of(spec: Spec, call: Call, deterministic: bool = False, target: Targe
             return passes
     spec.require_equations()
     questions = Questions(call)
-    cuts.append(((deterministic, target), questions, Cutter(spec, questions, deterministic, target).passes()))
-    return cuts[-1][2]
+    passes = in_chunks(spec, questions, lambda part: Cutter(part, questions, deterministic, target).passes())
+    cuts.append(((deterministic, target), questions, passes))
+    return passes

@@ -18,7 +18,7 @@ from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import guarded, stretch_of
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.terms import Equation, free_indices, outermost_reductions
-from bwgen.signature import Call, Size, Tensor
+from bwgen.signature import Call, Chunks, Size, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +59,11 @@ class Passes:
     passes: tuple[Pass, ...]  # in the order of launch
     temporaries: tuple[Tensor, ...]  # which lie in the call's workspace
     slow_paths: tuple[str, ...] = ()  # what to warn of
+    chunks: Chunks | None = None
 
     def work(self, call: Call) -> list[int]:
-        return [each.work(call) for each in self.passes]
+        laps = dict.fromkeys(self.chunks.passes, call.size(self.chunks.count)) if self.chunks else {}
+        return [each.work(call) * laps.get(number, 1) for number, each in enumerate(self.passes)]
 
 
 def _loops(roots: Sequence[Expr], scope: Scope) -> Iterator[Scope]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from math import prod
+from typing import TypeVar
 
 from bwgen.signature import Call, Size
 
-Question = Callable[[Call], bool]
+T = TypeVar("T")
 
 
 def volume(call: Call, sizes: Iterable[Size]) -> int:
@@ -18,9 +19,9 @@ def volume(call: Call, sizes: Iterable[Size]) -> int:
 class Questions:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._answers: list[tuple[Question, bool]] = []
+        self._answers: list[tuple[Callable[[Call], object], object]] = []
 
-    def ask(self, question: Question) -> bool:
+    def ask(self, question: Callable[[Call], T]) -> T:
         self._answers.append((question, answer := question(self._call)))
         return answer
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby, product
 
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.views import View
 from bwgen.runtime.formulas import Evaluator
 from bwgen.runtime.launchable import Launchable
 from bwgen.runtime.temporaries import amount
+from bwgen.signature import Chunks, extent
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,17 @@ class Step:
     kernel: Launchable
     grid: tuple[int, int]
     evaluate: Evaluator
+
+
+def launch_order(
+    passes: Collection[int], chunks: Chunks | None, dims: Mapping[str, int]
+) -> Iterator[tuple[int, dict[str, int]]]:
+    """These passes as they are launched, each with the number of its chunk if it has one."""
+    for is_looped, stretch in groupby(passes, lambda at: bool(chunks and at in chunks.passes)):
+        laps = (
+            [{chunks.number: n} for n in range(extent(chunks.count, dims))] if chunks and is_looped else [{}]
+        )
+        yield from ((at, lap) for lap, at in product(laps, stretch))
 
 
 class Launches:

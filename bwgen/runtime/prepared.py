@@ -16,7 +16,7 @@ from bwgen.runtime.cuda.modules import Config, config_of, load
 from bwgen.runtime.cuda.workspace import Lender
 from bwgen.runtime.formulas import ELEMENT_BITS, SMALL_TENSOR_BYTES, SPARE_BYTES, Evaluator, Extents
 from bwgen.runtime.launchable import Launchable
-from bwgen.runtime.launches import Launches, Step
+from bwgen.runtime.launches import Launches, Step, launch_order
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -58,6 +58,7 @@ class Prepared:
         self._pointers: list[tuple[int, c_uint64]] = []
         self._maps: list[tuple[int, int, Any]] = []
         self._numbers: list[tuple[int, c_float | c_int32, Callable[[Any], Any]]] = []
+        self._chunk_cells: list[c_int32] = []
         # What points into the workspace, and how far into the scratch.
         self._counters: list[c_uint64] = []
         self._scratch_pointers: list[tuple[int, c_uint64]] = []
@@ -66,7 +67,11 @@ class Prepared:
         self._memory: list[Array] = []
         self._configs: list[Config] = []
         with gpu.current():
-            starts = [self._add(step, launches) for step in launches.steps]
+            kernels = {step.number: self._add(step, launches) for step in launches.steps}
+        starts = [
+            partial(_on_chunk, kernels[at], self._chunk_cells, *lap.values()) if lap else kernels[at]
+            for at, lap in launch_order(kernels, compiled.temporaries.chunks, dims)
+        ]
         self._last: list[Any] = [views[slot].address if isinstance(slot, Address) else None for slot in slots]
         self._stream, self._lock = 0, threading.Lock()
         self._current = c_void_p()
@@ -152,6 +157,8 @@ class Prepared:
         match value := parameter.value:
             case Integer():
                 word.value = evaluate.integer(parameter.name, value)
+            case Scalar() if value.tensor not in self._tensors:
+                self._chunk_cells.append(c_int32.from_address(place))
             case Scalar():
                 cell = (c_float if value.type == "f32" else c_int32).from_address(place)
                 convert = partial(number_of, self._tensors[value.tensor])
@@ -175,6 +182,13 @@ class Prepared:
                     base = evaluate(value.base) + extents.offset
                     self._maps.append((self._slots.index(value.base), extents.offset, handle))
                 _encode(self._gpu, place, value, base, extents)
+
+
+def _on_chunk(start: Callable[[], int], cells: Sequence[c_int32], number: int) -> int:
+    """The driver copies a launch's parameters, so every chunk can use the same ones."""
+    for cell in cells:
+        cell.value = number
+    return start()
 
 
 def _in_turn(starts: Sequence[Callable[[], int]]) -> int:

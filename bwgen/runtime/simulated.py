@@ -15,7 +15,7 @@ from bwgen.runtime.arrays.sizes import host_memory
 from bwgen.runtime.arrays.views import GARBAGE, Array, View, aligned_bytes
 from bwgen.runtime.formulas import SPARE_BYTES, Evaluator
 from bwgen.runtime.launchable import Launchable
-from bwgen.runtime.launches import Launches, Step
+from bwgen.runtime.launches import Launches, Step, launch_order
 
 if TYPE_CHECKING:
     from bwgen.runtime.arrays.arguments import Arguments
@@ -98,12 +98,14 @@ def simulation(
         for address, view in launches.temporaries.items()
     }
     own = scratch[launches.temporary_bytes :]
-    passes = [_launch(step, {**views, **temporaries}, own, arguments.numbers) for step in launches.steps]
+    chunks, steps = compiled.temporaries.chunks, {step.number: step for step in launches.steps}
+    order = [(steps[at], numbers) for at, numbers in launch_order(steps, chunks, call.dims)]
+    passes = [_launch(x, {**views, **temporaries}, own, {**arguments.numbers, **lap}) for x, lap in order]
     if len(compiled.passes) == 1:
         own.fill(GARBAGE)
         return passes[0]
     fresh, unused = [], list(compiled.temporaries.placed)
-    for step in launches.steps:
+    for step, _ in order:
         new = [each for each in unused if step.number in each.passes]
         unused = [each for each in unused if step.number not in each.passes]
         fresh.append([own, *(temporaries[Address(each.tensor.name)].span().array() for each in new)])

@@ -10,7 +10,7 @@ from operator import add
 from bwgen.errors import DeviceError, Label
 from bwgen.ir.launch import Term, ceiling, extent, least, most
 from bwgen.runtime.formulas import Evaluator
-from bwgen.signature import MemoryLayout, Signature, Tensor
+from bwgen.signature import Chunks, MemoryLayout, Signature, Tensor
 
 _ALIGNMENT = 256  # of each temporary, as of any allocation
 _LINE, _LONG_ROW = 128, 1024  # bytes. A long row starts a line of L2, which costs it an eighth at most.
@@ -70,6 +70,7 @@ class Temporaries:
 
     placed: tuple[Temporary, ...] = ()
     size: Term = 0
+    chunks: Chunks | None = None  # if some hold only a chunk of their value at a time
 
     def refusal(self, dims: Mapping[str, int], needed: int, reason: str) -> DeviceError:
         evaluate = Evaluator(dims, {}, 0)
@@ -86,10 +87,13 @@ class Temporaries:
         )
 
 
-def lay_out(tensors: Sequence[Tensor], passes: Sequence[Signature]) -> Temporaries:
+def lay_out(
+    tensors: Sequence[Tensor], passes: Sequence[Signature], chunks: Chunks | None = None
+) -> Temporaries:
     """Those that are never alive together share a place, by preference with one of their own size."""
     places: list[list[Temporary]] = []
-    for temporary in sorted((_alive(tensor, passes) for tensor in tensors), key=lambda t: t.passes.start):
+    alive = (_alive(tensor, passes, chunks.passes if chunks else range(0)) for tensor in tensors)
+    for temporary in sorted(alive, key=lambda t: t.passes.start):
         free = [place for place in places if place[-1].passes.stop <= temporary.passes.start]
         if free:
             min(free, key=lambda place: place[-1].size != temporary.size).append(temporary)
@@ -101,12 +105,13 @@ def lay_out(tensors: Sequence[Tensor], passes: Sequence[Signature]) -> Temporari
         for number, place in enumerate(places)
         for temporary in place
     )
-    return Temporaries(tuple(placed), reduce(add, sizes, 0))
+    return Temporaries(tuple(placed), reduce(add, sizes, 0), chunks)
 
 
-def _alive(tensor: Tensor, passes: Sequence[Signature]) -> Temporary:
+def _alive(tensor: Tensor, passes: Sequence[Signature], looped: range) -> Temporary:
     users = [at for at, each in enumerate(passes) if any(t.name == tensor.name for t in each.tensors)]
-    return Temporary(tensor, range(users[0], users[-1] + 1))
+    is_reread = users[0] < looped.start and users[-1] in looped
+    return Temporary(tensor, range(users[0], looped.stop if is_reread else users[-1] + 1))
 
 
 def amount(size: int) -> str:

@@ -67,7 +67,7 @@ class FlatKernel:
         spec = self.kernel.spec
         dims = _sizes(spec, self.kernel.dims, self._gather(flat))[0]
         call = Call({dim: int(size) for dim, size in dims.items()}, self.kernel.place.target.sms)
-        cut = passes_of(spec, call)
+        cut = passes_of(spec, call, target=self.kernel.place.target)
         return 2 * sum(work for each, work in zip(cut.passes, cut.work(call), strict=True) if not each.rows)
 
     def trace(self, flat: Sequence[Any]) -> list[torch.Tensor]:

@@ -49,3 +49,14 @@ def chain_inputs(m=24, n=40, k=72, seed=0):
 def chain_of(x, up, down, alpha):
     x, up, down = (array.astype(np.float64) for array in (x, up, down))
     return alpha * (x @ up.T @ down.T @ up.T @ down.T)
+
+
+# Two sums read `d`, which is larger than any argument.
+SUMMED_TWICE = """kernel summed_twice {
+  dim M = 40, V = 490, K = 8
+  in x: f32[M, K]; in w: f32[V, K]; out dx: bf16[M, K]; out dw: bf16[V, K]
+  precision = tf32
+  let d[m, v] = exp(sum(k, x[m, k] * w[v, k]) / 8) - where(v == 11 * m, 1.0, 0)
+  dx[m, k] = 2 * sum(v, d[m, v] * w[v, k])
+  dw[v, k] = sum(m, d[m, v] * x[m, k])
+}"""

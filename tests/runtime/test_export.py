@@ -41,6 +41,14 @@ def test_every_sample_exports_a_file_that_builds_without_a_warning(tmp_path, nam
 
 
 @pytest.mark.exhaustive
+def test_an_export_loops_over_chunks(tmp_path):
+    backward = bwgen.grad(bwgen.sample("cross_entropy"))[1]
+    compiled = bwgen.compile(backward, dims={"M": 8192, "V": 128256, "K": 2048})
+    assert compiled.cuda.count(" = chunk;") == 3
+    nvcc(tmp_path, compiled, "-c")
+
+
+@pytest.mark.exhaustive
 def test_names_that_c_uses_are_safe_in_an_export(tmp_path):
     text = """kernel main {
       dim EOF = 64, NULL = 64, linux = 64

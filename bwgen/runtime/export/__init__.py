@@ -118,6 +118,8 @@ def cuda_file(compiled: Launchable) -> str:
         fields=fields,
         temporaries=temporaries,
         temporary_bytes=compiled.temporaries.size,
+        chunks=compiled.temporaries.chunks,
+        extent=extent,
         integers=partial(_of_kind, Integer),
         pointers=partial(_of_kind, Pointer),
         scalars=partial(_of_kind, Scalar),
