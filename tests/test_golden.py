@@ -12,7 +12,7 @@ from bwgen.runtime.samples import samples
 
 GOLDEN = Path(__file__).with_name("golden")
 STORED = ("sm_100a", "sm_90a")  # sm_103a's differs from sm_100a's only in its name
-LACKS = {"sm_90a": ("mxfp8", "nvfp4", "sparse"), "sm_103a": ("int8",)}
+LACKS = {"sm_90a": ("mxfp8", "nvfp4", "sparse", "sparse_nvfp4"), "sm_103a": ("int8",)}
 LARGE = 4096  # where the compiler picks its largest tiles
 SAMPLES = samples()
 

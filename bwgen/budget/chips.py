@@ -54,7 +54,7 @@ class Chip:
 HOPPER = Chip(1500, 1 / 1.98, 0.22, 1 / 3050, cost.HOPPER.l2_byte, cost.HOPPER.sm_byte, 6)
 _FITTED = cost.BLACKWELL
 BLACKWELL = Chip(
-    _FITTED.launch,
+    _FITTED.launch + _FITTED.crowded_launch,
     _FITTED.mma_cycle,
     _FITTED.hot_cycle,
     _FITTED.dram_byte,

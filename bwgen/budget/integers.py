@@ -316,6 +316,21 @@ def _to_float(i: Instruction) -> Effect | None:
     return _of(lambda a: float_bits(kind(a)), i.operands[:1], i.operands[1])
 
 
+def _constant(i: Instruction) -> Effect | None:
+    """ptxas moves a number as two halves, where that spares another pipe."""
+    result, a, b, *halves = i.operands
+    if (a, b, len(halves)) != ("-RZ", "RZ", 2) or "NAN" in "".join(halves) or i.modifiers[:1] == ("BF16_V2",):
+        return None
+    high, low = np.array([float(each) for each in halves], np.float16).view(np.uint16).tolist()
+    return [result], lambda _: (high << 16 | low,)
+
+
+def _reduce(i: Instruction) -> Effect | None:
+    function = {"MIN": np.min, "MAX": np.max}.get(i.modifiers[0] if i.modifiers else "")
+    kind = _signed if "S32" in i.modifiers else _unsigned
+    return function and _simple(lambda a: int(function(kind(a))) & WORD)(i)
+
+
 def _reciprocal(i: Instruction) -> Effect | None:
     """The hardware divides integers through floats."""
     return _simple(lambda a: float_bits(1 / _as_float(a)))(i) if i.modifiers == ("RCP",) else None
@@ -340,6 +355,8 @@ _EFFECTS: dict[str, Callable[[Instruction], Effect | None]] = {
     "POPC": _simple(lambda a: _plain(np.bitwise_count(a))),
     "FLO": _simple(lambda a: _bit_length(a) - 1 & WORD),
     "SHFL": _shuffle,
+    **dict.fromkeys(("REDUX", "CREDUX"), _reduce),
+    "HFMA2": _constant,
     **dict.fromkeys(("VOTE", "VOTEU"), _vote),
     "MUFU": _reciprocal,
     "FMUL": _simple(lambda a, b: float_bits(_as_float(a) * _as_float(b))),

@@ -30,6 +30,7 @@ class Instruction:
     operands: tuple[str, ...]
     guard: str  # a predicate, or nothing
     target: int | None  # of a branch or a call
+    table: tuple[int, ...]  # the targets of an indexed branch
     stall: int  # cycles until the warp's next instruction
     scoreboard: int | None  # that stays set until its result is there
     awaited: tuple[int, ...]  # scoreboards
@@ -77,9 +78,9 @@ class Code:
         following = []
         for at, each in enumerate(self.instructions):
             jumps = each.opcode == "BRA" and each.target is not None
-            ends = each.opcode in ("BRA", "EXIT", "RET", "BPT") and "DIV" not in each.modifiers
+            ends = each.opcode in ("BRA", "BRX", "BRXU", "EXIT", "RET", "BPT") and "DIV" not in each.modifiers
             goes_on = (not ends or each.conditions) and at + 1 < len(self.instructions)
-            following.append([each.target or 0] * jumps + [at + 1] * bool(goes_on))
+            following.append([each.target or 0] * jumps + [*each.table] + [at + 1] * bool(goes_on))
         return following
 
     @cached_property
@@ -131,6 +132,7 @@ def _instruction(labels: dict[str, int], guard: str, name: str, text: str, word:
         tuple(filter(None, map(str.strip, operands))),
         guard,
         labels.get(label[1]) if label else None,
+        tuple(labels[name] for name in re.findall(r"\.L_\w+", text.partition("(*")[2])),
         control & 15,
         None if scoreboard == _NO_SCOREBOARD else scoreboard,
         tuple(number for number in range(6) if control >> 11 + number & 1),

@@ -6,6 +6,7 @@ known, it takes the shorter way to the end.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -91,7 +92,7 @@ class Walker:
         """`warps` do the same beside it, and so share the SM's ports with it."""
         self._registers, self._warps, self._walked = registers, warps, Walked()
         self._free, self._lines = defaultdict[str, float](float), set[int]()
-        self._boxes, self._is_paired = list[float](), False
+        self._boxes, self._is_paired, self._asked = list[float](), False, dict[str, int]()
         with np.errstate(all="ignore"):
             self._run()
         walked = self._walked
@@ -119,7 +120,12 @@ class Walker:
                         ready[each.scoreboard] = max(ready[each.scoreboard], done)
                 walked.cycles += each.stall
                 walked.instructions += 1
-            if each.opcode in ("BRA", "EXIT", "CALL", "RET", "BPT", "BRX") and self._is_taken(at, each):
+            if each.table and (entry := self._known(each.operands[0].split()[0])) is not None:
+                at = each.table[first_lane(entry) // 4 % len(each.table)]
+                continue
+            if each.opcode in ("BRA", "EXIT", "CALL", "RET", "BPT", "BRX", "BRXU") and self._is_taken(
+                at, each
+            ):
                 if each.opcode == "EXIT":
                     return
                 if each.target is None and not (each.opcode == "RET" and returns):
@@ -160,6 +166,10 @@ class Walker:
         """It follows the first lane."""
         if {"DIV", "CONV"} & {*each.modifiers}:
             return "CONV" in each.modifiers
+        for name in (name.lstrip("!") for name in each.conditions):
+            if name in self._asked:  # it went on with other work, and waits only here
+                waited = self._asked.pop(name), "wait", self._walked.cycles, self._walked.busy[TENSOR_CORES]
+                self._walked.events.append(Event(*waited))
         conditions = [first_lane(self._known(condition)) for condition in each.conditions]
         if None not in conditions or False in conditions:
             return all(conditions)
@@ -178,6 +188,9 @@ class Walker:
         opcode, operands, results = each.opcode, each.operands, results_of(each)
         if opcode in ("ELECT", "UTCATOMSWS", "USETMAXREG") or "PHASECHK" in each.modifiers:
             return results[:1], lambda _: (True,)
+        if opcode.startswith("LDC") and operands[1].startswith("c[0x2]") and "R" in operands[1]:
+            index = address(re.sub(r"\+0x\w+", "", operands[1]))  # in place of a table's entry, its offset
+            return results, lambda r: (index(r),)
         if opcode == "LDS":
             return results, lambda _: [_SHARED_WORD] * len(results)
         if opcode == "LDG":
@@ -331,6 +344,7 @@ class Walker:
         if kind and place is not None:
             offset = (first_lane(place) & _OFFSET) - _SHARED_START
             walked.events.append(Event(offset, kind, walked.cycles, walked.busy[TENSOR_CORES]))
+            self._asked |= {each.operands[0]: offset} if kind == "wait" else {}
         return walked.cycles + _LATENCY
 
 

@@ -90,7 +90,7 @@ def store_of(output: tile.Output) -> str:
 def _home(operand: Operand) -> str:
     conversion = operand.type.conversion
     change = "" if conversion is Conversion.KEEP else f", {conversion.value}"
-    copied = f", and `{operand.blocks.buffer.name}` in tensor memory" if operand.blocks else ""
+    copied = "".join(f", and `{load.buffer.name}` in tensor memory" for load in operand.copied)
     return f"`{operand.load.buffer.name}` {operand.home.value}{change}{copied}"
 
 

@@ -1,4 +1,4 @@
-"""2:4 sparsity (1:2 for f32): the elements that are kept, and the codes that say where they were.
+"""2:4 sparsity (1:2 for f32, in pairs for e2m1): the elements that are kept, and codes for their places.
 
 PTX ISA, "Sparse Matrices". A code's low two bits place the first kept element of a group, and its high two
 the second; for f32 they count halves of an element. The codes are stored as images of tensor memory.
@@ -23,10 +23,13 @@ from bwgen.formats.arrays import (
     refuse,
     viewed,
 )
+from bwgen.formats.packing import pack
+from bwgen.isa.formats import E2M1, U8, Format
 
 _IMAGE_ROWS, _IMAGE_GROUPS, _IMAGE_BYTES = 128, 32, 2048
 _IMAGES_TOGETHER = 4  # the most that one stage loads
 _ROW_BYTES = 128
+_PAIR_MAGNITUDES = 0x77
 _FIRST_TWO = 0x4  # also the padding, since 0 is no code
 # By the bit mask of a group's non-zeros; 0 where there are too many.
 _CODES = {4: (4, 4, 4, 4, 8, 8, 9, 0, 12, 12, 13, 0, 14, 0, 0, 0), 2: (4, 4, 14, 0)}
@@ -39,36 +42,48 @@ class Compressed:
     shape: tuple[int, ...]  # of the dense array
 
 
-def compress(a: Array) -> Compressed:
-    """The argument for a `sparse` tensor. At most two of every four along the last axis may be non-zero."""
+def compress(a: Array, format: str | None = None) -> Compressed:
+    """The argument for a `sparse` tensor. At most two of every four along the last axis may be non-zero.
+
+    For e2m1 that is two of every four pairs. `format="e2m1"` says that `pack` has made bytes of it.
+    """
     a = checked(a, "compress", 2)
-    format = format_of(a)
-    if format is None or format.bits < 8 or format.name in ("i32", "e8m0"):
-        raise bad_argument(
-            f"{dtype_name(a)} cannot be sparse", "convert it to the type that the spec declares"
-        )
-    xp, group = library_of(a), 2 if format.bits == 32 else 4
+    own, shape = format_of(a), tuple(a.shape)
+    if own is E2M1:
+        return _compressed(pack(a), U8, _PAIR_MAGNITUDES, shape)
+    if a.itemsize == 1 and ((format, own) == ("e2m1", U8) or dtype_name(a) == "float4_e2m1fn_x2"):
+        return _compressed(viewed(a, "uint8"), U8, _PAIR_MAGNITUDES, (*shape[:-1], 2 * shape[-1]))
+    if own is None or own.bits < 8 or own.name in ("i32", "e8m0") or format not in (None, own.name):
+        message = f"{dtype_name(a)} cannot be sparse" + f" {format}" * bool(format)
+        raise bad_argument(message, "convert it to the type that the spec declares")
+    return _compressed(a, own, (1 << own.bits - 1) - 1 if own.is_float else -1, shape)  # -0.0 is a zero
+
+
+def _compressed(a: Array, format: Format, magnitude: int, shape: tuple[int, ...]) -> Compressed:
+    xp, group = library_of(a), format.sparse_group
     groups = blocks_of(a.shape[-1], group)
     bits = padded(viewed(a, f"int{format.bits}"), groups * group)
-    magnitudes = bits & (1 << format.bits - 1) - 1 if format.is_float else bits  # -0.0 is a zero
+    magnitudes = bits & magnitude
     mask = sum(converted(magnitudes[..., i::group] != 0, "int32") << i for i in range(group))
     codes = array_of(_CODES[group], "uint8", a)[mask]
-    _check_codes(codes, group)
+    _check_codes(codes, group, magnitude == _PAIR_MAGNITUDES)
     kept = group // 2
     pitch = blocks_of(groups * kept * a.itemsize, _ROW_BYTES) * _ROW_BYTES // a.itemsize
     values = padded(bits[..., :0], pitch)[..., : groups * kept]
     for slot, position in enumerate(_positions(codes, group)):
         for i in range(group):
             values[..., slot::kept] |= xp.where(position == i, bits[..., i::group], 0)
-    return Compressed(values.view(a.dtype), _images(codes, format.bits), tuple(a.shape))
+    return Compressed(values.view(a.dtype), _images(codes, format.bits), shape)
 
 
-def decompress(compressed: Compressed) -> Array:
-    """The dense array."""
+def decompress(compressed: Compressed, format: str | None = None) -> Array:
+    """The dense array, or for e2m1 its packed bytes. Only rows of under five need to be told the `format`."""
     *leading, rows, length = compressed.shape
     values = checked(compressed.values, "decompress", 2)
     xp, width = library_of(values), values.itemsize * 8
     group = 2 if width == 32 else 4
+    if format == "e2m1" or (width == 8 and values.shape[-1] < blocks_of(length, group) * 2):
+        length = blocks_of(length, 2)
     groups, bits = blocks_of(length, group), viewed(values, f"int{width}")
     down, across = _image_counts(rows, groups)
     images = compressed.metadata.reshape(*leading, down, across * _IMAGE_BYTES)
@@ -88,13 +103,15 @@ def _positions(codes: Array, group: int) -> list[Array]:
     return [codes & 3, codes >> 2] if group == 4 else [(codes & 3) >> 1]
 
 
-def _check_codes(codes: Array, group: int) -> None:
+def _check_codes(codes: Array, group: int, in_pairs: bool) -> None:
+    span, what = (2 * group, "pairs") if in_pairs else (group, "elements")
+
     def detail(index: tuple[int, ...]) -> str:
         *row, first = index
-        place = ", ".join([*map(str, row), f"{first * group}:{(first + 1) * group}"])
-        return f"[{place}] has more than {group // 2} of {group} elements that are not zero"
+        place = ", ".join([*map(str, row), f"{first * span}:{(first + 1) * span}"])
+        return f"[{place}] has more than {group // 2} of {group} {what} that are not zero"
 
-    fix = f"prune it first, for instance by keeping the largest {group // 2} of every {group}"
+    fix = f"prune it first, for instance by keeping the largest {group // 2} of every {group} {what}"
     refuse(codes == 0, f"the array is not {group // 2}:{group} sparse", detail, fix)
 
 

@@ -23,6 +23,11 @@ class Format:
         """That of the least normal number. e8m0 has no subnormals, and so reaches one lower."""
         return 1 - (1 << self.exponent_bits - 1) + (self.fraction_bits > 0)
 
+    @property
+    def sparse_group(self) -> int:
+        """The elements of which a sparse operand keeps half. 4-bit ones are kept or dropped in pairs."""
+        return {32: 2, 4: 8}.get(self.bits, 4)
+
     def bytes_of(self, elements: int) -> int:
         """The size of that many densely packed elements."""
         return -(-elements * self.bits // 8)

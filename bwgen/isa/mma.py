@@ -46,7 +46,7 @@ KINDS = (
     Kind("mxf8f6f4", _NARROW_FLOATS, (F32,), 8, scaled=True),
 )
 
-# For each kind with scales: the scale's format, and how many elements share one.
+# For each kind with scales: the scale's format, and how many elements share one (twice that if sparse).
 BLOCK_SCALES = {
     "mxf4": {("e8m0", 32)},
     "mxf4nvf4": {("e4m3", 16), ("e8m0", 16)},
@@ -55,6 +55,7 @@ BLOCK_SCALES = {
 
 # How deep along K one 2,048-byte image of sparse metadata reaches, by the kinds that have a sparse form.
 METADATA_DEPTH = {"f16": 128, "tf32": 64, "f8f6f4": 128, "i8": 128}
+METADATA_DEPTH |= {"mxf8f6f4": 128, "mxf4": 256, "mxf4nvf4": 256}
 
 
 def as_multiplied(format: Format) -> Format:
@@ -62,8 +63,11 @@ def as_multiplied(format: Format) -> Format:
     return TF32 if format is F32 else format
 
 
-def kinds_for(a: Format, b: Format, scale: tuple[str, int] | None = None) -> list[Kind]:
+def kinds_for(a: Format, b: Format, scale: tuple[str, int] | None = None, sparse: bool = False) -> list[Kind]:
     """The kinds of any target that multiply two formats, under such block scales or none, the best first."""
+    if scale and sparse:
+        halved = kinds_for(a, b, (scale[0], scale[1] // 2)) if scale[1] % 2 == 0 else []
+        return [kind for kind in halved if kind.slot_bits == a.bits]
     return [
         kind
         for kind in KINDS

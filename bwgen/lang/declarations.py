@@ -223,8 +223,8 @@ def _check_storage(tensor: Tensor, word: Node) -> None:
     if word.text == "blocked":
         fits, which = tensor.format.name in ("e8m0", "e4m3") and not tensor.sparse, "e8m0 or e4m3 scales"
     else:
-        fits = tensor.type_name in ("f32", "f16", "bf16", "e4m3", "e5m2", "i8", "u8")
-        which = "f32, 16-bit or 8-bit operands"
+        fits = tensor.type_name in ("f32", "f16", "bf16", "e4m3", "e5m2", "i8", "u8", "e2m1")
+        which = "e2m1, f32, 16-bit or 8-bit operands"
         fits, which = fits and tensor.role == "in", f"an `in` of {which}"
     if not fits or len(tensor.shape) < 2:
         cause = f"`{word.text}` is for {which}, with two axes or more"

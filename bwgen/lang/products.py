@@ -96,9 +96,9 @@ def _scales_fit(factors: Factors, tf32: bool) -> bool:
     x, y = factors.operands
     formats = x.read.tensor.format, y.read.tensor.format
     kinds = {(each.scale.tensor.format.name, each.block) if each.scale else None for each in (x, y)}
-    if len(kinds) == 1 and kinds_for(*formats, *kinds):
-        return True
     sparse = any(each.read.tensor.sparse for each in (x, y))
+    if len(kinds) == 1 and kinds_for(*formats[:: -1 if y.read.tensor.sparse else 1], kinds.pop(), sparse):
+        return True
     return all(
         _scale_fits(own.block, format, other, tf32, sparse)
         for own, format, other in ((x, *formats), (y, *formats[::-1]))

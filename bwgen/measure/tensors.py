@@ -15,7 +15,11 @@ from bwgen.lang import Spec
 
 def packed(spec: Spec, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """With 4- and 6-bit elements as bytes, the only form that they have on a GPU."""
-    narrow = {tensor.name for tensor in spec.tensors if tensor.format.bits < 8 and tensor.shape}
+    narrow = {
+        tensor.name
+        for tensor in spec.tensors
+        if tensor.format.bits < 8 and tensor.shape and not tensor.sparse
+    }
     return {name: pack(value) if name in narrow else value for name, value in inputs.items()}
 
 

@@ -10,16 +10,17 @@ import numpy as np
 
 from bwgen.formats.scales import block_scales
 from bwgen.formats.sparsity import compress
-from bwgen.isa.formats import E8M0, F32, I32
+from bwgen.isa.formats import E8M0, I32
 from bwgen.lang import Spec
 from bwgen.reference.numbers import Values, range_of
 from bwgen.reference.uses import Uses
 from bwgen.signature import Tensor, extent
 
-_PATTERNS = {
+_PATTERNS: dict[int, list[tuple[int, ...]]] = {
     2: [(1, 0), (0, 1)],
     4: [(1, 1, 0, 0), (1, 0, 1, 0), (1, 0, 0, 1), (0, 1, 1, 0), (0, 1, 0, 1), (0, 0, 1, 1)],
 }
+_PATTERNS[8] = [tuple(np.repeat(pattern, 2).tolist()) for pattern in _PATTERNS[4]]
 
 
 def example_inputs(
@@ -46,7 +47,7 @@ class _Draw:
         shape = tuple(extent(size, self.dims) for size in tensor.shape)
         values = np.asarray((self._floats if tensor.format.is_float else self._whole)(tensor, shape))
         if tensor.sparse:
-            values = np.where(self._pattern(shape, 2 if tensor.format == F32 else 4), values, 0)
+            values = np.where(self._pattern(shape, tensor.format.sparse_group), values, 0)
         array = values.astype(tensor.dtype_name)
         if tensor.by_value:
             return array.item()

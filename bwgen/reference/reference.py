@@ -49,7 +49,7 @@ def elements(tensor: Tensor, dims: Mapping[str, int], argument: Any) -> Values:
     shape, format = tuple(extent(size, dims) for size in tensor.shape), tensor.format
     if tensor.by_value:
         return np.asarray(argument).astype(format.dtype_name)
-    array = np.asarray(decompress(argument) if tensor.sparse else argument)
+    array = np.asarray(decompress(argument, format.name) if tensor.sparse else argument)
     if tensor.blocked and array.itemsize == 1:
         array = unblock_scales(array, shape)
     if format.bits < 8 and array.dtype == np.uint8 and shape:

@@ -67,6 +67,6 @@ def stored_extent(tensor: Tensor, axis: int) -> Term:
     """A sparse tensor keeps half of each whole group along its last axis."""
     size = extent(tensor.shape[axis])
     if tensor.sparse and axis == len(tensor.shape) - 1:
-        group = 2 if tensor.format.bits == 32 else 4
+        group = tensor.format.sparse_group
         return ceiling(size, group) * (group // 2)
     return size

@@ -25,6 +25,7 @@ class BlockLayout:
     cadence: int = 1  # steps that share one load
     folded: bool = False  # the two halves of the rows go to the two halves of the lanes
     in_tmem: bool = False
+    repeats: int = 1  # neighbours along K that are one scale of the tensor, and that threads load once
 
     @staticmethod
     def scales(format: Format, rows: int, depth: int, block: int, *, folded: bool = False) -> BlockLayout:

@@ -85,7 +85,7 @@ def load(
         return
     trace().b.needs_warp("a load by threads")
     if isinstance(layout, BlockLayout):
-        _scales(place.address, layout, source)
+        (_copy_scales if isinstance(via, CpAsync) else _scales)(place.address, layout, source)
     elif isinstance(via, CpAsync):
         lines = None
         if waits and isinstance(destination, SharedTile) and not layout.transposed:
@@ -218,23 +218,46 @@ def _piece(
     b.store("shared", address + layout.byte_offset(line, byte), *words, *padding, size=size)
 
 
-def _scales(address: Reg, blocks: BlockLayout, source: Window) -> None:
-    """Lays them as `blocked` scales lie: four of a row to a word, and rows 32 apart side by side."""
+def _scale_words(address: Reg, blocks: BlockLayout, abreast: int) -> Iterator[tuple[Reg, Int, Int]]:
+    """This thread's words, each with its row and its group. Lanes take `abreast` groups of a row.
+
+    They lie as `blocked` scales do: four of a row to a word, and rows 32 apart side by side.
+    """
     t = trace()
     if _threads() != 128:
         raise misuse("wrong-layout", "it takes one warpgroup to load scales that are not `blocked`")
-    within = t.member % 4 * 32 + t.member // 4
     for number in range(blocks.size // blocks.groups // 512):
         # Folded, the lower 32 lines of a block hold the first half of the rows, and the upper the second.
-        row = within + number * (blocks.rows // 2 if blocks.folded else 128)
+        top = number * (blocks.rows // 2 if blocks.folded else 128)
         first = number * (512 if blocks.folded else blocks.groups * blocks.block_bytes)
-        for group in range(blocks.groups):
-            codes = [source.matrix.tensor.code(*source.element(row, 4 * group + n)) for n in range(4)]
-            t.b.store(
-                "shared",
-                address + t.member * 4 + first + group * blocks.block_bytes,
-                *codec.pack(t.b, codes, 8),
+        for lap in range(blocks.groups):
+            word = t.member // abreast + lap % abreast * (128 // abreast)
+            group = t.member % abreast + lap // abreast * abreast
+            yield (
+                address + word * 4 + first + group * blocks.block_bytes,
+                word % 4 * 32 + word // 4 + top,
+                group,
             )
+
+
+def _scales(address: Reg, blocks: BlockLayout, source: Window) -> None:
+    b, tensor, repeats = trace().b, source.matrix.tensor, blocks.repeats
+    words = []
+    for place, row, group in _scale_words(address, blocks, 1):
+        columns = [(4 * group + n) // repeats * repeats for n in range(4)]
+        words.append((place, [tensor.code(*source.element(row, column)) for column in columns]))
+    for place, codes in words:  # ptxas moves no load above a store
+        b.store("shared", place, *codec.pack(b, codes, 8))
+
+
+def _copy_scales(address: Reg, blocks: BlockLayout, source: Window) -> None:
+    b, tensor = trace().b, source.matrix.tensor
+    assert tensor.adjacent is not None
+    end = least(source.limit(Side.COLUMNS), extent(tensor.declared.shape[tensor.adjacent]))
+    for place, row, group in _scale_words(address, blocks, power_dividing(blocks.groups, 4)):
+        indices, inside = source.element(row, 4 * group)
+        valid = b.select(inside, least(end - indices[tensor.adjacent], 4), 0)
+        b.emit(ops.CopyAsync(at(place), at(tensor.address(indices)[0]), 4, valid))
 
 
 def vector_length(matrix: Matrix, most: int, corner: tuple[Int, Int] = (0, 0)) -> int:

@@ -56,7 +56,7 @@ def mma(
     for tile in (accumulator, a, b, *blocks):
         if not isinstance(tile, RegisterTile):
             tile.place.touch(Access.MMA)
-    kind = _kind(t.program.target, accumulator, a, b, scales)
+    kind = _kind(t.program.target, accumulator, a, b, scales, metadata is not None)
     t.sum_bits = min(t.sum_bits, kind.sum_bits(accumulator.format))
     group, depth = t.program.cluster.cta_group, kind.k * (2 if metadata else 1)
     shapes = (
@@ -157,10 +157,11 @@ def _kind(
     a: SharedTile | RegisterTile | TmemTile,
     b: SharedTile,
     scales: tuple[BlockTile, BlockTile] | None,
+    sparse: bool,
 ) -> Kind:
     formats = as_multiplied(a.format), as_multiplied(b.format)
     scale = (scales[0].layout.format.name, scales[0].layout.block) if scales else None
-    for kind in kinds_for(*formats, scale):
+    for kind in kinds_for(*formats, scale, sparse):
         fits = kind.slot_bits == b.layout.bits == (a.pitch if isinstance(a, RegisterTile) else a.layout.bits)
         if fits and kind.name in target.kinds and kind.multiplies(*formats, accumulator.format):
             return kind

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 
-from bwgen.ir.values import Int
+from bwgen.ir.values import Condition, Int
 from bwgen.tile.cluster import Side
 from bwgen.tile.layouts import Cell, Layout, Mode, N, modes_of, offset_of
 from bwgen.tile.origin import misuse
 from bwgen.tile.registers import RegisterTile, warp_corner
+from bwgen.tile.scalars import choose
 from bwgen.tile.tmem import LANE, TmemTile, load_together, store_together
 from bwgen.tile.trace import trace
 
@@ -49,6 +50,9 @@ class Slicing:
         """How far a slice lies below the warp's first."""
         return offset_of(self.modes, index, Side.ROWS)
 
+    def index_at(self, turn: Int, backwards: Condition) -> Int:
+        return turn if backwards is False else choose(backwards, len(self) - 1 - turn, turn)
+
     def corner(self, index: Int) -> tuple[Int, Int]:
         """Of this warp's slice, in the tile."""
         row, column = warp_corner(self.whole)
@@ -80,11 +84,12 @@ class Slice:
 
     slicing: Slicing
     index: Int
+    turn: Int  # how many came before it
     row: Int
     column: Int
     down: int  # below the warp's first
     _tiles: Sequence[Accumulator]
-    _releases: bool
+    _releases: int  # the slot is passed on when so many slices are loaded; with 0, never
     _surely: bool
 
     @property
@@ -96,8 +101,9 @@ class Slice:
         in_tmem = [tile for tile in self._tiles if isinstance(tile, TmemTile)]
         loaded = iter(load_together(in_tmem, self.layout, self._column(in_tmem[0])) if in_tmem else ())
         leases = dict.fromkeys(tile.place.lease for tile in in_tmem if self._releases)
-        for lease in filter(None, leases):
-            with trace().b.when(self.index == len(self.slicing) - 1, "last_slice"):
+        is_due = self.turn == self._releases - 1
+        for lease in filter(None, () if is_due is False else leases):
+            with trace().b.when(is_due, "last_slice"):
                 lease.release(self._surely)
         return [next(loaded) if isinstance(tile, TmemTile) else self._picked(tile) for tile in self._tiles]
 
@@ -127,23 +133,42 @@ def layout_of(tiles: Sequence[Accumulator]) -> Layout:
 
 
 def slices(
-    *tiles: Accumulator, columns: int, rows: int = 0, layout: Layout | None = None, release: bool = False
+    *tiles: Accumulator,
+    columns: int,
+    rows: int = 0,
+    layout: Layout | None = None,
+    release: bool = False,
+    overlap: int = 0,
+    backwards: Condition = False,
 ) -> Iterator[Slice]:
     """Tiles of one shape, together. Tensor memory has addresses, so its slices are a loop on the GPU.
 
-    With `release`, a pipeline's slot is passed on as soon as its last slice has been loaded.
+    With `release`, a pipeline's slot is passed on as soon as its last slice has been loaded. If the
+    producer's next tile overwrites only `overlap` of its columns, it is passed on when those are: the first
+    ones, or the last ones where the slices go `backwards`.
     """
     t, slicing = trace(), slicing_of(layout or layout_of(tiles), columns, rows)
     leases = [tile.place.lease for tile in tiles if isinstance(tile, TmemTile)]
     surely = all(lease and lease.scope is t.b.scope for lease in leases)
+    releases = release * (min(-(-overlap // columns), len(slicing)) or len(slicing))
+    if overlap and (len(leases) < len(tiles) or slicing.across < len(slicing)):
+        raise misuse("bad-slice", "only slices of tensor memory that have all of a warp's rows can overlap")
     if len(leases) < len(tiles):
         for number in range(len(slicing)):
             yield Slice(
-                slicing, number, *slicing.corner(number), slicing.down(number), tiles, release, surely
+                slicing,
+                number,
+                number,
+                *slicing.corner(number),
+                slicing.down(number),
+                tiles,
+                releases,
+                surely,
             )
         return
     for first in range(0, len(slicing), slicing.across):
         end, down = first + slicing.across, slicing.down(first)
-        with t.unbroken(), t.b.count("slice", first, end) as index:
+        with t.unbroken(), t.b.count("slice", first, end) as turn:
+            index = slicing.index_at(turn, backwards)
             corner = slicing.corner(first)[0], slicing.corner(index)[1]
-            yield Slice(slicing, index, *corner, down, tiles, release and end == len(slicing), surely)
+            yield Slice(slicing, index, turn, *corner, down, tiles, releases * (end == len(slicing)), surely)

@@ -60,7 +60,8 @@ def multiply(
             codes = None
             if metadata:
                 codes, selector = _metadata(kind, metadata, first // depth + block, b.layout.columns // depth)
-                instruction = instruction | selector << table.fields["selector"].low
+                if not scales:
+                    instruction = instruction | selector << table.fields["selector"].low
             t.b.emit(
                 ops.Mma(
                     group,
@@ -74,7 +75,7 @@ def multiply(
                     t.b.held(block > 0 or accumulate),
                     codes,
                     addresses,
-                    scales[0].layout.block if scales else 0,
+                    scales[0].layout.block * kind.k // depth if scales else 0,
                     0 if block else rescale,
                 )
             )
@@ -153,7 +154,7 @@ def _scales(scales: BlockTile, number: Int) -> Address:
 
 
 def _metadata(kind: Kind, metadata: BlockTile, block: Int, blocks: int) -> tuple[Address, Int]:
-    """Its address, which is even, and the selector. An instruction reads one column, or two if 8-bit."""
-    column = (metadata.step * blocks + block) * (2 if kind.slot_bits == 8 else 1)
+    """Its address, which is even, and the selector. An MMA reads one column, or two if narrow."""
+    column = (metadata.step * blocks + block) * (2 if kind.slot_bits <= 8 else 1)
     odd = column % 2 if blocks % 2 else block % 2 * (kind.slot_bits > 8)
     return at(metadata.place.address + (column - odd)), odd

@@ -268,7 +268,7 @@ class GlobalTensor:
     def _sparse_code(self, indices: Sequence[Int], guard: Condition, unchanged: bool) -> Reg:
         """Its group's metadata, as `formats.compress` lays it, says which kept element it is, if any."""
         t, (*leading, row, column) = trace(), indices
-        b, length = t.b, 2 if self.format.bits == 32 else 4
+        b, length = t.b, self.format.sparse_group
         group, (*sizes, rows, columns) = column // length, map(launch.extent, self.declared.shape)
         down = integer(launch.most(launch.ceiling(rows, 128), 1), "images_down")
         across = integer(launch.most(launch.ceiling(columns, 128 * length), 1) * 4, "images_across")
@@ -284,9 +284,11 @@ class GlobalTensor:
             f"ptr_{self.name}_metadata", launch.Pointer(launch.Address(self.name, True)), Type.I64
         )
         (byte,) = b.load("global", start + b.widen(image, 2048) + b.widen(nibble // 2), 1, guard=guard)
-        places, own = byte >> group % 2 * 4, column % length * (4 // length)
-        is_first, is_second = places % 4 == own, length == 4 and places // 4 % 4 == own
-        kept = group * (length // 2) + b.select(is_second, 1, 0)
+        places, own = byte >> group % 2 * 4, column % length * max(4 // length, 1) // max(length // 4, 1)
+        is_first, is_second = places % 4 == own, length > 2 and places // 4 % 4 == own
+        kept = (
+            group * (length // 2) + b.select(is_second, max(length // 4, 1), 0) + column % max(length // 4, 1)
+        )
         return self.code([*leading, row, kept], b.all(guard, b.any(is_first, is_second)), unchanged)
 
     def address(self, indices: Sequence[Int]) -> tuple[Reg, Int]:

@@ -155,7 +155,8 @@ def plan_tma_store(matrix: Matrix, layout: SharedLayout, add: bool = False) -> T
 def _has_whole_bytes(matrix: Matrix, layout: SharedLayout) -> bool:
     """Whether copying bytes gives the tile, with zeros past the end of each line."""
     bits = layout.format.bits
-    return layout.bits == bits and (bits >= 8 or (bits == 4 and matrix.divisor(layout.along, 2) == 2))
+    is_whole = bits >= 8 or matrix.tensor.declared.sparse
+    return layout.bits == bits and (is_whole or (bits == 4 and matrix.divisor(layout.along, 2) == 2))
 
 
 def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promotion: int) -> Tma | None:
@@ -191,7 +192,7 @@ def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promoti
         layout.swizzle,
         promotion,
     )
-    return Tma(tensor_map, packing=2 if layout.bits == 4 or declared.sparse else 1)
+    return Tma(tensor_map, packing=(1 + (layout.bits == 4)) * (1 + declared.sparse))
 
 
 def plan_block_load(tensor: GlobalTensor, blocks: BlockLayout, l2_promotion: int = 128) -> Tma | Elements:

@@ -52,7 +52,7 @@ def test_a_large_product_on_blackwell_gets_the_published_schedule(name, k):
     plan, chosen = compiled.plan, compiled.plan.schedule
     assert (chosen.tile, chosen.cta_group, chosen.cluster, chosen.raster) == ((256, 256, k), 2, (2, 1), 8)
     assert chosen.stages in (5, 6) and chosen.slice in (32, 64) and "try_cancel" in compiled.ptx
-    assert chosen.accumulators == (1 if plan.mma.hardware_scale else 2)
+    assert chosen.accumulators == 2 and bool(plan.overlap) == bool(plan.mma.hardware_scale)
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])

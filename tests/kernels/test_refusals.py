@@ -13,7 +13,7 @@ from tests.support.random_cases import random_schedule
 REFUSED = [
     ("gemm", "sm_100a", "tile = 128 x 256 x 64; stages = 9", "smem-overflow", "232,448"),
     ("gemm", "sm_90a", "tile = 256 x 256 x 64", "register-overflow", "65,536"),
-    ("mxfp8", "sm_100a", "tile = 128 x 256 x 128; accumulators = 2", "tmem-overflow", "524 columns"),
+    ("mxfp8", "sm_100a", "tile = 128 x 256 x 128; accumulators = 3", "tmem-overflow", "780 columns"),
     ("gemm", "sm_100a", "tile = 100 x 256 x 64", "tile-shape", "not 100"),
     ("gemm", "sm_100a", "tile = 128 x 250 x 64", "tile-shape", "250"),
     ("gemm", "sm_90a", "tile = 128 x 256 x 60", "tile-shape", "multiple of 16"),

@@ -12,7 +12,7 @@ from tests.support.exact import gemm, sample
 NAMES = sorted(
     path.name.removesuffix(".bwk") for path in files("bwgen.samples").iterdir() if path.name.endswith(".bwk")
 )
-BLACKWELL_ONLY = {"mxfp8", "nvfp4", "sparse"}
+BLACKWELL_ONLY = {"mxfp8", "nvfp4", "sparse", "sparse_nvfp4"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -68,7 +68,7 @@ MISTAKES = [
     (GEMM + "in v: f32[N / 0]", "N / 0", "cannot be the size"),
     (GEMM + "in v: bf16", "bf16", "write `bf16[]`"),
     (GEMM + "in v: f32[N, K] blocked", "blocked", "e8m0 or e4m3"),
-    (GEMM + "in v: e2m1[N, K] sparse", "sparse", "8-bit operands"),
+    (GEMM + "in v: e2m3[N, K] sparse", "sparse", "8-bit operands"),
     ("", "test", "no output"),
     (D, "out d: f32[M, N]", "never written"),
     ("dim Q = 2; out d: f32[Q, M, N]; d[q, m, n] = P", "out d: f32[Q, M, N]", "no input has an axis of `Q`"),

@@ -41,6 +41,7 @@ IN_NUMPY = {
     "fp8_blockwise": lambda a, sa, b, sb: [scaled(a, sa, 128) @ scaled(b, sb, 128, 128).T],
     "mxfp8": lambda a, sa, b, sb: [scaled(a, sa, 32) @ scaled(b, sb, 32).T],
     "nvfp4": lambda a, sa, b, sb, alpha: [alpha * scaled(a, sa, 16) @ scaled(b, sb, 16).T],
+    "sparse_nvfp4": lambda a, sa, b, sb: [scaled(a, sa, 32) @ scaled(b, sb, 32).T],
     "swiglu": lambda x, gate, up: [silu(x @ gate.T) * (x @ up.T)],
     "swiglu_interleaved": lambda x, w: [silu(x @ w[0::2].T) * (x @ w[1::2].T)],
     "weight_grad": lambda dy, x, dw: [dw + dy.T @ x, dy.sum(0)],

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from bwgen import tile
-from bwgen.fuse.problem import Problem
+from bwgen.fuse.problem import Axis, Problem
 from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
-from bwgen.kernels.gemm.geometry import plan_geometry
+from bwgen.kernels.gemm.geometry import Geometry, plan_geometry, with_more_warps
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.operands import Operand, OperandPlanner
 from bwgen.kernels.gemm.plan import EpiloguePlan, Plan
@@ -23,6 +23,7 @@ _MOST_STAGES = 8  # more hide no more latency
 _RASTER, _STREAM_K_PARTS = 8, 8
 _MOST_DIVISOR = 128
 _FEW_RUNS = 256
+_OVERLAP_STEP = 16  # columns
 _BLAMED = {  # by the code of an error, the likeliest first
     "target-lacks": ("cta_group",),
     "cluster-size": ("cluster",),
@@ -59,6 +60,21 @@ def make_plan(
     schedule = schedule.updated(defaults | schedule.keys())
     _check_clusters(target, schedule)
     geometry = plan_geometry(target, mma, problem, schedule, widest)
+    if target.has_tmem and (shared_out := with_more_warps(geometry, mma, problem)):
+        with suppress(Refusal):
+            return _plan(problem, mma, target, call, schedule, shared_out, widest)
+    return _plan(problem, mma, target, call, schedule, geometry, widest)
+
+
+def _plan(
+    problem: Problem,
+    mma: MmaConfig,
+    target: Target,
+    call: Call,
+    schedule: Schedule,
+    geometry: Geometry,
+    widest: int,
+) -> Plan:
     arguments = tile.Arguments(problem.tensors, call)
     tensors = {tensor.name: tile.GlobalTensor(tensor, arguments) for tensor in problem.tensors}
     tensors |= {name: tensors[name].contended() for name in problem.contended}
@@ -70,6 +86,8 @@ def make_plan(
         "accumulators": schedule.accumulators or (2 if target.has_tmem else 1),
         "promote_every": geometry.promote_every,
     }
+    if EpiloguePlanner(problem, tensors, target, geometry, schedule).suits_rows(mma):
+        geometry = replace(geometry, by_row=True)
     epilogues = EpiloguePlanner(problem, tensors, target, geometry, schedule).plans()
     plan = Plan(
         problem,
@@ -132,6 +150,9 @@ def _fit_tmem(plan: Plan, program: tile.Program, wanted: int | None) -> tuple[Pl
     accumulators, *others = program.tmem
     if program.tmem[-1].end <= TMEM_COLUMNS:
         return plan, program
+    overlap = -(-(program.tmem[-1].end - TMEM_COLUMNS) // _OVERLAP_STEP) * _OVERLAP_STEP
+    if plan.schedule.accumulators == 2 and _can_overlap(plan, overlap):
+        return (plan := replace(plan, overlap=overlap)), declare(plan)
     if wanted is None:
         plan = replace(plan, schedule=plan.schedule.updated({"accumulators": 1}))
         return _fit_tmem(plan, declare(plan), 1)
@@ -145,6 +166,13 @@ def _fit_tmem(plan: Plan, program: tile.Program, wanted: int | None) -> tuple[Pl
         tile=f"each accumulator takes {accumulators.pitch} columns",
         a_source="",
     )
+
+
+def _can_overlap(plan: Plan, columns: int) -> bool:
+    """Every second tile is then finished from right to left, which would reorder a reduction's terms."""
+    geometry, reduces = plan.geometry, any(each.over is not Axis.K for each in plan.problem.reductions)
+    is_plain = (geometry.rows, geometry.parts, plan.epilogue.rows) == (128, 1, geometry.warp_rows)
+    return is_plain and not (reduces or geometry.promote_every) and columns <= min(geometry.warp_columns, 128)
 
 
 def _fit_shared(

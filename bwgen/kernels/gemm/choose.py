@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -41,22 +42,34 @@ _Timed = tuple[tuple[int, float], dict[str, object], _View, Schedule]
 
 
 class Planner:
-    def __init__(self, spec: Spec, target: Target, settings: Mapping[str, Setting]) -> None:
-        self.spec, self.target, self.settings = spec, target, settings
-        self._plain = problem_of(spec), choose_mma(problem_of(spec), target)
+    def __init__(
+        self, spec: Spec, target: Target, settings: Mapping[str, Setting], promotes: bool = False
+    ) -> None:
+        self.spec, self.target, self.settings, self.promotes = spec, target, settings, promotes
+        self._plain = problem_of(spec), choose_mma(problem_of(spec), target, promotes)
         self._by_heads: dict[int, _View] = {}
         self._outcomes: dict[tuple[Schedule, Hashable], Plan | Refusal] = {}
 
     @cached_property
     def _swapped(self) -> _View | None:
         problem = transposed_of(self.spec)
-        return (problem, choose_mma(problem, self.target)) if problem else None
+        return (problem, choose_mma(problem, self.target, self.promotes)) if problem else None
 
     def _with_heads(self, heads: int) -> _View:
         if heads not in self._by_heads:
             problem = side_by_side(problem_of(self.spec), heads)
-            self._by_heads.setdefault(heads, (problem, choose_mma(problem, self.target)))
+            self._by_heads.setdefault(heads, (problem, choose_mma(problem, self.target, self.promotes)))
         return self._by_heads[heads]
+
+    @cached_property
+    def _promoting(self) -> Planner | None:
+        """Where scales can be applied either way, promotion takes more tiles than the tensor cores do."""
+        if self.promotes or not self._plain[1].hardware_scale:
+            return None
+        with suppress(SpecError):
+            other = Planner(self.spec, self.target, self.settings, promotes=True)
+            return other if other._plain[1] != self._plain[1] else None
+        return None
 
     @cached_property
     def wanted(self) -> Schedule:
@@ -122,6 +135,8 @@ class Planner:
             yield (missing, time * handicap), division, own, schedule
 
     def _search(self, call: Call, wanted: Schedule) -> Plan:
+        if wanted.promote_every and self._promoting:
+            return self._promoting._search(call, wanted)
         refusals, facts = [], call_facts(problem_of(self.spec), call)
         for problem, mma, schedule in self.ranked(call, wanted):
             if (schedule, facts) not in self._outcomes:
@@ -132,6 +147,8 @@ class Planner:
             if isinstance(outcome := self._outcomes[schedule, facts], Plan):
                 return outcome
             refusals.append(outcome)
+        if self._promoting:
+            return self._promoting._search(call, wanted)
         if not refusals:
             cause = (
                 "an operand that is sparse or shared by several products must be A, and blocks lie along N"

@@ -53,15 +53,19 @@ class Costs:
 
 
 HOPPER = Costs()
-# Not fitted. From published peak rates; the handicaps of the candidates keep the published tile in front.
+# `python -m benchmarks.fit_b200` fits the first three, and the next three are published rates.
 BLACKWELL = replace(
     HOPPER,
-    dram_byte=HOPPER.dram_byte * 0.42,
-    l2_byte=HOPPER.l2_byte / 2,
-    sm_byte=HOPPER.sm_byte / 1.5,
+    launch=1700.0,
+    hot_cycle=0.229,
+    dram_byte=0.000161,
+    mma_cycle=1 / 1.965,
+    l2_byte=1 / 16_900,
+    sm_byte=1 / (128 * 1.31),
     gathering_step=HOPPER.gathering_step / 2,
     uneven_dram=0,
     uneven_l2=0,
+    overlap=8,
 )
 
 
@@ -283,7 +287,7 @@ class Estimate:
         if schedule.split_k is None and plain != "stream_k":
             filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
             yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
-            if schedule.scheduler is None and plain == "static" and self.units > self.clusters:
+            if schedule.scheduler is None and not self.load.is_uneven and self.units > self.clusters:
                 yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
 
     def best_division(self) -> tuple[float, dict[str, object]]:

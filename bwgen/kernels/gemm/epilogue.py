@@ -11,6 +11,7 @@ from bwgen.kernels.gemm.cells import Cells, Pairs
 from bwgen.kernels.gemm.operands import AXES, Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.reduction import rule_of, sink_of
+from bwgen.kernels.gemm.vectors import Vectors
 from bwgen.tile import Int, Reg, Slice, Work
 
 _COMBINED_COLUMNS = 32  # of a slice that has whole blocks
@@ -41,8 +42,10 @@ class Epilogue:
             if each.over is not Axis.K
         }
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: Work, backwards: tile.Condition = False) -> None:
         """Asks for the first inputs before the mainloop, if this warp is sure to finish the tile."""
+        self.backwards = backwards
+        self.vectors = Vectors(self.plan, work, self.slicing.layout, lambda turn: self._corner(turn)[1])
         if self.inputs and self.scheduler.most_parts == 1:
             with tile.when(self._has_work(work), "prefetch"):
                 self._request_first(work)
@@ -95,9 +98,16 @@ class Epilogue:
             for reducer in self.reducers.values():
                 reducer.start(work)
             for piece in tile.slices(
-                *whole, columns=self.columns, rows=self.rows, layout=self.layout, release=True
+                *whole,
+                columns=self.columns,
+                rows=self.rows,
+                layout=self.layout,
+                release=True,
+                overlap=self.plan.overlap,
+                backwards=self.backwards,
             ):
-                self._slice(work, piece)
+                with self.vectors.taken(piece.turn) as vectors:
+                    self._slice(work, piece, vectors)
             for reduction, reducer in self.reducers.items():
                 reducer.finish(sink_of(reduction, self.plan.origin(work), AXES[reducer.kept]))
 
@@ -108,10 +118,11 @@ class Epilogue:
             work.row + row < work.end[0], work.column + column < work.end[1]
         )
 
-    def _slice(self, work: Work, piece: Slice) -> None:
+    def _slice(self, work: Work, piece: Slice, vectors: dict[Expr, Sequence[Reg]]) -> None:
         plan, corner = self.plan, (work.row + piece.row, work.column + piece.column)
         products = [each.held().values for each in piece.load()]
-        cells = Cells(plan, work, piece.layout, corner, products, self._take(work, piece), self.fetched)
+        loaded = self._take(work, piece) | vectors
+        cells = Cells(plan, work, piece.layout, corner, products, loaded, self.fetched)
         heads = plan.problem.heads
         for head in range(heads):
             stores = plan.problem.of_head(plan.problem.stores, head)
@@ -122,8 +133,11 @@ class Epilogue:
             for store in (store for store in stores if store.every > 1):
                 cells.write(store)
             if self.outputs:
-                turn = None if len(self.slicing) * heads % plan.epilogue.depth else piece.index * heads + head
+                turn = None if len(self.slicing) * heads % plan.epilogue.depth else piece.turn * heads + head
                 self.outputs.store(*zip(windows, values, strict=True), turn=turn)
+
+    def _corner(self, turn: Int) -> tuple[Int, Int]:
+        return self.slicing.corner(self.slicing.index_at(turn, self.backwards))
 
     def _windows(self, work: Work, corner: tuple[Int, Int], head: int) -> list[tile.Window]:
         problem, origin, windows = self.plan.problem, self.plan.origin(work), []
@@ -137,9 +151,9 @@ class Epilogue:
         for index in range(min(self.plan.epilogue.depth, len(self.slicing))):
             self._request(work, index)
 
-    def _request(self, work: Work, index: Int) -> None:
+    def _request(self, work: Work, turn: Int) -> None:
         assert self.inputs
-        row, column = self.slicing.corner(index)
+        row, column = self._corner(turn)
         with tile.elected(), self.inputs.produce() as slot:
             for each in self.plan.epilogue.inputs:
                 window = self.plan.origin(work).window(
@@ -153,7 +167,7 @@ class Epilogue:
             return {}
         with self.inputs.consume() as slot:
             tiles = {each.read: slot[each.buffer].load(piece.layout) for each in self.plan.epilogue.inputs}
-        ahead = piece.index + self.plan.epilogue.depth
+        ahead = piece.turn + self.plan.epilogue.depth
         with tile.when(ahead < len(self.slicing), "next_input"):
             self._request(work, ahead)
         return {read: loaded.values for read, loaded in tiles.items()}

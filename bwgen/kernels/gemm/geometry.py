@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
-from bwgen.fuse.problem import Problem
+from bwgen.fuse.problem import Problem, Product
 from bwgen.isa.formats import F32
 from bwgen.isa.mma import MAX_N, legal_m, legal_n
 from bwgen.isa.targets import Target
@@ -14,6 +14,7 @@ from bwgen.kernels.gemm.schedule import Refusal, Schedule, one_of
 from bwgen.tile import WARPGROUP, Layout
 
 _MOST_HELD = 192  # registers of one thread
+_LEAST_SHARE = 32  # columns of a warp, that are worth its while
 _MOST_K_BLOCKS = 32  # of a stage, which are unrolled
 
 
@@ -29,6 +30,7 @@ class Geometry:
     parts: int  # instructions across the tile
     warps: tuple[int, int]  # of the epilogue, down and across one instruction's result
     warp_rows: int
+    by_row: bool = False  # a thread of the epilogue has a row to itself
 
     @property
     def rows(self) -> int:
@@ -56,9 +58,14 @@ class Geometry:
 
     @property
     def layout(self) -> Layout:
-        """Of that accumulator. Both chips give it in MMA fragments, so one epilogue serves both."""
-        layout = Layout.fragment(self.warp_rows, self.warp_columns).over_warps(*self.warps)
-        return layout.repeated(across=self.parts).repeated(down=self.rows // self.pass_rows)
+        """Of that accumulator. Hopper gives it in MMA fragments, and tensor memory so or by row."""
+        columns = self.warp_columns
+        warp = Layout.by_row(columns) if self.by_row else Layout.fragment(self.warp_rows, columns)
+        return (
+            warp.over_warps(*self.warps)
+            .repeated(across=self.parts)
+            .repeated(down=self.rows // self.pass_rows)
+        )
 
 
 def plan_geometry(
@@ -79,6 +86,17 @@ def plan_geometry(
         ping_pong = (schedule.accumulators or 1) > 1
         spread = _warpgroups(mma, m, n, products, schedule.accumulators or 1, interval, widest)
     return Geometry(m, n, k, schedule.cta_group, k // mma.k, interval, ping_pong, *spread)
+
+
+def with_more_warps(geometry: Geometry, mma: MmaConfig, problem: Problem) -> Geometry | None:
+    """Blackwell's epilogue with a second warpgroup, where one might fall behind the tensor cores."""
+    computes = bool(problem.reductions) or any(not isinstance(s.value, Product) for s in problem.stores)
+    is_fast = mma.kind.slot_bits < 16 or mma.sparse
+    converts = {mma.a.conversion, mma.b.conversion} != {Conversion.KEEP}
+    halves = geometry.warp_columns % (2 * max(problem.block, _LEAST_SHARE)) == 0
+    if geometry.warps != (WARPGROUP, 1) or geometry.warp_rows < 32 or converts or not halves:
+        return None
+    return replace(geometry, warps=(WARPGROUP, 2)) if computes or is_fast else None
 
 
 def _promote_every(mma: MmaConfig, k_blocks: int, wanted: int | None) -> int:

@@ -55,15 +55,19 @@ _SHAPES = {
         Shape(128, 128, swap=1, handicap=1.1),
         Shape(64, 32, handicap=1.2),
     ),
-    # What published kernels found fastest on a B200 leads, and gives way only where it would leave SMs idle.
+    # What published kernels found fastest on a B200 leads. No public timing tests the order of the others.
     "tcgen05": (
         Shape(256, 256, (2, 1), cta_group=2),
-        Shape(256, 128, (2, 1), cta_group=2, handicap=1.3),
-        Shape(128, 256, handicap=1.35),
-        Shape(128, 128, handicap=1.35),
-        Shape(128, 64, handicap=1.45),
-        Shape(128, 16, swap=1, handicap=1.4),
-        Shape(128, 64, swap=1, handicap=1.45),
+        Shape(256, 224, (2, 1), cta_group=2, handicap=1.04),
+        Shape(256, 192, (2, 1), cta_group=2, handicap=1.04),
+        Shape(256, 160, (2, 1), cta_group=2, handicap=1.04),
+        Shape(256, 128, (2, 1), cta_group=2, handicap=1.06),
+        Shape(128, 256, handicap=1.1),
+        Shape(128, 128, handicap=1.1),
+        Shape(128, 64, handicap=1.15),
+        Shape(128, 16, swap=1, handicap=1.1),
+        Shape(128, 64, swap=1, handicap=1.15),
+        Shape(64, 16, swap=1, depth=2, handicap=1.08),
         Shape(128, 32, handicap=2),
         Shape(64, 32, handicap=8),  # for wide blocks of columns whose totals are promoted
     ),
@@ -90,8 +94,8 @@ _MOST_STAGED_LINES = 256  # of 128 bytes of the activations
 
 
 def stage_depth(mma: MmaConfig) -> int:
-    """The K at which the widest operand's rows fill one 128-byte swizzle."""
-    return 32 if _splits(mma) else 4 * mma.k
+    """The K at which the widest rows fill one 128-byte swizzle, unless that leaves only three stages."""
+    return 32 if _splits(mma) else min(4 * mma.k, 256)
 
 
 def _splits(mma: MmaConfig) -> bool:

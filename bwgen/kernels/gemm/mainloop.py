@@ -15,7 +15,7 @@ from bwgen.kernels.gemm.epilogue import Epilogue
 from bwgen.kernels.gemm.loop import steps_of
 from bwgen.kernels.gemm.operands import Home
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.promotion import Totals
+from bwgen.kernels.gemm.promotion import Totals, promotions, take_factors
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
 from bwgen.tile import Accumulator, Condition, Pipeline, Scheduler, Work
 
@@ -45,36 +45,55 @@ def issue(plan: Plan, scheduler: Scheduler, sources: Sources, accumulators: Pipe
         with accumulators.produce() as (partial,):
             yield partial, False
 
+    side = tile.variable(0, "side")
     for work in scheduler:
         with tile.elected():
             if plan.geometry.promote_every:
                 mainloop(plan, work, sources, fresh)
                 continue
-            with accumulators.produce() as (total,):
+            with accumulators.produce() as (both,):
+                total = _at_side(plan, both, side)
                 mainloop(
                     plan,
                     work,
                     sources,
-                    lambda stage, _: nullcontext((total, stage.step != stage.work.first_step)),
+                    lambda stage, _: nullcontext((total, stage.step != stage.work.first_step)),  # noqa: B023
                 )
+        side.set(side ^ 1)
 
 
-def finish(plan: Plan, scheduler: Scheduler, accumulators: Pipeline, epilogue: Epilogue) -> None:
-    geometry = plan.geometry
+def _at_side(plan: Plan, both: tile.TmemTile, side: tile.Reg) -> tile.TmemTile:
+    """Accumulators that overlap are one slot, whose left and right ends take turns."""
+    width = (both.shape[1] + plan.overlap) // 2
+    first = side * (width - plan.overlap)
+    return both[:, first : first + width] if plan.overlap else both
+
+
+def finish(
+    plan: Plan, scheduler: Scheduler, accumulators: Pipeline, factors: Pipeline | None, epilogue: Epilogue
+) -> None:
+    side = tile.variable(0, "side")
     for work in scheduler:
-        epilogue.prepare(work)
-        if not geometry.promote_every:
-            with accumulators.consume() as (total,):
-                epilogue.finish(work, _by_product(plan, total))
+        epilogue.prepare(work, backwards=plan.overlap > 0 and side == 0)
+        if plan.geometry.promote_every:
+            epilogue.finish(work, _promoted(plan, work, accumulators, factors))
             continue
-        totals, per_step = Totals(plan, work), geometry.k_blocks // geometry.promote_every
-        for number in tile.loop(
-            work.split.first * per_step, work.split.end * per_step, name="partial", empty=False
-        ):
-            with accumulators.consume() as (partial,):
-                for operand, part in enumerate(_columns(partial, geometry.instruction_n)):
-                    totals.add(totals.pieces(part, operand, 0, number * (geometry.k // per_step)))
-        epilogue.finish(work, totals.tiles)
+        with accumulators.consume() as (both,):
+            epilogue.finish(work, _by_product(plan, _at_side(plan, both, side)))
+        side.set(side ^ 1)
+
+
+def _promoted(
+    plan: Plan, work: Work, accumulators: Pipeline, factors: Pipeline | None
+) -> list[tile.RegisterTile]:
+    totals = Totals(plan, work)
+    for depth in promotions(plan, work):
+        totals.staged = take_factors(plan, factors) if factors else []
+        with accumulators.consume() as (partial,):
+            parts = _columns(partial, plan.geometry.instruction_n)
+            for operand, part in enumerate(parts):
+                totals.add(totals.pieces(part, operand, 0, depth, release=part is parts[-1]))
+    return totals.tiles
 
 
 def math(

@@ -13,6 +13,7 @@ from bwgen.isa.targets import TARGETS, Target
 from bwgen.lang.products import multiplies
 
 PIECE_BITS = 8  # of a significand, in one bf16
+_MX_BLOCK = 32
 _ORDERS = {"bf16x9": 5, "bf16x8": 4, "bf16x6": 3}
 
 
@@ -65,10 +66,12 @@ class MmaConfig:
         return [operand.block for operands in self.promoted_scales for operand in operands]
 
 
-def choose_mma(problem: Problem, target: Target) -> MmaConfig:
+def choose_mma(problem: Problem, target: Target, promotes: bool = False) -> MmaConfig:
+    """With `promotes`, scales that could be applied between instructions are, and not by the tensor cores."""
     a, b = _types(problem, target)
-    kinds = _kinds(problem, a, b)
     sparse = problem.a.read.tensor.sparse
+    scale = _hardware_scale(problem, a, b, promotes or not target.has_tmem)
+    kinds = _kinds(problem, a, b, scale)
     if sparse:
         _check_sparse(problem, a, kinds[0])
 
@@ -95,7 +98,6 @@ def choose_mma(problem: Problem, target: Target) -> MmaConfig:
         )
     powers = range(min(_ORDERS.get(problem.precision, 1), a.pieces + b.pieces - 1))
     orders = [tuple((i, n - i) for i in range(a.pieces) if 0 <= n - i < b.pieces) for n in reversed(powers)]
-    scale = problem.a.scale
     mma = MmaConfig(
         kind,
         a,
@@ -105,7 +107,7 @@ def choose_mma(problem: Problem, target: Target) -> MmaConfig:
         tuple(orders),
         # Only tcgen05 can scale the accumulator back. Without the gain, the smallest pieces underflow sooner.
         gain=PIECE_BITS if target.has_tmem and len(orders) > 1 else 0,
-        hardware_scale=(scale.tensor.format, problem.a.block) if kind.scaled and scale else None,
+        hardware_scale=scale,
         promoted_scales=tuple(
             tuple(
                 operand
@@ -139,12 +141,28 @@ def _types(problem: Problem, target: Target) -> tuple[OperandType, OperandType]:
     return side(a, b), side(b, a)
 
 
-def _kinds(problem: Problem, a: OperandType, b: OperandType) -> list[Kind]:
+def _hardware_scale(
+    problem: Problem, a: OperandType, b: OperandType, promotes: bool
+) -> tuple[Format, int] | None:
+    """The tensor cores apply one e8m0 scale to a longer block as several that are equal."""
+    operands, sparse = (problem.a, *problem.more_a, *problem.b), problem.a.read.tensor.sparse
+    formats = {o.scale.tensor.format if o.scale else None for o in operands}
+    blocks = {operand.block for operand in operands}
+    format, unit = formats.pop(), _MX_BLOCK << sparse
+    if formats or format is None or not a.conversion is b.conversion is Conversion.KEEP:
+        return None
+    fits = len(blocks) == 1 and kinds_for(a.format, b.format, (format.name, problem.a.block), sparse)
+    if fits and not (promotes and sparse and a.format.bits == 8):
+        return format, problem.a.block
+    repeats = all(block and block % unit == 0 for block in blocks) and problem.accumulate is F32
+    is_taken = repeats and not promotes and kinds_for(a.format, b.format, (format.name, unit), sparse)
+    return (format, unit) if is_taken else None
+
+
+def _kinds(problem: Problem, a: OperandType, b: OperandType, scale: tuple[Format, int] | None) -> list[Kind]:
     """The kinds that fit on some target, the best first."""
-    scales = {(o.scale.tensor.format.name, o.block) if o.scale else None for o in (problem.a, *problem.b)}
-    are_kept = a.conversion is b.conversion is Conversion.KEEP
-    scaled = kinds_for(a.format, b.format, *scales) if len(scales) == 1 and are_kept else []
-    kinds = scaled or kinds_for(a.format, b.format)
+    named = (scale[0].name, scale[1]) if scale else None
+    kinds = kinds_for(a.format, b.format, named, problem.a.read.tensor.sparse)
     if not kinds:
         first, second = problem.a.read, problem.b[0].read
         raise _refuse(
@@ -166,14 +184,15 @@ def _check_sparse(problem: Problem, a: OperandType, kind: Kind) -> None:
         )
     if (
         a.conversion is Conversion.WIDEN
-        or a.format.bits < 8
+        or a.format.bits < kind.slot_bits
         or not (kind.name in METADATA_DEPTH or kind.name == "f8")
     ):
         raise _refuse(
             problem,
             "this operand cannot be sparse",
             label,
-            cause="a sparse operand has 8, 16 or 32 bits, is not widened and has no hardware block scales",
+            cause="a sparse operand is not widened, and one of e2m1 multiplies only e2m1, with an e4m3 or "
+            "e8m0 scale for each 32 elements of both, or an e8m0 for each 64",
             fix="remove `sparse`",
         )
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
+from math import gcd
 from typing import Any
 
 from bwgen import tile
@@ -44,6 +45,10 @@ class Load:
 
     def tile_in(self, stage: tile.Slot) -> Any:
         return stage[self.host].alias(self.buffer.layout) if self.host else stage[self.buffer]
+
+    @property
+    def in_tmem(self) -> Buffer[BlockLayout]:
+        return Buffer(self.buffer.name, self.buffer.layout.copied)
 
     @property
     def cadence(self) -> int:
@@ -89,7 +94,7 @@ class Operand:
     home: Home
     pieces: tuple[Buffer[Any], ...]  # in its home
     weight: mathematics.Operand  # with what is applied while widening
-    blocks: Load | None  # of scales or metadata for the tensor cores
+    copied: tuple[Load, ...]  # on into tensor memory: its scales, then its metadata, where it has those
     addends: tuple[Load, ...] = ()  # into the same buffer
     factors: tuple[Load, ...] = ()  # those of the weight's that come in the stage
     ends_within: int = 0  # if K may end inside a factor's block: a power of two that divides K
@@ -99,14 +104,25 @@ class Operand:
         return self.home in (Home.SHARED, Home.TMEM_STORED)
 
     @property
-    def blocks_in_tmem(self) -> Buffer[BlockLayout]:
-        assert self.blocks
-        return Buffer(self.blocks.buffer.name, self.blocks.buffer.layout.copied)
+    def blocks(self) -> Load | None:
+        """Its metadata, or else its scales."""
+        return self.copied[-1] if self.copied else None
 
 
 def ends_with_a_step(problem: Problem, layouts: Iterable[SharedLayout]) -> bool:
     """Where every line runs across K, steps can start anywhere. The last then ends where the bounds do."""
     return bool(problem.exact_bounds) and all(layout.transposed for layout in layouts)
+
+
+def _is_in_words(scales: Read, tensor: GlobalTensor) -> bool:
+    """Whether each four of a row's scales are one aligned word."""
+    along = [axis for axis, index in enumerate(scales.indices) if Axis.K in index.axes]
+    if along != [tensor.adjacent] or tensor.declared.blocked:
+        return False
+    column = scales.indices[along[0]]
+    return (
+        isinstance(column, Coordinate) and (column.times, column.plus) == (1, 0) and tensor.alignment(4) == 4
+    )
 
 
 class OperandPlanner:
@@ -207,7 +223,7 @@ class OperandPlanner:
         pieces = (buffer,) if home is Home.STAGE else tuple(Buffer(each, own) for each in names)
         weight = operand if type.is_scaled else mathematics.Operand(read)
         staged = (self._staged(load, name, x) for name, x in weight.factors.items() if isinstance(x, Read))
-        factors, blocks = tuple(filter(None, staged)), self._blocks(load, operand)
+        factors, blocks = tuple(filter(None, staged)), tuple(self._blocks(load, operand))
         return Operand(load, type, home, pieces, weight, blocks, (), factors, self._ends_within(weight))
 
     def _staged(self, weight: Load, name: str, read: Read) -> Load | None:
@@ -321,30 +337,40 @@ class OperandPlanner:
             return False
         return matrix.tensor.arguments.divisor(walk.size, tile.power_dividing(k, _MOST_DIVISOR)) < k
 
-    def _blocks(self, load: Load, operand: mathematics.Operand) -> Load | None:
-        geometry, side = self.geometry, load.side
+    def _blocks(self, load: Load, operand: mathematics.Operand) -> Iterator[Load]:
+        geometry, side, promotion = self.geometry, load.side, self.schedule.promotion_bytes
+
+        def beside(name: str, layout: BlockLayout, read: Read, matrix: Matrix, via: tile.Transport) -> Load:
+            buffer = Buffer(f"{load.buffer.name}_{name}", layout)
+            return Load(buffer, read, matrix, via, side, load.first_row, 0, layout.block or 1)
+
+        if self.mma.hardware_scale and (read := operand.scale):
+            # Each CTA of a pair holds half of B, but the scales of all of it.
+            (format, block), rows = self.mma.hardware_scale, (geometry.rows, geometry.instruction_n)[side]
+            layout = BlockLayout.scales(
+                format, rows, geometry.k, block, folded=self._folds and side is Side.COLUMNS
+            )
+            layout = replace(layout, repeats=gcd(operand.block // block, geometry.k // block))
+            matrix = self._matrix(read, side, block)
+            via: tile.Transport = tile.Elements()
+            if operand.block == block and self._is_in_whole_blocks(read, matrix, side):
+                via = tile.plan_block_load(matrix.tensor, layout, promotion)
+            if (
+                operand.block == block
+                and isinstance(via, tile.Elements)
+                and _is_in_words(read, matrix.tensor)
+            ):
+                via = tile.CpAsync(4)
+            yield beside("scales", layout, read, matrix, via)
         if load.read.tensor.sparse:
-            name, read, block, depth = "metadata", load.read, 1, METADATA_DEPTH[self.mma.kind.name]
+            depth, matrix = METADATA_DEPTH[self.mma.kind.name], self._matrix(load.read, side)
             if 4 * depth % geometry.k:
                 message = f"the K of a sparse tile must divide {4 * depth}, and {geometry.k} does not"
                 raise Refusal("tile-shape", message, f"metadata travels in images {depth} deep", tile="")
             layout = BlockLayout.metadata(geometry.k, depth)
-        elif self.mma.hardware_scale and operand.scale:
-            # Each CTA of a pair holds half of B, but the scales of all of it.
-            name, read, block = "scales", operand.scale, operand.block
-            rows = (geometry.rows, geometry.instruction_n)[side]
-            layout = BlockLayout.scales(
-                read.tensor.format, rows, geometry.k, block, folded=self._folds and side is Side.COLUMNS
+            yield beside(
+                "metadata", layout, load.read, matrix, tile.plan_block_load(matrix.tensor, layout, promotion)
             )
-        else:
-            return None
-        matrix = self._matrix(read, side, block)
-        via: tile.Transport = tile.Elements()
-        if read.tensor.sparse or self._is_in_whole_blocks(read, matrix, side):
-            via = tile.plan_block_load(matrix.tensor, layout, self.schedule.promotion_bytes)
-        return Load(
-            Buffer(f"{load.buffer.name}_{name}", layout), read, matrix, via, side, load.first_row, 0, block
-        )
 
     @property
     def _folds(self) -> bool:

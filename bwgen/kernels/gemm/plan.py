@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Problem, Read
+from bwgen.fuse.problem import Axis, Expr, Problem, Read
 from bwgen.isa.targets import Target
 from bwgen.kernels.common.formulas import Point
 from bwgen.kernels.gemm.geometry import Geometry
@@ -38,6 +38,7 @@ class EpiloguePlan:
     paired: tuple[Read, ...]  # which take two columns at once
     masks: bool  # a block may reach past N
     registers: int  # that a thread is likely to need for a slice, beside its products and the usual addresses
+    vectors: tuple[Expr, ...] = ()  # that lanes fetch by column, and share
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Plan:
     facts: tuple[object, ...]  # of the call, that the kernel relies on
     arguments: tile.Arguments = field(compare=False, repr=False)
     tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
+    overlap: int = 0  # columns of tensor memory that its two accumulators share
 
     def __hash__(self) -> int:
         return hash(self.schedule)  # the whole is slow to hash, and few plans share a schedule
@@ -82,11 +84,10 @@ class Plan:
 
     @property
     def loads(self) -> list[Load]:
-        blocks, addends = (o.blocks for o in self.operands if o.blocks), (o.addends for o in self.operands)
+        blocks, addends = (o.copied for o in self.operands), (o.addends for o in self.operands)
         return [
             *(o.load for o in self.operands),
-            *blocks,
-            *chain(*addends, *(o.factors for o in self.operands)),
+            *chain(*blocks, *addends, *(o.factors for o in self.operands)),
         ]
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 from bwgen import tile
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import TMEM_COLUMNS
-from bwgen.kernels.gemm import convert, epilogue, loop, mainloop, producers, reduction
+from bwgen.kernels.gemm import convert, epilogue, loop, mainloop, producers, promotion, reduction
 from bwgen.kernels.gemm.mma_config import Conversion
 from bwgen.kernels.gemm.operands import AXES, Home
 from bwgen.kernels.gemm.plan import Plan
@@ -23,9 +23,11 @@ _PURPOSES = {
     "math": "issues the MMAs, and turns their accumulators into results",
     "copy": "fills stages with what TMA cannot reach",
     "convert": "rewrites operands for the tensor cores",
+    "scale": "stages the factors by which partial results are promoted",
     "reduce": "reduces an operand along K, from the stages",
 }
 _CONVERTED_STAGES, _MOST_WIDENED_STAGES = 2, 4
+_FACTOR_STAGES = 2
 
 
 def declare(plan: Plan) -> tile.Program:
@@ -62,7 +64,10 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     if plan.target.has_tmem:
         multiplier = role("mma", lambda: mainloop.issue(plan, scheduler, sources(), accumulators), 1)
         finisher = role(
-            "epilogue", lambda: mainloop.finish(plan, scheduler, accumulators, results()), warps, holds
+            "epilogue",
+            lambda: mainloop.finish(plan, scheduler, accumulators, factors, results()),
+            warps,
+            holds,
         )
     else:
         multiplier = finisher = role(
@@ -77,7 +82,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     scheduler = _scheduler(plan)
 
     reads = [
-        THREADS if o.home is Home.REGISTERS else MMA for o in plan.operands if o.blocks or not o.is_rewritten
+        THREADS if o.home is Home.REGISTERS else MMA for o in plan.operands if o.copied or not o.is_rewritten
     ]
     readers = {multiplier: reduce(or_, reads)} if reads else {}
     rewritten = [piece for operand in plan.operands if operand.is_rewritten for piece in operand.pieces]
@@ -95,17 +100,23 @@ def _declare(plan: Plan, program: tile.Program) -> None:
 
     if plan.target.has_tmem:
         n, paired = geometry.instruction_n, geometry.cta_group == 2
-        layout = tile.TmemLayout.accumulator(
-            geometry.rows, n * len(plan.pairs), plan.mma.accumulator, paired=paired, n=n
-        )
+        width = n * len(plan.pairs)
+        width = 2 * width - plan.overlap if plan.overlap else width
+        layout = tile.TmemLayout.accumulator(geometry.rows, width, plan.mma.accumulator, paired=paired, n=n)
         accumulators = Pipeline(
             "accumulators",
-            schedule.accumulators,
+            1 if plan.overlap else schedule.accumulators,
             Buffer("d", layout),
             producers={multiplier: MMA},
             consumers={finisher: THREADS},
         )
     converted = copies = inputs = outputs = None
+    factors: Pipeline | None = None
+    if buffer := promotion.factors_buffer(plan):
+        scaler = role("scale", lambda: promotion.stage_factors(plan, scheduler, staged), 1)
+        factors = staged = Pipeline(
+            "factors", _FACTOR_STAGES, buffer, producers={scaler: THREADS}, consumers={finisher: THREADS}
+        )
     if rewritten:
         converted = Pipeline(
             "converted",
@@ -116,7 +127,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
         )
     copied = [
         *(plan.a.pieces if plan.a.home is Home.TMEM_COPIED else ()),
-        *(o.blocks_in_tmem for o in plan.operands if o.blocks),
+        *(load.in_tmem for o in plan.operands for load in o.copied),
     ]
     if copied:
         copies = tile.allocate("copies", *copied)

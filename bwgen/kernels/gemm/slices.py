@@ -13,13 +13,17 @@ from bwgen.fuse.problem import Axis, Coordinate, Problem, Read, Store
 from bwgen.isa.targets import Target
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.kernels.gemm.geometry import Geometry
+from bwgen.kernels.gemm.mma_config import MmaConfig
 from bwgen.kernels.gemm.operands import AXES
 from bwgen.kernels.gemm.plan import EpiloguePlan, Input
+from bwgen.kernels.gemm.promotion import columns_sharing
 from bwgen.kernels.gemm.schedule import Refusal, Schedule
+from bwgen.kernels.gemm.vectors import column_vectors
 
 _BUFFERS = ((64, 2), (32, 2), (64, 1), (32, 1), (16, 2), (16, 1), (8, 2), (8, 1))  # columns and depth
 _FRAGMENT_ROWS = 16
 _MOST_LOADED = 64  # registers of a thread, for a slice of tensor memory
+_MOST_FACTORS = 4  # of a row in one promotion, for one warp to stage
 _PLACES = 12  # registers for the addresses of a scatter's rows
 
 
@@ -45,6 +49,9 @@ class EpiloguePlanner:
             self.tensors[padded.name].alignment(4)  # on which clearing its padding relies
         masks = block > 1 and not self._divides_n(block)
         staged = [store for store in problem.of_head(problem.stores, 0) if store.every == 1]
+        vectors = (
+            tuple(column_vectors(problem)) if self.target.has_tmem and block == problem.heads == 1 else ()
+        )
         paired = tuple(filter(self._is_paired, self.reads))
         for columns, depth in self._buffers():
             is_large = block > 1 and (len(problem.products) + footprint(problem)) * columns > _MOST_LOADED
@@ -52,9 +59,40 @@ class EpiloguePlanner:
             outputs = tuple(self._output(number, store, rows, columns) for number, store in enumerate(staged))
             inputs = tuple(self._inputs(rows, columns))
             registers = self._registers(rows, columns, outputs)
-            yield (plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks, registers))
+            yield (
+                plan := EpiloguePlan(columns, depth, outputs, inputs, rows, paired, masks, registers, vectors)
+            )
         if block > 1 and inputs:  # its slices can be no narrower
             yield replace(plan, inputs=())
+
+    def suits_rows(self, mma: MmaConfig) -> bool:
+        """Whether each thread had better take a row, which tensor memory gives four times as fast.
+
+        It would need a shuffle for each element of a column vector, and would scatter any other access.
+        """
+        problem, geometry = self.problem, self.geometry
+        if not self.target.has_tmem or geometry.warp_rows < 32 or problem.block > 1:
+            return False
+        scales = [each.scale for operands in mma.promoted_scales for each in operands if each.scale]
+        reads = [self._matrix(read) for read in self.reads if read.axes >= set(AXES)]
+        stores = [self._matrix(store.target) for store in problem.stores]
+        return (
+            all(each.over is not Axis.M for each in problem.reductions)
+            and (
+                geometry.promote_every > 0
+                or all(Axis.M in x.axes or Axis.N not in x.axes for x in self.reads)
+            )
+            and (
+                not scales
+                or geometry.n * len(problem.products)
+                <= _MOST_FACTORS * columns_sharing(problem, geometry, scales)
+            )
+            and all(matrix.adjacent is not tile.ROWS for matrix in stores)
+            and all(
+                x.adjacent is tile.COLUMNS and x.is_strided and x.tensor.format.bits >= 8 and not problem.run
+                for x in reads
+            )
+        )
 
     def _buffers(self) -> list[tuple[int, int]]:
         problem, geometry, wanted, block = (
@@ -80,10 +118,14 @@ class EpiloguePlanner:
             and not problem.reductions
             and not geometry.promote_every
         )
+        buffers = [*_BUFFERS]
         widest = 64 if plain or not self.target.has_tmem else 32 // -(-len(problem.products) // 2)
+        if widest == 64 and geometry.warps == (tile.WARPGROUP, 2):  # two warps hide each other's stores
+            buffers.remove((64, 2))
+            buffers.sort(key=lambda buffer: -buffer[0])
         return [
             (columns, depth)
-            for columns, depth in _BUFFERS
+            for columns, depth in buffers
             if columns == wanted
             or (not wanted and columns <= widest and span % columns == 0 == columns % block)
         ] or [(block, 2), (block, 1)]

@@ -86,9 +86,9 @@ class Stage:
         if plan.a.home is Home.TMEM_COPIED:
             tile.copy_to_tmem(copies[plan.a.pieces[0]], loaded[plan.a.load.buffer])
         for operand in plan.operands:
-            if blocks := operand.blocks:
+            for blocks in operand.copied:
                 with tile.when(blocks.is_due(work, step), blocks.buffer.name):
-                    tile.copy_to_tmem(copies[operand.blocks_in_tmem], loaded[blocks.buffer])
+                    tile.copy_to_tmem(copies[blocks.in_tmem], loaded[blocks.buffer])
 
     def release(self) -> None:
         for slot in filter(None, (self._loaded, self._slots[Home.SHARED])):
@@ -101,7 +101,7 @@ class Stage:
         width = accumulator.shape[1] // len(operands)
         parts = [accumulator[:, n * width : (n + 1) * width] for n in range(len(operands))]
         every_a = [self._a(a, batch) for a, _ in operands]
-        metadata = self._blocks(plan.a).for_step(self.step) if mma.sparse else None
+        metadata = self._copies[plan.a.copied[-1].in_tmem].for_step(self.step) if mma.sparse else None
         with tile.mma_group():
             for order, pairs in enumerate(mma.orders):
                 for term, (block, (a_piece, b_piece)) in enumerate(product(batch.k_blocks, pairs)):
@@ -111,7 +111,7 @@ class Stage:
                             a[block][a_piece],
                             self._b(operand, b_piece)[:, block * mma.k : (block + 1) * mma.k],
                             accumulate=order > 0 or term > 0 or accumulate,
-                            scales=(self._blocks(plan.a), self._blocks(operand))
+                            scales=(self._scales(plan.a), self._scales(operand))
                             if mma.hardware_scale
                             else None,
                             metadata=metadata,
@@ -151,11 +151,7 @@ class Stage:
             else own
         )
 
-    def _blocks(self, operand: Operand) -> BlockTile:
-        assert operand.blocks
-        blocks: BlockTile = self._copies[operand.blocks_in_tmem]
-        return (
-            blocks.from_row(operand.blocks.row(self.work))
-            if isinstance(operand.blocks.via, tile.Tma)
-            else blocks
-        )
+    def _scales(self, operand: Operand) -> BlockTile:
+        load = operand.copied[0]
+        scales: BlockTile = self._copies[load.in_tmem]
+        return scales.from_row(load.row(self.work)) if isinstance(load.via, tile.Tma) else scales

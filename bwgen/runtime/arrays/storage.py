@@ -21,7 +21,7 @@ from bwgen.runtime.arrays.views import ALIGNMENT, View, aligned_bytes, dense_str
 from bwgen.signature import Tensor
 
 _BLOCK_ROWS, _BLOCK_SCALES, _BLOCK_BYTES = 128, 4, 512
-_IMAGE_BYTES, _IMAGES_TOGETHER = 2048, 4  # of sparse metadata
+_IMAGE_BYTES, _IMAGE_GROUPS, _IMAGES_TOGETHER = 2048, 32, 4  # of sparse metadata
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def settle(address: Address, stored: Stored, dims: Mapping[str, int]) -> Stored:
         stored = _opaque(stored, blocks, "blocked scales", "block_scales")
     elif address.metadata:
         *leading, rows, length = shape
-        images = max(1, -(-length // (64 if tensor.format is F32 else 128)))
+        images = max(1, -(-length // (_IMAGE_GROUPS * tensor.format.sparse_group)))
         images += -images % _IMAGES_TOGETHER
         stored = _opaque(
             stored, [*leading, max(1, -(-rows // 128)), images, _IMAGE_BYTES], "metadata", "compress"
@@ -112,7 +112,7 @@ def settle(address: Address, stored: Stored, dims: Mapping[str, int]) -> Stored:
         if stored.view.address % 16:
             raise refusal(tensor, "layout", f"the metadata of `{tensor.name}` must be aligned to 16 bytes")
     elif tensor.sparse:
-        group = 2 if tensor.format is F32 else 4
+        group = tensor.format.sparse_group
         kept = -(-shape[-1] // group) * group // 2
         wanted = (*shape[:-1], kept if stored.packed is None else tensor.format.bytes_of(kept))
         if stored.view.shape != wanted:

@@ -66,7 +66,7 @@ def _field(tensor: Tensor) -> _Field:
     if tensor.blocked:
         shape[-2:] = ceiling(shape[-2], 128), ceiling(shape[-1], 4) * 512
     elif tensor.sparse:
-        shape[-1] = ceiling(shape[-1], 2) if tensor.format is F32 else ceiling(shape[-1], 4) * 2
+        shape[-1] = ceiling(shape[-1], tensor.format.sparse_group) * (1 if tensor.format is F32 else 2)
     elif shape and tensor.format.bits < 8:
         shape[-1] = ceiling(shape[-1] * tensor.format.bits, 8)
     dense: list[Term] = []
