@@ -19,7 +19,19 @@ from bwgen.lang.check import Mathematics
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
 from bwgen.lang.patterns import Patterns
 from bwgen.lang.syntax import KEYWORDS
-from bwgen.lang.terms import Affine, Equation, Group, Index, Position, Reduce, affine, is_within, scaled
+from bwgen.lang.terms import (
+    Affine,
+    Equation,
+    Graph,
+    Group,
+    Index,
+    Position,
+    Reduce,
+    affine,
+    free_indices,
+    is_within,
+    scaled,
+)
 from bwgen.signature import LARGEST_I32, Size, Tensor, spelled
 
 _LONGEST_REPEATED = 30  # characters of a value that is written at each use
@@ -181,6 +193,8 @@ class _Statements:
         self, expr: Expr, scope: _Scope, in_index: bool = False, longest: float = _LONGEST_OPERAND
     ) -> _Text:
         """The expression itself, or the `let` that names it."""
+        if self._is_named and isinstance(expr, Reduce) and (moved := self._moved_let(expr, scope)):
+            return moved
         if not self._can_be_named(expr, scope):
             return self._written_out(expr, scope, in_index)
         pattern, indices = self._instance(expr)
@@ -195,10 +209,35 @@ class _Statements:
             own = self._alone(scope, indices) if self._is_named else scope
             value = self._written_out(expr, own, False) if in_index or self._is_named else written
             places = [indices.index(index) for index in scope if index in indices]
-            self._lets[pattern] = _Let(self._new_name(self._names(expr)), places)
+            self._lets[pattern] = _Let(self._new_name(self._stem(expr)), places)
             self.lines.append(f"let {self._use(expr, own)} = {value.text}")
             self._reductions_written = before
         return _Text(self._use(expr, scope))
+
+    def _stem(self, expr: Expr) -> str | None:
+        if not self._is_named:
+            return None
+        kind = "mask" if expr.kind == "bool" else "total" if isinstance(expr, Reduce) else "term"
+        return self._names(expr) or kind
+
+    def _moved_let(self, total: Reduce, scope: _Scope) -> _Text | None:
+        """A named sum at a computed place, as `h[m, j % I]`. Such a subscript gives its index no range."""
+        reads = (x for x in total.walk() if isinstance(x, Read) and self._pattern(total) not in self._lets)
+        for at, size in (pair for x in reads for pair in zip(x.indices, x.tensor.shape, strict=True)):
+            free = free_indices(at)
+            if not isinstance(at, Apply) or affine(at, self._forms) or not (free and free <= scope.keys()):
+                continue
+            graph = Graph()
+            own = graph.fresh(min(free).name)
+            whole = graph.replaced(total, {at: graph.position(own, at.span)})
+            pattern, indices = self._instance(whole)
+            within = self._with({i: x for i, x in scope.items() if i not in free}, own, size)
+            if free.isdisjoint(indices) and (pattern in self._lets or self._names(whole)):
+                self._text(whole, within)
+                if let := self._lets.get(pattern):
+                    names = {i: x.name for i, x in scope.items()} | {own: self._text(at, scope, True).text}
+                    return _Text(_element(let.name, (names[indices[place]] for place in let.places)))
+        return None
 
     def _use(self, expr: Expr, scope: _Scope) -> str:
         pattern, indices = self._instance(expr)
@@ -275,7 +314,7 @@ class _Statements:
             case Reduce():
                 inside = self._with(scope, expr.index, expr.size)
                 self._reductions_written += 1
-                body = self._text(expr.body, inside).text
+                body = self._text(expr.body, inside, longest=_LONGEST_OPERAND * (1 + self._is_named)).text
                 inferred = self._ranges_in(expr.body).get(expr.index)
                 is_implied = inferred and inferred.size == expr.size and self._agrees(expr)
                 bound = "" if is_implied else f" < {spelled(expr.size)}"
