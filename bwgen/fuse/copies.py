@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bwgen.fuse.contraction import goes_by_ones
 from bwgen.fuse.questions import Questions, volume
+from bwgen.fuse.reshaping import remainders, size_of
 from bwgen.fuse.slow_paths import SlowPaths
 from bwgen.fuse.temporaries import Scope, Temporaries
 from bwgen.isa.formats import F32
@@ -14,7 +15,7 @@ from bwgen.isa.targets import Target
 from bwgen.lang.factors import block_of, has_weight_formula
 from bwgen.lang.nodes import Read
 from bwgen.lang.products import MatrixProduct, Side
-from bwgen.lang.terms import Index, affine, positions_in
+from bwgen.lang.terms import Index, affine, is_within, positions_in
 from bwgen.signature import Call, MemoryLayout, Size
 
 _WHOLE = 16  # bytes, that TMA's addresses are multiples of
@@ -76,6 +77,10 @@ class Copies:
 
     def _pays(self, read: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
         own = positions_in(read)
+        for each in remainders(read, {index: scope[index] for index in own - {*summed}}):
+            (index,), period = positions_in(each), size_of(each.operands[1])
+            if period and period != scope[index] and is_within(period, scope[index]):
+                return False  # the product repeats, so it is stored, and multiplied by the operand's own rows
         operand = _Operand(
             read,
             summed,
