@@ -11,7 +11,7 @@ import torch
 
 import bwgen
 from bwgen.lang import load
-from bwgen.measure.tensors import largest_error
+from bwgen.measure.tensors import largest_error, results_of
 from bwgen.signature import extent
 
 _loaded = cache(load)
@@ -49,6 +49,10 @@ class Case:
     def timed(self, kernel):
         """The side that is timed, given that kernel."""
         return kernel
+
+    def results(self, kernel, inputs):
+        """What is checked, by name."""
+        return results_of(kernel, inputs)
 
     def arguments(self, inputs):
         """What that kernel takes, for a set of inputs."""
@@ -110,6 +114,12 @@ class TrainingCase(SampledCase):
         names = [tensor.name for tensor in _loaded(forward).tensors if tensor.role == "out"]
         results = built(forward)(**_taken(forward, inputs))
         return dict(zip(names, results if len(names) > 1 else [results], strict=True))
+
+
+class LayerTrainingCase(TrainingCase):
+    """Its `exact` takes the inputs in float64, as a plain case's does."""
+
+    reference = Case.reference
 
 
 def _taken(spec, values):

@@ -17,7 +17,7 @@ from benchmarks.turns import Turns
 from bwgen.measure.assembly import assemble_all
 from bwgen.measure.card import Card
 from bwgen.measure.children import Failure, in_children
-from bwgen.measure.tensors import bytes_of, largest_error, relative_error, results_of
+from bwgen.measure.tensors import bytes_of, largest_error, relative_error
 from bwgen.measure.timing import FULL, Effort, compare, rotation
 from bwgen.runtime.cuda.driver import find_gpu
 
@@ -143,7 +143,7 @@ def _built(card, spec, keys):
 
 def _checked(card, case, asked, inputs, exact, tolerance):
     kernel, inputs = _built(card, case.passes[-1], tuple(asked.items())), case.arguments(inputs)
-    results = results_of(kernel, inputs)
+    results = case.results(kernel, inputs)
     result, compiled = case.compared(*results.values()), kernel.compiled_for(**inputs)
     schedule = compiled.plan.schedule.keys()
     if not (error := largest_error(result, exact)) <= tolerance:

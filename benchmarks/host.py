@@ -14,10 +14,11 @@ import time
 import torch
 import torch.nn.functional as F
 
-import bwgen
+import bwgen.torch
 
 SIZE, BURST, ROUNDS, INPUT_SETS = 128, 200, 50, 16
 TARGETS = {"kernel(a, b)": 1.0, "kernel(a, b), new addresses": 1.0, "bound launch": 3.0}
+TARGETS |= {"linear(a, b)": 1.0, "operator(a, b)": 1.0}
 
 
 def microseconds(call):
@@ -33,14 +34,16 @@ def measure(schedule=None):
     kernel = bwgen.build(bwgen.sample("gemm"), device="gpu", schedule=schedule)
     pairs = [tuple(torch.randn(2, SIZE, SIZE, device="cuda").bfloat16()) for _ in range(INPUT_SETS)]
     (a, b), rotation = pairs[0], itertools.cycle(pairs)
-    launch = kernel.bind(a, b)
-    for result in kernel(a, b), launch():
+    launch, operator = kernel.bind(a, b), bwgen.torch.operator(bwgen.sample("gemm"), schedule=schedule)
+    for result in kernel(a, b), launch(), operator(a, b), bwgen.torch.linear(a, b):
         torch.testing.assert_close(result, F.linear(a, b))
     sides = {
         "F.linear": lambda: F.linear(a, b),
         "kernel(a, b)": lambda: kernel(a, b),
         "kernel(a, b), new addresses": lambda: kernel(*next(rotation)),
         "bound launch": launch,
+        "linear(a, b)": lambda: bwgen.torch.linear(a, b),
+        "operator(a, b)": lambda: operator(a, b),
     }
     rounds = [{name: microseconds(call) for name, call in sides.items()} for _ in range(ROUNDS)]
     return {

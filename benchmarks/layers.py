@@ -1,12 +1,12 @@
 """The samples that are whole layers, each beside `torch.compile` of the plain torch code."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 
-import bwgen
-from benchmarks.case import Case
+import bwgen.torch
+from benchmarks.case import Case, LayerTrainingCase
 from bwgen.formats import unblock_scales
 
 _TOP = 8  # experts for each token
@@ -122,6 +122,80 @@ def _moe_mlp(x, token, weight, ends, up, down, grouped=torch._grouped_mm):
     return terms.new_zeros(x.shape).index_add_(0, token.long(), terms).to(x.dtype)
 
 
+def _with_gradients(plain, wrt, grad_of, **inputs):
+    leaves = {name: inputs[name].detach().requires_grad_() for name in wrt}
+    seed = inputs.pop(grad_of)
+    return torch.autograd.grad(plain(**inputs | leaves), [*leaves.values()], seed)
+
+
+def _flat(*gradients):
+    """Of the experts' weights, the last one's."""
+    return torch.cat([(x[-1] if x.ndim > 2 else x).flatten() for x in gradients])
+
+
+def _moe_mlp_training():
+    def step(plain):
+        return partial(_with_gradients, plain, ("x", "weight", "up", "down"), "grad_y")
+
+    compiled = cache(lambda: torch.compile(_moe_mlp, dynamic=False))
+    return LayerTrainingCase(
+        "layers",
+        "moe_mlp_grad 65536x768x2048",
+        bwgen.sample("moe_mlp"),
+        _EXPERTS | {"I": 768},
+        {"torch.compile": step(lambda **inputs: compiled()(**inputs)), "eager": step(_moe_mlp)},
+        lambda **inputs: _flat(*step(partial(_moe_mlp, grouped=_each_expert))(**inputs)),
+        2**-5,
+        lambda M, K, **dims: 9 * M * K * dims["I"],
+        _ROUTED,
+        ("up", "down"),
+        _flat,
+    )
+
+
+def _mean_loss(x, w, label):
+    return F.cross_entropy(_wide(F.linear(x, w)), label.long())
+
+
+def _loss_gradients(loss, x, w, label):
+    leaves = x.detach().requires_grad_(), w.detach().requires_grad_()
+    return torch.autograd.grad(loss(*leaves, label), leaves)
+
+
+class _LossCase(Case):
+    """What is checked and timed is `linear_cross_entropy` with its backward pass, and not the spec."""
+
+    def timed(self, kernel):
+        return partial(_loss_gradients, bwgen.torch.linear_cross_entropy)
+
+    def results(self, kernel, inputs):
+        return dict(zip(("grad_x", "grad_w"), self.timed(kernel)(**inputs), strict=True))
+
+
+def _loss_training():
+    def sampled(grad_x, grad_w):
+        """At one scale, so that neither hides the errors of the other."""
+        return torch.cat([grad_x, grad_w[::16] / len(grad_x[0]) ** 0.5])
+
+    compiled = cache(lambda: torch.compile(_mean_loss, dynamic=False))
+    return _LossCase(
+        "layers",
+        "linear_cross_entropy 8192x128256x2048",
+        bwgen.sample("cross_entropy"),
+        {"M": 8192, "V": 128256, "K": 2048},
+        {
+            "torch.compile": lambda **x: _loss_gradients(compiled(), **x),
+            "eager": partial(_loss_gradients, _mean_loss),
+        },
+        lambda **inputs: sampled(*_loss_gradients(_mean_loss, **inputs)),
+        2**-6,
+        lambda M, V, K: 3 * M * V * K,
+        {"label": lambda dims: torch.randint(dims["V"], [dims["M"]])},
+        ("w",),
+        sampled,
+    )
+
+
 def _expert_grad(dy, x, token, ends):
     return torch._grouped_mm(dy.T, x[token], ends)
 
@@ -165,6 +239,7 @@ LAYERS = (
         special={"label": lambda dims: torch.randint(dims["V"], [dims["M"]])},
         weights=("w",),
     ),
+    _loss_training(),
     _layer(
         "moe_mlp",
         "65536x768x2048",
@@ -175,6 +250,7 @@ LAYERS = (
         special=_ROUTED,
         weights=("up", "down"),
     ),
+    _moe_mlp_training(),
     _layer(
         "expert_grad",
         "1536x2048x65536",

@@ -44,7 +44,9 @@ _RATIOS |= {
         "swiglu_mxfp8 8192x14336x4096": 1.03,
         "layer_norm 32768x4096": 0.98,
         "cross_entropy 8192x128256x2048": 1.1,
+        "linear_cross_entropy 8192x128256x2048": 1.0,
         "moe_mlp 65536x768x2048": 1.3,
+        "moe_mlp_grad 65536x768x2048": 1.25,
         "expert_grad 1536x2048x65536": 1.0,
     }.items()
 }

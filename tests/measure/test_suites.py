@@ -28,7 +28,7 @@ def small(name):
             marks=[pytest.mark.exhaustive] * (not name.startswith(("gelu", "experts", "layers layer_norm"))),
         )
         for name in {
-            case.spec: name for name, case in cases.CASES.items() if case.suite != "attention"
+            (case.spec, type(case)): name for name, case in cases.CASES.items() if case.suite != "attention"
         }.values()
     ],
 )
