@@ -141,3 +141,10 @@ def test_what_standard_output_cannot_encode_is_replaced():
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, env=ascii_only)
     assert done.stdout == b"3 ?s\n"
+
+
+def test_grad_prints_both_specs_and_refuses_an_integer(command):
+    forward, backward = bwgen.grad(bwgen.sample("moe"), "w")
+    assert command("grad", "moe", "--wrt", "w") == (0, f"{forward}\n{backward}", "")
+    status, _, messages = command("grad", "moe", "--wrt", "w,ends")
+    assert status == 2 and "`ends` is i32" in messages
