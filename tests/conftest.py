@@ -5,8 +5,14 @@ import pytest
 
 from bwgen import DeviceError
 from bwgen.runtime.cuda.driver import find_gpu
+from tests.support.sweeps import thin_out
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on cores that other tests need
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    thin_out(items)
 
 
 def pytest_collection_finish():

@@ -36,6 +36,7 @@ def test_runs_may_be_empty_and_rows_in_no_run_are_zero(machine, runs, rows):
         ("e4m3", "in s: f32[M, K / 128]", "* s[m, k / 128]"),
     ],
 )
+@pytest.mark.each_value
 def test_a_row_in_no_run_sums_to_zero_whatever_it_holds(machine, schedule, format, scales, factors):
     spec = spec_of(
         f"in x: {format}[M, K]; in w: {format}[E, N, K]; in ends: i32[E]; out y: f32[M, N]",
@@ -57,6 +58,7 @@ def test_a_row_in_no_run_sums_to_zero_whatever_it_holds(machine, schedule, forma
 @pytest.mark.parametrize(
     "ends", [[100, 30, 70], [-5, 2**31 - 1, 9], [90, -(2**31), 120], [140, *[3] * 40, 150, 20]], ids=str
 )
+@pytest.mark.each_value
 def test_an_end_below_an_earlier_one_makes_an_empty_run(machine, ends, scheduler):
     dims = {"T": 50, "M": 200, "N": 24, "K": 24, "E": len(ends)}
     schedule = {"tile": (64, 32, 64), "scheduler": scheduler}

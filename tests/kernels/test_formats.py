@@ -8,6 +8,7 @@ import bwgen
 from bwgen import formats, sim
 from bwgen.kernels.gemm.operands import Home
 from tests.support.exact import gemm, sample, spec_of
+from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize("k", [0, 72])
@@ -72,6 +73,7 @@ def test_padded_operands_come_by_tma_where_k_is_a_multiple_of_128(blackwell, a, 
 
 @pytest.mark.parametrize("weight", ["i4", "u4", "i8", "e4m3", "e2m1"])
 @pytest.mark.parametrize("swap", [0, 1])
+@pytest.mark.each_value
 def test_a_narrow_weight_is_widened_with_its_group_scales_on_either_side(machine, weight, swap):
     spec = spec_of(
         f"in x: f16[M, K]; in w: {weight}[N, K]; in s: f16[N, K / 32]; out y: f32[M, N]",
@@ -92,6 +94,7 @@ def sums_of_ones_with_infinite_scales(kernel):
 @pytest.mark.parametrize(
     "weight, scale", [("i4[N, K]", "n, k / 32"), ("i8[K, N]", "n, k / 32"), ("e4m3[N, K]", "n")]
 )
+@pytest.mark.each_value
 def test_an_infinite_scale_does_not_meet_the_zeros_past_the_end_of_k(machine, weight, scale, swap, k):
     spec = spec_of(
         f"in x: bf16[M, K]; in w: {weight}; in s: f32[{scale.upper()}]; out y: f32[M, N]",
@@ -118,8 +121,8 @@ def test_an_integer_sum_wraps_and_does_not_saturate(machine):
     assert result.item() == k * 255 * 255 - 2**32
 
 
-@pytest.mark.parametrize("precision", ["bf16x9", "bf16x6"])
-@pytest.mark.parametrize("draw", ["standard_normal", "random"])
+@pytest.mark.parametrize("precision", sweep(["bf16x9", "bf16x6"], quick=["bf16x6"]))
+@pytest.mark.parametrize("draw", sweep(["standard_normal", "random"], quick=["random"]))
 def test_f32_from_pieces_is_within_4e_7_at_k_of_4096(machine, precision, draw):
     rng = np.random.default_rng(0)
     a, b = (getattr(rng, draw)((rows, 4096), dtype=np.float32) for rows in (32, 16))

@@ -13,13 +13,23 @@ NAMES = sorted(
     path.name.removesuffix(".bwk") for path in files("bwgen.samples").iterdir() if path.name.endswith(".bwk")
 )
 BLACKWELL_ONLY = {"mxfp8", "nvfp4", "sparse", "sparse_nvfp4"}
+# For those that are slow to simulate: fewer heads and batches, or a shorter sum.
+SMALLER = {
+    "attention": {"B": 1, "H": 2, "G": 1},
+    "block_sparse": {"H": 1, "S": 384},
+    "fast_f32": {"K": 96},
+    "gemm_pair": {"L": 1},
+    "window_sinks": {"H": 4, "S": 200},
+}
+CASES = [pytest.param(name, SMALLER.get(name), id=name) for name in NAMES]
+CASES += [pytest.param(name, None, id=f"{name}-whole", marks=pytest.mark.exhaustive) for name in SMALLER]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_sample_passes_with_every_check_and_no_note(machine, name):
+@pytest.mark.parametrize(("name", "dims"), CASES)
+def test_a_sample_passes_with_every_check_and_no_note(machine, name, dims):
     if name in BLACKWELL_ONLY and not machine.has_pairs:
         pytest.skip("Hopper lacks the instruction")
-    kernel = machine.build(sample(name))
+    kernel = machine.build(sample(name), dims=dims)
     verdict = kernel.check(**kernel.example_inputs())
     assert verdict.passed, verdict.text
     assert machine.device == "gpu" or not kernel.last_report.notes

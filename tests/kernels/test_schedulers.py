@@ -8,6 +8,7 @@ import pytest
 import bwgen
 from bwgen import sim
 from tests.support.exact import gemm, sample, spec_of
+from tests.support.sweeps import sweep
 
 # A tile that was computed twice, or not at all, shows in a tensor that is added to.
 ADDING = spec_of(
@@ -17,7 +18,7 @@ ADDING = spec_of(
 )
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sweep(range(3), quick=[0]))
 def test_under_dynamic_scheduling_nobody_leaves_while_a_slow_peer_can_address_it(machine, seed):
     schedule = machine.two_ctas(16) | {"cluster": (2, 2), "scheduler": "dynamic"}
     machine.exact(ADDING, schedule, seed=seed)
@@ -44,7 +45,7 @@ def test_a_cluster_claims_no_tile_before_the_earlier_kernel_is_done(blackwell):
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sweep(range(4), quick=[0, 1]))
 def test_a_cluster_asks_for_a_tile_only_when_its_loader_has_started_on_the_one_before(arch, seed):
     kernel = bwgen.build(ADDING, arch, "sim", {"tile": (128, 16, 64), "scheduler": "dynamic"}, sms=2)
     report = kernel.simulation().run(seed=seed, trace=True)
@@ -141,6 +142,7 @@ def test_parts_of_k_are_rounded_once(machine):
 
 @pytest.mark.parametrize("name", ["moe", "nvfp4", "residual_norm"])
 @pytest.mark.parametrize("schedule", [{"scheduler": "dynamic", "max_sms": 2}, {"split_k": 2}])
+@pytest.mark.each_value
 def test_no_warp_touches_global_memory_before_the_earlier_kernel_is_done(blackwell, name, schedule):
     """The simulator checks that in any kernel which has such a wait, as taking one out shows."""
     kernel = blackwell.build(sample(name), schedule, {"M": 40, "N": 64})

@@ -7,6 +7,7 @@ import bwgen
 from bwgen.errors import ScheduleError
 from bwgen.measure.guards import Guarded
 from tests.support.exact import gemm, sample, spec_of
+from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize("m", [1, 128, 384])
@@ -14,7 +15,7 @@ def test_a_partner_with_no_rows_still_loads_its_share_and_stores_nothing(machine
     machine.exact(gemm(), machine.two_ctas(), {"M": m})
 
 
-@pytest.mark.parametrize("cluster", [(4, 1), (2, 2), (4, 2), (2, 4), (2, 3)])
+@pytest.mark.parametrize("cluster", sweep([(4, 1), (2, 2), (4, 2), (2, 4), (2, 3)], quick=[(4, 2), (2, 3)]))
 def test_masks_and_byte_counts_follow_the_cluster(machine, cluster):
     schedule = machine.two_ctas(32) | {"cluster": cluster, "stages": 2}
     compiled = machine.exact(gemm(), schedule, {"M": 520, "N": 136, "K": 200})
@@ -37,6 +38,7 @@ def test_k_below_a_tile_or_just_past_one_is_exact(machine, k):
 @pytest.mark.parametrize(
     "d, length", [("bf16", 20), ("bf16", 3), ("bf16", 65), ("f32", 127), ("f32", 130), ("e4m3", 143)]
 )
+@pytest.mark.each_value
 def test_tma_stores_a_ragged_output_and_leaves_the_bytes_beside_it(machine, d, length, transposed):
     def in_wider_rows(name, array):
         order = (1, 0) if transposed and name == "d" else (0, 1)
@@ -65,6 +67,7 @@ def test_a_kernel_built_for_whole_rows_serves_ragged_ones():
 
 @pytest.mark.parametrize("empty", ["M", "N", "K"])
 @pytest.mark.parametrize("name", ["gemm", "residual_norm", "weight_grad", "fast_f32"])
+@pytest.mark.each_value
 def test_an_empty_sum_is_zero_and_nothing_else_is_written(machine, name, empty):
     sizes = {"M": 40, "N": 24, "K": 16, empty: 0}
     machine.exact(
@@ -93,11 +96,7 @@ def test_each_swizzle_serves_both_majors(machine, swizzle, a, b):
     ]
 
 
-def widths(quick):
-    return [n if n in quick else pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 513, 8)]
-
-
-@pytest.mark.parametrize("n", widths({8, 40, 208, 264, 272}))
+@pytest.mark.parametrize("n", sweep(range(8, 513, 8), quick={8, 40, 208, 264, 272}))
 @pytest.mark.parametrize("name", ["gemm", "fp8_rowwise"])
 def test_every_tile_width_is_exact_over_three_tiles_or_refused(machine, name, n):
     schedule, dims = {"tile": (64, n, 64)}, {"M": 8, "N": 2 * n + 8, "K": 80}
