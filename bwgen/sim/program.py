@@ -37,7 +37,7 @@ class Program:
     def _decode(self, decoding: Decoding) -> Step:
         """A statement that cannot be decoded is a fault only if it runs: compilers leave dead calls about."""
         opcode = decoding.instruction.opcode
-        length = next((n for n in (5, 4, 3, 2, 1) if opcode[:n] in FAMILIES), 0)
+        length = _family_length(opcode)
         decoding.qualifiers = list(opcode[max(length, 1) :])
         try:
             step = FAMILIES.get(opcode[:length], arithmetic.decode)(decoding)
@@ -76,6 +76,11 @@ class Program:
                 changed |= before != live[index]
                 live[index] = before
         return live
+
+
+@lru_cache(maxsize=4096)
+def _family_length(opcode: tuple[str, ...]) -> int:
+    return next((n for n in (5, 4, 3, 2, 1) if opcode[:n] in FAMILIES), 0)
 
 
 def _check_cta_groups(entry: Entry) -> None:

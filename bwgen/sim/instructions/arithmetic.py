@@ -42,6 +42,7 @@ def _constant(value: int, dtype: Any) -> Array:
     return np.array([value], np.uint64).astype(dtype)
 
 
+@cache
 def _reader(type_name: str, width: int) -> Callable[[Value], Array]:
     dtype = alu.register_dtype(type_name)
     if type_name == "pred":
@@ -51,6 +52,7 @@ def _reader(type_name: str, width: int) -> Callable[[Value], Array]:
     return lambda value: _constant(value & ones(64), dtype) if type(value) is int else value.astype(dtype)
 
 
+@cache
 def _writer(type_name: str, width: int, collapses: bool) -> Callable[[Array], Value]:
     bits = type_bits(type_name) or width
     if type_name == "pred":
@@ -85,11 +87,12 @@ def decode(d: Decoding) -> Step:
         results = run(*[read(value) for read, value in zip(readers, values, strict=False)])
         return [write(result) for write, result in zip(writers, results, strict=False)]
 
-    spread = _poison_rule(d.instruction.opcode, operation)
+    opcode = d.instruction.opcode
 
     def general(s: Strand, r: list[Value]) -> None:
         values = [r[slot] for slot in sources]
         if Poisoned in map(type, values):
+            spread = _poison_rule(opcode, operation)
             results = _with_poison(s, evaluate, spread, values, [widths[slot] for slot in targets])
         else:
             results = evaluate(values)
@@ -102,7 +105,7 @@ def decode(d: Decoding) -> Step:
     if not collapses and "pred" not in operation.source_types:
         d.formula = Formula(operation, sources, targets)
     step = _direct(run, readers, writers[0], sources, targets[0], general)
-    quick = shortcut(d.instruction.opcode)
+    quick = shortcut(opcode)
     return _shortened(*quick, sources, targets[0], step) if quick else step
 
 
