@@ -1,7 +1,7 @@
 """A sweep runs in part by default, and whole under `-m exhaustive`."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -26,10 +26,10 @@ def thin_out(items):
     for item in items:
         if item.get_closest_marker("each_value") and not item.get_closest_marker("gpu"):
             groups[item.function, item.callspec.params.get("machine")][item] = set(values_of(item))
-    for unseen in groups.values():
-        while any(unseen.values()):
-            seen = unseen.pop(max(unseen, key=lambda item: len(unseen[item])))
-            for values in unseen.values():
-                values -= seen
-        for item in unseen:
+    for cases in groups.values():
+        runs = Counter()
+        while any(value not in runs for values in cases.values() for value in values):
+            least_run = min(cases, key=lambda item: sorted(runs[value] for value in cases[item]))
+            runs.update(cases.pop(least_run))
+        for item in cases:
             item.add_marker(pytest.mark.exhaustive)
