@@ -61,7 +61,7 @@ class Value:
     def format(self) -> Format:
         """In which a product multiplies, but at least 16 bits."""
         formats = [side.format for side in self.product.sides] if self.product else [F32]
-        return max((BF16 if x.bits < 16 else x for x in formats), key=lambda format: format.bits)
+        return max((x for x in formats if x.bits >= 16), key=lambda format: format.bits, default=BF16)
 
 
 class Values:

@@ -8,11 +8,12 @@ import pytest
 pytest.importorskip("torch")
 
 import bwgen
+from bwgen.fuse.temporaries import tensors_read
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.numbers import rounded
 from bwgen.runtime.formulas import Evaluator
-from tests.support.autograd import by_autograd, plain_inputs, seeds_for
+from tests.support.autograd import assert_agrees_with_autograd, by_autograd, plain_inputs, seeds_for
 from tests.support.exact import guarded_run
 from tests.support.gradients import DIFFERENTIABLE_SAMPLES, seeds, shrunk, without_inouts
 from tests.support.random_layers import random_layer
@@ -46,13 +47,20 @@ def by_kernels(machine, spec, dims, inputs, wrt=None):
     return {name.removeprefix("grad_"): x.astype(float) for name, x in results.items()}, given
 
 
-def assert_kernels_agree_with_autograd(machine, spec, seed=0, error=ERROR):
+def assert_kernels_agree_with_autograd(machine, spec, seed=0):
     dims = shrunk(spec)
     ours, given = by_kernels(machine, spec, dims, example_inputs(spec, dims, seed))
+    if any(x.role == "out" for x in tensors_read(spec.mathematics.equations)) and any(
+        x.role == "out" and x.format.bits <= 8 for x in spec.tensors
+    ):
+        # It quantizes by its own scale. That jumps, and its gradient cancels the rest, so rounding moves the
+        # result by any share. The judge has bounded that, and the mathematics is compared without it.
+        assert_agrees_with_autograd(spec, dims=dims, seed=seed)
+        return
     for name, theirs in by_autograd(spec, dims, plain_inputs(spec, dims, seed), given, [*ours]).items():
         finite = np.isfinite(theirs)  # autograd's `where` lets NaN through
         distance, size = (np.linalg.norm(x[finite]) for x in (ours[name] - theirs, theirs))
-        assert distance <= error * size + 1e-5, f"{name}: {distance} of {size}"
+        assert distance <= ERROR * size + 1e-5, f"{name}: {distance} of {size}"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 import bwgen
 from bwgen.lang import load
+from tests.support.exact import spec_of
 from tests.support.specs import sample
 
 
@@ -29,6 +30,12 @@ def test_a_sum_keeps_its_name_where_it_is_read_at_a_computed_place():
     forward, backward = bwgen.grad(sample("moe_mlp"))
     assert "saved_pre_2[m, i] = pre[m, I + i]\n" in forward
     assert backward.count("* down[") == 1 and "d_h[m, j % I]" in backward
+
+
+def test_a_narrow_weight_by_f16_has_gradients_that_multiply_in_f16():
+    tensors = "in w: e4m3[N, K]; in x: f16[M, K]; out y: f16[M, N]"
+    _, backward = bwgen.grad(spec_of(tensors, "y[m, n] = tanh(sum(k, w[n, k] * x[m, k]))"))
+    assert "= f16(" in backward and bwgen.compile(backward).family == "gemm"
 
 
 @pytest.mark.parametrize(
