@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bwgen.compiler import Compiled, compile
     from bwgen.jit import Kernel, build
     from bwgen.runtime.samples import sample
+    from bwgen.serving import compile_in_background
 
 __all__ = [
     "ArgumentError",
@@ -36,6 +37,7 @@ __all__ = [
     "SpecError",
     "build",
     "compile",
+    "compile_in_background",
     "formats",
     "grad",
     "sample",
@@ -49,6 +51,7 @@ sys.meta_path.insert(0, OldModules())
 _HOMES = {
     "Compiled": "compiler",
     "compile": "compiler",
+    "compile_in_background": "serving",
     "grad": "autodiff",
     "Kernel": "jit",
     "build": "jit",

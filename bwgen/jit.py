@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from functools import cache, cached_property, partial
+from itertools import islice, product
+from math import prod
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bwgen import tuned
-from bwgen.compiler import Compiled, Compiler, HandCompiler, compiler_for, find_target
+from bwgen.compiler import Compiled, Compiler, HandCompiler, compiler_for, elsewhere, find_target
 from bwgen.errors import ArgumentError, Source
 from bwgen.handwritten import Handwritten, KernelSource, load_kernel
 from bwgen.ir.launch import Address
@@ -26,7 +29,10 @@ from bwgen.runtime.arrays.sizes import check_room
 from bwgen.runtime.devices import Place
 from bwgen.runtime.hosted import host_values
 from bwgen.runtime.notices import notice
+from bwgen.runtime.recipes import recipe_of
 from bwgen.runtime.repeats import Probes, Repeat, bound, probes_for
+from bwgen.runtime.resizing import Resizer
+from bwgen.serving import Launch, Server
 from bwgen.signature import LARGEST_I32, Call
 
 if TYPE_CHECKING:
@@ -34,8 +40,12 @@ if TYPE_CHECKING:
     from bwgen.sim import Report
 
 _MOST_REPEATS = 8192  # distinct shapes; past that a kernel forgets them all
+_MOST_KINDS = 16  # of call, by their types, ranks and alignments, that it can resize
+_MOST_WARMED = 1 << 16
 # What a kernel has learnt of this process and its GPUs, and can learn again.
-_LOCAL = frozenset({"place", "compiled", "_compilers", "_follows_torch", "_probes", "_repeats"})
+_LOCAL = frozenset(
+    {"place", "compiled", "_compilers", "_follows_torch", "_probes", "_repeats", "_servers", "_warmed"}
+)
 
 
 def build(
@@ -88,7 +98,9 @@ class Kernel:
         self._compilers: dict[Target, Compiler | HandCompiler] = {}
         self._follows_torch = False  # whether its deterministic mode changes the passes of any call so far
         self._probes = Probes()
-        self._repeats: dict[tuple[object, ...], Repeat] = {}
+        self._repeats: dict[tuple[object, ...], Launch] = {}
+        self._servers: list[Server] = []  # the newest first
+        self._warmed: dict[tuple[object, ...], Compiled] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.spec.name} {vars(self).get('place', 'on no device yet')}>"
@@ -146,12 +158,38 @@ class Kernel:
         try:
             for value in objects:
                 probes[type(value)](value, key, values)
-            repeat = self._repeats[tuple(key)]
+            repeat = self._repeats.get(whole := tuple(key))
         except (KeyError, RuntimeError, TypeError):  # a new kind of call, which the full check judges
             pass
         else:
-            return repeat(objects, values)
+            if repeat or (repeat := self._resized(whole, objects, values)):
+                return repeat(objects, values)
         return self._check_and_call(args, kwargs)
+
+    def warm_up(self, /, **dims: int | Iterable[int]) -> list[Compiled]:
+        """Compiles, in parallel, the kernels for dense arguments of every combination of these sizes.
+
+        A dim that is not given has its example size.
+        """
+        choices = [
+            [self.spec.with_dims({dim: size})[dim] for size in islice(_each(sizes), _MOST_WARMED + 1)]
+            for dim, sizes in dims.items()
+        ]
+        if prod(map(len, choices)) > _MOST_WARMED:
+            message = f"`warm_up` takes at most {_MOST_WARMED:,} combinations of sizes"
+            raise ArgumentError(message, code="bad-size", fix="give a range a step")
+        place, deterministic, found = self.place, torch_is_deterministic(), {}
+        for sizes in product(*choices):
+            call = Call(self.dims | dict(zip(dims, sizes, strict=True)), self._sms_of(place))
+            compiled = self._compile(place, call, deterministic)
+            if compiled not in found:
+                found[compiled] = [] if isinstance(self.spec, Handwritten) else elsewhere.start(compiled)
+            self._warmed[place.gpu, deterministic, *call.dims.values()] = compiled
+        for compiled, jobs in found.items():
+            wait(jobs)
+            if place.gpu:
+                recipe_of(compiled, place.gpu).kernels(compiled)
+        return list(found)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """A function that repeats this call, on the stream that is current then, into the same outputs."""
@@ -242,7 +280,6 @@ class Kernel:
         compiled = self._compile(place, call, deterministic := torch_is_deterministic())
         if place.gpu and arguments.gpu is not None and (probes := probes_for(arguments, given)):
             repeat = Repeat(place.gpu, compiled, arguments, list(given))
-            del arguments  # with its outputs, since a repeat makes its own
             self._probes.update(probes)
             objects = list(given.values())
             key: list[object] = [name for name in kwargs if name in given]
@@ -251,11 +288,39 @@ class Kernel:
                 key.append(deterministic)
             for value in objects:
                 self._probes[type(value)](value, key, values)
-            if len(self._repeats) >= _MOST_REPEATS:
-                self._repeats.clear()
-            self._repeats[tuple(key)] = repeat
+            self._remember(whole := tuple(key), repeat)
+            if not isinstance(self.spec, Handwritten) and Resizer.takes(
+                self.spec, arguments, [*given], whole
+            ):
+                server = self._server(place, Resizer(arguments, [*given], whole), repeat)
+                if sized := server.resizer.read(whole, objects, values):
+                    server.note(compiled, sized)
+                    self._servers[:] = server, *self._servers[: _MOST_KINDS - 1]
+            del arguments  # with its outputs, since a repeat makes its own
             return repeat(objects, values)
         return self._launch(compiled, place, call, arguments)
+
+    def _server(self, place: Place, resizer: Resizer, first: Repeat) -> Server:
+        gpu, warmed = place.gpu, self._warmed
+        return Server(
+            resizer,
+            first,
+            lambda call: self._compile(place, call, torch_is_deterministic()),
+            lambda dims: warmed.get((gpu, torch_is_deterministic(), *dims.values())) if warmed else None,
+        )
+
+    def _resized(self, key: tuple[object, ...], objects: list[Any], values: list[Any]) -> Launch | None:
+        """For a call that differs from an earlier one only in its sizes and strides."""
+        for server in self._servers:
+            if sized := server.resizer.read(key, objects, values):
+                return self._remember(key, server.launch_for(sized))
+        return None
+
+    def _remember(self, key: tuple[object, ...], repeat: Launch) -> Launch:
+        if len(self._repeats) >= _MOST_REPEATS:
+            self._repeats.clear()
+        self._repeats[key] = repeat
+        return repeat
 
     def _warn_of_gradients(self, given: Mapping[str, Any]) -> None:
         if any(map(awaits_gradient, given.values())):
@@ -316,6 +381,10 @@ def _bind(kernel: Kernel, given: Mapping[str, Any]) -> Callable[[], Any]:
 
 def _portable(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name not in _LOCAL}
+
+
+def _each(sizes: int | Iterable[int]) -> Iterable[int]:
+    return sizes if isinstance(sizes, Iterable) else [sizes]
 
 
 def _whole_seed(seed: object) -> int:

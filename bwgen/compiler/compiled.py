@@ -81,7 +81,7 @@ class Compiled:
         """Its roles, pipelines and memory, and its operations."""
         return tile.build(gemm.declare(self.plan))
 
-    @property
+    @cached_property
     def launch(self) -> Launch:
         return self.built.module.launch
 

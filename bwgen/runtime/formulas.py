@@ -68,20 +68,32 @@ class Evaluator:
             return None
         for requirement in launch.requirements:
             if self(requirement.zero):
-                raise ArgumentError(f"this kernel requires that {requirement.text}", code="argument-layout")
+                raise unmet(requirement.text)
         return x, y
 
     def integer(self, name: str, integer: Integer) -> int:
         """Its bits, as an unsigned number."""
         value = self(integer.value)
         if not -(1 << integer.bits - 1) <= value < 1 << integer.bits:
-            message = f"the call is too large: `{name}` would be {value}, and has {integer.bits} bits"
-            raise ArgumentError(message, code="argument-shape")
+            raise too_large(name, value, integer.bits)
         return value % (1 << integer.bits)
 
     def extents(self, tensor_map: TensorMap) -> Extents:
         sizes, box = list(map(self, tensor_map.sizes)), list(map(self, tensor_map.box))
         if all(sizes) and self.views[tensor_map.base].size:
             return Extents(self(tensor_map.offset), sizes, list(map(self, tensor_map.strides)), box)
-        outer = len(sizes) - 1
-        return Extents(None, [SPARE_ELEMENTS] + [1] * outer, [SPARE_BYTES] * outer, box)
+        return Extents(None, *spare_extents(len(sizes)), box)
+
+
+def spare_extents(rank: int) -> tuple[list[int], list[int]]:
+    """The sizes and strides of the map that stands for an empty tensor's."""
+    return [SPARE_ELEMENTS] + [1] * (rank - 1), [SPARE_BYTES] * (rank - 1)
+
+
+def unmet(requirement: str) -> ArgumentError:
+    return ArgumentError(f"this kernel requires that {requirement}", code="argument-layout")
+
+
+def too_large(name: str, value: int, bits: int) -> ArgumentError:
+    message = f"the call is too large: `{name}` would be {value}, and has {bits} bits"
+    return ArgumentError(message, code="argument-shape")

@@ -1,16 +1,16 @@
-"""The kernels that one call launches, and the workspace that they share."""
+"""The order of a call's launches, and for the simulator, their numbers and the workspace that they share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, product
 
 from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.views import View
 from bwgen.runtime.formulas import Evaluator
 from bwgen.runtime.launchable import Launchable
-from bwgen.runtime.temporaries import amount
 from bwgen.signature import Chunks, extent
 
 
@@ -48,10 +48,7 @@ class Launches:
         self._dims, self._temporaries, sizes = dims, compiled.temporaries, Evaluator(dims, {}, 0)
         self.temporary_bytes = sizes(compiled.temporaries.size)
         if self.temporary_bytes:
-            owner, size = memory()
-            if self.temporary_bytes > size:
-                reason = f"{owner} has {amount(size)} of memory"
-                raise compiled.temporaries.refusal(dims, self.temporary_bytes, reason)
+            compiled.temporaries.require_room(dims, self.temporary_bytes, *memory())
         self.temporaries: dict[Address, View] = {}
         """With addresses that count from the start of the scratch."""
         for each in compiled.temporaries.placed:
@@ -64,7 +61,6 @@ class Launches:
             evaluate = Evaluator(dims, {**views, **self.temporaries}, resident(kernel))
             if grid := evaluate.grid(kernel.launch):
                 self.steps.append(Step(number, kernel, grid, evaluate))
-        self.counter_bytes = max((s.evaluate(s.kernel.launch.counter_bytes) for s in self.steps), default=0)
         own = max((step.evaluate(step.kernel.launch.scratch_bytes) for step in self.steps), default=0)
         self.scratch_bytes = self.temporary_bytes + own
 
@@ -72,5 +68,4 @@ class Launches:
         """Makes the error for scratch that cannot be allocated, if temporaries are to blame."""
         if not self.temporary_bytes:
             return None
-        temporaries, dims, needed = self._temporaries, self._dims, self.scratch_bytes
-        return lambda: temporaries.refusal(dims, needed, f"{owner} does not have that much free")
+        return partial(self._temporaries.shortage, self._dims, self.scratch_bytes, owner)

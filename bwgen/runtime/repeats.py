@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_int, c_void_p
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Real
@@ -14,10 +15,11 @@ from bwgen.ir.launch import Address
 from bwgen.runtime.arrays.arguments import Arguments, overlap
 from bwgen.runtime.arrays.libraries import Probe
 from bwgen.runtime.arrays.views import View
-from bwgen.runtime.cuda.driver import Gpu
+from bwgen.runtime.cuda.driver import Gpu, native
 from bwgen.runtime.cuda.pools import DriverPool
 from bwgen.runtime.launchable import Launchable
 from bwgen.runtime.prepared import Prepared, Slot
+from bwgen.runtime.resizing import Sized
 
 _MOST_STREAMS = 64  # that a bound launch remembers
 _MOST_HOLDING = 4  # of those, on which it holds scratch; on the others it borrows
@@ -28,8 +30,12 @@ def prepare(
 ) -> tuple[Prepared, list[Any]]:
     """A launch, and its values for these arguments."""
     pool = DriverPool(gpu) if arguments.gpu is None else arguments.first.library.pool(gpu)
-    prepared = Prepared(gpu, compiled, arguments.dims, views, [*views, *arguments.numbers], pool)
+    prepared = Prepared(gpu, compiled, arguments.dims, views, _numbered([*views, *arguments.numbers]), pool)
     return prepared, [*(view.address for view in views.values()), *arguments.numbers.values()]
+
+
+def _numbered(slots: Sequence[Slot]) -> dict[Slot, int]:
+    return {slot: number for number, slot in enumerate(slots)}
 
 
 def probes_for(arguments: Arguments, given: Mapping[str, Any]) -> dict[type, Probe] | None:
@@ -71,9 +77,10 @@ class Repeat:
         for name in names:
             arrays = [address for address in views if address.tensor == name]
             slots += arrays or [name]
-        self._prepared = Prepared(gpu, compiled, arguments.dims, views, slots, library.pool(gpu))
+        self.gpu, self._slots, self._pool = gpu, _numbered(slots), library.pool(gpu)
+        self._prepared = Prepared(gpu, compiled, arguments.dims, views, self._slots, self._pool)
         self._stream = library.stream(arguments.first.value, gpu.ordinal)
-        self._allocators, self._address = tuple(arguments.allocators.values()), library.address
+        self._allocators, self._address = list(arguments.allocators.values()), library.address
         self._guards = [
             (slots.index(written), slots.index(other), *_guard(arguments, written, other))
             for written, other in arguments.rivals()
@@ -94,6 +101,21 @@ class Repeat:
         for index in self._in_place:
             self._changed(objects[index])
         return self._results(objects)
+
+    def resized(self, compiled: Launchable, sized: Sized) -> Repeat:
+        """For another call of its kind, which writes nothing in place."""
+        other = object.__new__(Repeat)
+        vars(other).update(vars(self), _allocators=sized.allocators)
+        other._prepared = Prepared(self.gpu, compiled, sized.dims, sized.views, self._slots, self._pool)
+        return other
+
+    def is_captured(self) -> bool:
+        """Whether a launch now would go into a graph. The default stream is never captured."""
+        if not (stream := self._stream()):
+            return False
+        capturing = c_int()
+        status = native("cuStreamGetCaptureInfo")(c_void_p(stream), byref(capturing), *[None] * 5)
+        return bool(status or capturing)
 
 
 def _guard(arguments: Arguments, written: Address, other: Address) -> tuple[int, int, Callable[[int], None]]:

@@ -72,6 +72,13 @@ class Temporaries:
     size: Term = 0
     chunks: Chunks | None = None  # if some hold only a chunk of their value at a time
 
+    def require_room(self, dims: Mapping[str, int], needed: int, owner: str, memory: int) -> None:
+        if needed > memory:
+            raise self.refusal(dims, needed, f"{owner} has {amount(memory)} of memory")
+
+    def shortage(self, dims: Mapping[str, int], needed: int, owner: object) -> DeviceError:
+        return self.refusal(dims, needed, f"{owner} does not have that much free")
+
     def refusal(self, dims: Mapping[str, int], needed: int, reason: str) -> DeviceError:
         evaluate = Evaluator(dims, {}, 0)
         largest = max(self.placed, key=lambda temporary: evaluate(temporary.size))

@@ -19,7 +19,7 @@ from bwgen.runtime.arrays.views import ALIGNMENT, Array, View, aligned_bytes, de
 from bwgen.runtime.cuda.driver import Gpu
 from bwgen.runtime.cuda.pools import CuPyPool, DriverPool, Pool, TorchPool
 
-# Appends a value's address to the second list, and all else that a launch depends on to the first.
+# Appends a value's address to the second list, and to the first its shape, strides and all else that counts.
 Probe = Callable[[Any, list[object], list[Any]], None]
 Stream = Callable[[], int]
 Allocator = Callable[[], Any]
@@ -32,6 +32,7 @@ class Library:
 
     probe: Probe | None = None  # with one, a repeated call skips the checks that it has passed
     address: Callable[[Any], int]
+    counts_elements = False  # in the strides that its probe gives, rather than bytes
     immutable = False  # if so, nothing is written in place, and results are complete when they are returned
 
     def view(self, value: Any) -> View:
@@ -84,6 +85,8 @@ def awaits_gradient(value: Any) -> bool:
 
 
 class Torch(Library):
+    counts_elements = True
+
     def __init__(self) -> None:
         self.probe, self.address = _probe_torch, methodcaller("data_ptr")
 
