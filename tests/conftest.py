@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+import bwgen
 from bwgen import DeviceError
 from bwgen.runtime.cuda.driver import find_gpu
 from tests.support.sweeps import thin_out
@@ -35,3 +36,10 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BWGEN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_kernels():
+    """`patch` turns the option on for the whole process."""
+    yield
+    bwgen.compile_in_background(False)

@@ -4,47 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bwgen.errors import ArgumentError
-from bwgen.torch.flat import listed
-from bwgen.torch.operators import Operator, operator
+from bwgen.torch.functions import _autocast_type, _written
+from bwgen.torch.operators import records, run
 
 HALVES = (torch.bfloat16, torch.float16)
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.bool: "bool"}
-_records: list[list[str]] = []
 
 
 @contextmanager
 def record_specs() -> Iterator[list[str]]:
-    """Gives a list, which gains the text of each spec that a function runs in eager mode meanwhile."""
-    _records.append(record := [])
+    """Gives a list, which gains the text of each spec that the layers and functions run in eager mode."""
+    records.append(record := list[str]())
     try:
         yield record
     finally:
-        _records[:] = [other for other in _records if other is not record]
+        records[:] = [other for other in records if other is not record]
 
 
 def apply(write: Callable[..., str], options: tuple[Any, ...], *inputs: Tensor | None) -> Any:
     """The outputs of the spec `write(*options)`, for the inputs that are not None."""
     given = [each for each in inputs if each is not None]
     if torch.compiler.is_compiling():
-        results = torch.ops.bwgen.apply(write(*[_constant(each) for each in options]), given)
-        return results[0] if len(results) == 1 else tuple(results)
-    found = _operator_for(write, options)
-    for record in _records:
-        if (text := found.kernel.spec.source.text) not in record:
-            record.append(text)
-    return found(*given)
-
-
-@cache
-def _operator_for(write: Callable[..., str], options: tuple[Any, ...]) -> Operator:
-    return operator(write(*options))
+        text = write(*[_constant(each) for each in options])
+    else:
+        text = _written(write, options)
+    results = run(text, given, _autocast_type(given[0]) is not None)
+    return results[0] if len(results) == 1 else results
 
 
 def _constant(option: Any) -> Any:
@@ -52,17 +43,6 @@ def _constant(option: Any) -> Any:
     if isinstance(option, int | float):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(option)
     return option
-
-
-# torch.compile cannot trace the making of an operator, and takes this one whole.
-torch.library.define(
-    "bwgen::apply", "(str spec, Tensor[] inputs) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
-)
-
-
-@torch.library.impl("bwgen::apply", "CompositeImplicitAutograd")
-def _apply(spec: str, inputs: list[Tensor]) -> list[Tensor]:
-    return listed(_operator_for(str, (spec,))(*inputs))
 
 
 def kernel(name: str, *paragraphs: Sequence[str]) -> str:
@@ -86,10 +66,7 @@ def type_of(tensor: Tensor | None) -> torch.dtype | None:
 
 def product_type(tensor: Tensor) -> torch.dtype:
     """In which torch would multiply it."""
-    device = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    return tensor.dtype if tensor.dtype == torch.float64 else _autocast_type(tensor) or tensor.dtype
 
 
 def require(holds: bool, message: str, code: str = "argument-shape") -> None:

@@ -184,12 +184,17 @@ def _parts_of(text: str) -> tuple[FlatKernel, Gradients]:
     return FlatKernel(kernel_of(text)), Gradients(kernel_of(text))
 
 
+records: list[list[str]] = []  # that `record_specs` has open
+
+
 def run(
     text: str, inputs: list[torch.Tensor], casts: bool = False, fused: Collection[int] = ()
 ) -> Sequence[torch.Tensor]:
     """A spec's outputs, with their gradients. The options are those of `Gradients.recorded`."""
     if torch.compiler.is_compiling():  # a compiled graph must return its gradients, so none is fused
         return list(torch.ops.bwgen.run(text, inputs, casts))
+    for record in records:
+        record += [text] * (text not in record)
     return _run(text, inputs, casts, fused)
 
 

@@ -10,6 +10,9 @@ from numpy.testing import assert_array_equal
 import bwgen
 from bwgen import jit
 from bwgen.compiler import Compiler, elsewhere
+from bwgen.runtime.arrays.libraries import library_of
+from bwgen.runtime.arrays.views import aligned_bytes
+from bwgen.runtime.resizing import Resizer
 from tests.runtime.samples import SCALED, integers, product
 
 PARTS = """kernel parts {
@@ -43,9 +46,8 @@ def jobs(monkeypatch):
             return job
 
     monkeypatch.setattr(elsewhere, "_pool", Pool)
-    before = bwgen.compile_in_background()
-    yield started
-    bwgen.compile_in_background(before)
+    bwgen.compile_in_background()
+    return started
 
 
 def finish(jobs):
@@ -114,6 +116,31 @@ def test_the_quick_check_and_the_full_one_agree_on_any_arguments(machine, counte
     assert refused > 10 and skipped > 10
 
 
+def test_torchs_strides_are_read_as_the_full_check_reads_them():
+    torch = pytest.importorskip("torch")
+    kernel = bwgen.build(SCALED, "sm_90a", "sim")
+
+    def probed(rows):
+        a, b = torch.zeros(2, rows, 48).half()[..., :32], torch.zeros(32, rows + 3).half().T
+        objects, key, values = [aligned(a), aligned(b), 2.0], [], []
+        for each in objects[:2]:
+            library_of(each).probe(each, key, values)
+        return (*key, None), objects, [*values, 2.0]
+
+    def aligned(x):
+        room = torch.from_numpy(aligned_bytes(x.untyped_storage().nbytes())).view(x.dtype)
+        return room.as_strided(x.shape, x.stride())
+
+    key, objects, _ = probed(5)
+    given = kernel._named(objects, {})
+    resizer = Resizer(kernel._check(given)[0], [*given], key)
+    sized = resizer.read(*(later := probed(13)))
+    expected = kernel.call_for(*later[1])
+    call = resizer.call(sized, expected.sms)
+    assert call.dims == expected.dims and all(call.layouts[name] == expected.layouts[name] for name in "ab")
+    assert sized.allocators[0]().shape == (2, 13, 16)
+
+
 def test_after_warm_up_no_size_plans_or_compiles(machine, counted):
     gpu, kernel = machine(), bwgen.build(SCALED, dims={"N": 40, "K": 32})
     warmed = kernel.warm_up(M=[24, 25, 300])
@@ -175,15 +202,21 @@ def test_a_call_gets_its_own_kernel_in_a_graph_without_the_option_and_if_the_job
 @pytest.mark.parametrize(
     ("name", "first", "others"),
     [
-        ("attention", {"B": 1, "S": 1, "T": 600}, [{"B": 1, "S": 140, "T": 150}, {"H": 6, "S": 3, "T": 9, "D": 64}]),
+        (
+            "attention",
+            {"B": 1, "S": 1, "T": 600},
+            [{"B": 1, "S": 140, "T": 150}, {"H": 6, "S": 3, "T": 9, "D": 64}],
+        ),
         ("attention", {"B": 1, "S": 256, "T": 256}, [{"S": 1, "T": 300}, {"B": 1, "H": 3, "G": 3, "S": 70}]),
         ("layer_norm", {"M": 3}, [{"M": 70}, {"M": 5, "N": 128}]),
-        ("moe_mlp", {"T": 2, "M": 4}, [{"T": 70, "M": 150, "E": 5}]),
+        ("moe_mlp", {"T": 70, "M": 150}, [{"T": 2, "M": 4}, {"T": 16, "M": 40, "E": 5}]),
         ("gemm", {"M": 1, "N": 64, "K": 2048}, [{"M": 130, "N": 72, "K": 64}]),
     ],
 )
 def test_a_stand_in_is_right_for_sizes_far_from_its_own(machine, jobs, capability, name, first, others):
     gpu, kernel = machine(capabilities=[capability]), bwgen.build(bwgen.sample(name))
     for dims in (first, *others):
-        assert kernel.check(**{key: gpu.cupy.array(x) for key, x in kernel.example_inputs(**dims).items()}).passed
+        assert kernel.check(
+            **{key: gpu.cupy.array(x) for key, x in kernel.example_inputs(**dims).items()}
+        ).passed
     assert jobs

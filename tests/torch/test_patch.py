@@ -181,6 +181,16 @@ def test_attention_weights_are_returned_on_request(device):
     assert_near(patched(theirs)(**inputs).attentions, theirs(**inputs).attentions, MODEL_ERROR)
 
 
+@exhaustive
+def test_the_loss_takes_a_trainers_arguments_and_stores_logits_only_outside_training(device):
+    theirs, inputs = stock("llama", device), batch(device)
+    shifted = {"num_items_in_batch": torch.tensor(7), "shift_labels": inputs["labels"].flip(1)}
+    assert_trains_alike(ours := patched(theirs), theirs, inputs | shifted)
+    assert ours(**inputs).logits is None and ours(**inputs, return_dict=False)[0].ndim == 0
+    for model in (ours.eval(), patched(theirs, loss=False).train()):
+        assert_near([model(**inputs).logits[:, 3:]], [theirs(**inputs).logits[:, 3:]], MODEL_ERROR)
+
+
 @pytest.mark.parametrize("copied", sampled([copy.deepcopy, pickle.loads], [copy.deepcopy]))
 def test_a_copy_is_patched_and_has_its_own_weights(copied):
     ours = patched(stock("llama", "cpu"))
@@ -194,7 +204,8 @@ def test_a_copy_is_patched_and_has_its_own_weights(copied):
 def test_state_signatures_and_other_models_are_untouched(tmp_path):
     model, other = stock("llama", "cpu"), stock("llama", "cpu")
     before = dict(model.named_parameters()), [*model.state_dict()], inspect.signature(model.forward)
-    assert bwgen.torch.patch(model) is model
+    assert bwgen.torch.patch(model, background=False) is model and not bwgen.compile_in_background(False)
+    assert bwgen.torch.patch(model) is model and bwgen.compile_in_background(False)
     assert (dict(model.named_parameters()), [*model.state_dict()], inspect.signature(model.forward)) == before
     model.save_pretrained(tmp_path)
     assert "bwgen" not in (tmp_path / "config.json").read_text()

@@ -37,7 +37,7 @@ def assert_within_bf16s_error(ours, stock):
 def test_patched_it_gives_the_stock_logits(model):
     with bwgen.torch.record_specs() as specs:
         assert_within_bf16s_error(bwgen.torch.patch(copy.deepcopy(model)), model)
-    assert len(specs) == 3
+    assert {text.split()[1] for text in specs} == {"rms_norm", "rotary", "attention", "mlp"}
 
 
 def test_with_weights_of_4_bits_it_gives_the_logits_of_those_weights(model):

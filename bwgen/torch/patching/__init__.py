@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from bwgen.errors import ArgumentError
+from bwgen.serving import compile_in_background
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -27,10 +28,11 @@ _STOCK = re.compile(
 _log = logging.getLogger("bwgen")
 
 
-def patch(model: M, *, loss: bool = True) -> M:
+def patch(model: M, *, loss: bool = True, background: bool = True) -> M:
     """Changes, in place, what each module that it recognises computes with. It adds and renames nothing.
 
     With `loss`, a model in training that is given `labels` stores no logits, and returns None for them.
+    `background` turns `bwgen.compile_in_background` on.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"`patch` takes a model, not a {type(model).__name__}", code="argument-type")
@@ -42,6 +44,8 @@ def patch(model: M, *, loss: bool = True) -> M:
         return model
     from bwgen.torch.patching import attention, layers  # which import transformers
 
+    if background:
+        compile_in_background()
     changed: Counter[str] = Counter()
     for module, family, part in found:
         if part == "Model":

@@ -16,6 +16,7 @@ from bwgen.torch.applying import HALVES, apply, product_type
 from bwgen.torch.functions import _is_subclassed, mlp
 from bwgen.torch.modules import _has_hooks_on_every_module, _is_plain
 from bwgen.torch.patching import attention  # noqa: F401  (registers itself, also where a pickle is loaded)
+from bwgen.torch.patching.loss import with_fused_loss
 
 JOBS = {
     "Model": "attention",
@@ -42,7 +43,9 @@ def forward_for(family: str, part: str) -> Callable[..., Any] | None:
         own = {"RMSNorm": norm_in_own_type, "MLP": None, "Experts": clamped_experts}
     elif family.startswith("gemma"):
         own = {"RMSNorm": norm_plus_one}
+    usual: dict[str, Callable[..., Any] | None]
     usual = {"Attention": with_rotary, "RMSNorm": norm, "MLP": gated_mlp, "Experts": gated_experts}
+    usual["ForCausalLM"] = with_fused_loss
     return (usual | own).get(part)
 
 
