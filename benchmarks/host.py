@@ -55,6 +55,24 @@ def measure(schedule=None):
     }
 
 
+def new_sizes():
+    """The median time in microseconds of a call whose M is new, once the kernels that it needs exist."""
+    a, b = torch.randn(2, 4096, SIZE, device="cuda").bfloat16()
+    b, rows, figures = b[:SIZE], range(2048, 4096, 7), {}
+    for name in ("planned", "after warm_up", "compile_in_background"):
+        kernel = bwgen.build(bwgen.sample("gemm"), device="gpu", dims={"N": SIZE, "K": SIZE})
+        bwgen.compile_in_background(name == "compile_in_background")
+        kernel.warm_up(M=rows if name == "after warm_up" else [m + 1 for m in rows])
+        times = []
+        for x in [a[:m] for m in rows]:
+            start = time.perf_counter()
+            result = kernel(x, b)
+            times.append((time.perf_counter() - start) * 1e6)
+            torch.testing.assert_close(result, F.linear(x, b))
+        figures[name] = statistics.median(times)
+    return figures
+
+
 def show(figures, targets):
     for name, (spent, ratio) in figures.items():
         target = f" (target {targets[name]})" if name in targets else ""
@@ -68,6 +86,9 @@ def main():
         print(f"with a split sum, on {name}")
         with torch.cuda.stream(stream):
             show(measure({"split_k": 2, "tile": (64, 64, 64)}), {})
+    print("with a size not seen before (target 100 µs)")
+    for name, spent in new_sizes().items():
+        print(f"  {name:30}{spent:6.1f} µs")
 
 
 if __name__ == "__main__":

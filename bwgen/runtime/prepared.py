@@ -170,7 +170,7 @@ class Prepared:
         for number, value in recipe.others:
             self._note(value, places[number])
         parameters = (c_void_p * recipe.count)()
-        parameters[:] = places
+        parameters[:] = [*places]
         function = c_void_p.from_param(recipe.function)
         return partial(native("cuLaunchKernelEx"), byref(config), function, byref(parameters), None)
 

@@ -33,7 +33,7 @@ def cut_by_hand(monkeypatch):
         for name, body in _BODIES.items()
     )
     cut = Passes(passes, tuple(each.spec.tensors[-1] for each in passes[:-1]))
-    monkeypatch.setattr(compiler, "passes_of", lambda spec, call, deterministic: cut)
+    monkeypatch.setattr(compiler, "passes_of", lambda *_: cut)
 
 
 def chain_inputs(m=24, n=40, k=72, seed=0):

@@ -5,6 +5,8 @@ import inspect
 import logging
 import pickle
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -189,6 +191,34 @@ def test_the_loss_takes_a_trainers_arguments_and_stores_logits_only_outside_trai
     assert ours(**inputs).logits is None and ours(**inputs, return_dict=False)[0].ndim == 0
     for model in (ours.eval(), patched(theirs, loss=False).train()):
         assert_near([model(**inputs).logits[:, 3:]], [theirs(**inputs).logits[:, 3:]], MODEL_ERROR)
+
+
+@exhaustive
+def test_fsdp_shards_a_patched_model(device):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    theirs, inputs = stock("llama", device), batch(device)
+    ours = patched(theirs)
+    expected = step(copy.deepcopy(ours), inputs)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh(device, (1,))
+        for module in (*ours.model.layers, ours):
+            fully_shard(module, mesh=mesh)
+        with bwgen.torch.record_specs() as specs:
+            loss, *grads = step(ours, inputs)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_near([loss, *(grad.to_local() for grad in grads)], expected)
+    assert kernels_in(specs) >= {"attention", "rms_norm", "rotary", "mlp"}
+
+
+@exhaustive
+def test_the_example_times_a_step_and_a_token(capsys):
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "patch_llama.py")
+    example["main"](["step", "token", "--tiny"])
+    assert len(re.findall(r"^(step|token) .* ms .* ms", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
 @pytest.mark.parametrize("copied", sampled([copy.deepcopy, pickle.loads], [copy.deepcopy]))

@@ -69,7 +69,7 @@ def _recognised(module: torch.nn.Module) -> re.Match[str] | None:
 def _install(module: torch.nn.Module, forward: Callable[..., Any]) -> bool:
     """Unless the module has a `forward` of its own. Accelerate's hooks keep the one that they call aside."""
     name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-    stock = getattr(module, name, None)
+    stock: Any = getattr(module, name, None)
     if getattr(stock, "__func__", None) is not type(module).forward:
         return False
     setattr(module, name, update_wrapper(partial(forward, module), stock))  # `generate` reads its signature
