@@ -185,12 +185,12 @@ def test_attention_weights_are_returned_on_request(device):
 
 @exhaustive
 def test_the_loss_takes_a_trainers_arguments_and_stores_logits_only_outside_training(device):
-    theirs, inputs = stock("llama", device), batch(device)
+    theirs, inputs = stock("llama", device), batch(device, padded=False)
     shifted = {"num_items_in_batch": torch.tensor(7), "shift_labels": inputs["labels"].flip(1)}
     assert_trains_alike(ours := patched(theirs), theirs, inputs | shifted)
     assert ours(**inputs).logits is None and ours(**inputs, return_dict=False)[0].ndim == 0
     for model in (ours.eval(), patched(theirs, loss=False).train()):
-        assert_near([model(**inputs).logits[:, 3:]], [theirs(**inputs).logits[:, 3:]], MODEL_ERROR)
+        assert_near([model(**inputs).logits], [theirs(**inputs).logits], MODEL_ERROR)
 
 
 @exhaustive
