@@ -18,10 +18,10 @@ class Cliff(Case):
         return {name: self.views.get(name, lambda x: x)(x) for name, x in super().inputs(device).items()}
 
 
-def cliff(label, statements, dims, plain, exact=None, suite="cliffs", **options):
+def cliff(label, statements, dims, plain, exact=None, suite="cliffs", peer="torch", **options):
     spec = f"kernel {suite} {{\ndim {', '.join(f'{dim} = 1' for dim in dims)}\n{statements}\n}}"
     options.setdefault("multiplications", lambda **dims: prod(dims.get(dim, 1) for dim in "BMNK"))
-    return Cliff(suite, label, spec, dims, {"torch": plain}, exact or plain, **options)
+    return Cliff(suite, label, spec, dims, {peer: plain}, exact or plain, **options)
 
 
 def product(type, a, b):
@@ -145,7 +145,7 @@ CLIFFS = (
         "d[m, n] = sum(k, w[m, k] * y[at[m, k], n])",
         _sizes("8192x2048x8") | {"R": 65536},
         lambda y, at, w: F.embedding_bag(at.long(), y, per_sample_weights=w, mode="sum"),
-        special={"at": lambda dims: torch.randperm(dims["R"])[: dims["M"] * dims["K"]].view(dims["M"], -1)},
+        special={"at": lambda dims: torch.randperm(dims["M"] * dims["K"]).view(dims["M"], -1) % dims["R"]},
     ),
     *map(_experts, (4096, 65536)),
     _reduced(
@@ -172,6 +172,7 @@ CLIFFS = (
         _sizes(_CUBE),
         lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16),
         _by_blocks,
+        peer="_scaled_mm by blocks",
         views={"sa": transposed},
         tolerance=2**-6,
     ),

@@ -19,7 +19,7 @@ _RATIOS = {  # by group or by case, then by peer
     "bf16x6": {"cuBLAS": 1.8},
     "experts": {"_grouped_mm": 1.2},
     "cliffs": {"torch": 0.9},
-    "fp8 by blocks 4096x4096x4096": {"torch": 1.0},
+    "fp8 by blocks 4096x4096x4096": {"_scaled_mm by blocks": 1.0},
     "hunt": {"torch": 0.9},
     "host": {"F.linear": 1.0},
     "bound launch": {"F.linear": 3.0},

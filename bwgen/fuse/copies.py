@@ -21,7 +21,7 @@ from bwgen.signature import Call, MemoryLayout, Size
 _WHOLE = 16  # bytes, that TMA's addresses are multiples of
 _TILE = 128  # rows of the other operand, that share one load
 _FEWEST_LOADS = 1 << 18  # of elements, that take longer than a further kernel does to start
-_LEAST_READS = {1: 1, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
+_LEAST_READS = {1: 2, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
 _LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a copy's time count, and not
 
 
@@ -29,6 +29,7 @@ _LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a cop
 class _Operand:
     read: Read
     summed: Collection[Index]
+    rows: Collection[Index]
     sizes: list[Size]
     others: list[Size]  # of the other operand's rows
     is_temporary: bool
@@ -37,7 +38,7 @@ class _Operand:
     def reads(self, call: Call) -> int:
         return -(-volume(call, self.others) // _TILE)
 
-    def access(self, call: Call) -> int:
+    def access(self, call: Call, may_transpose: bool) -> int:
         """The bytes that can move at once, or 1 for single elements."""
         tensor = self.read.tensor
         layout = MemoryLayout(len(tensor.shape) - 1, _WHOLE) if self.is_temporary else call.layout(tensor)
@@ -45,18 +46,21 @@ class _Operand:
             return 1
         subscript = self.read.indices[layout.axis]
         along = [index for index in positions_in(subscript) if goes_by_ones(subscript, index)]
-        if not any(self.may_transpose or index in self.summed for index in along):
+        if not any(index in self.summed or (may_transpose and index in self.rows) for index in along):
             return 1
         offset = form.plus * tensor.format.bits // 8 if (form := affine(subscript)) else 0
         size = (addresses := layout.alignment | offset | _WHOLE) & -addresses
         return size if size >= 4 else 1
 
     def copy_pays(self, call: Call) -> bool:
-        reads, least = self.reads(call), _LEAST_READS.get(self.access(call))
+        reads, least = self.reads(call), _LEAST_READS.get(self.access(call, self.may_transpose))
+        if least and self.access(call, True) == _WHOLE:  # a copy transposes whole vectors
+            least = 1
         return least is not None and reads >= least and reads * volume(call, self.sizes) >= _FEWEST_LOADS
 
     def stays_slow(self, call: Call) -> bool:
-        return self.access(call) < 8 and self.reads(call) < _HIDDEN and volume(call, self.sizes) >= _LARGE
+        is_slow = self.access(call, self.may_transpose) < 8
+        return is_slow and self.reads(call) < _HIDDEN and volume(call, self.sizes) >= _LARGE
 
 
 class Copies:
@@ -84,6 +88,7 @@ class Copies:
         operand = _Operand(
             read,
             summed,
+            own - positions_in(other.value),
             [scope[index] for index in own],
             [scope[index] for index in positions_in(other.value) - own],
             read.tensor in self.temporaries.equations,

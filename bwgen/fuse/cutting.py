@@ -78,6 +78,7 @@ class Cutter:
         if self._is_one_gemm():
             whole = Pass(self.spec, None, self.mathematics.equations[0].tensor.name, "")
             return Passes((whole,), (), (*self.slow.texts,))
+        self.products.start_cutting()
         equations = self._with_stored_operands()
         uses = self.products.uses(equations)
         while True:
@@ -187,7 +188,8 @@ class Cutter:
         whole, places = self.products.widened(use, numbers)
         if not self.products.takes(whole.total, whole.scope):
             whole, places = use, {}
-        read = self.temporaries.store(whole.total, whole.scope, "product", reason, whole=True, like=expr)
+        axes = self.products.in_stored_order(whole)
+        read = self.temporaries.store(whole.total, axes, "product", reason, whole=True, like=expr)
         self._holders.add(read.tensor)
         return self.graph.substitute(read, tuple(places.items()))
 

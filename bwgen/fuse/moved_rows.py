@@ -23,12 +23,14 @@ class Unmoved(NamedTuple):
     total: Reduce
     product: MatrixProduct
     scope: Scope
+    copied: list[Read]
     places: Substitution = ()  # where the use reads each new index
 
 
-def by_own_rows(products: Products, total: Reduce, product: MatrixProduct, scope: Scope) -> Unmoved:
-    graph, own = products.temporaries.graph, Unmoved(total, product, scope)
-    formulas = [graph.replaced(x.value, {}) for x in product.sides if product.condition or not x.operand]
+def by_own_rows(products: Products, own: Unmoved) -> Unmoved:
+    graph, product = products.temporaries.graph, own.product
+    stored = (x.value for x in product.sides if product.condition or not x.operand)
+    formulas = [graph.replaced(x, {}) for x in (*stored, *own.copied)]
     for subscript, size in dict.fromkeys(row for formula in formulas for row in _subscripts(formula)):
         free = free_indices(subscript)
         if subscript.children and free == positions_in(subscript) and free and free <= own.scope.keys():
@@ -43,7 +45,8 @@ def _unmoved(products: Products, use: Unmoved, subscript: Expr, size: Size) -> U
         graph.fresh(min(free).name),
         graph.replaced(use.total, {}),
     )
-    whole = cast(Reduce, graph.replaced(total, {subscript: graph.position(index, span)}))
+    nodes = {subscript: graph.position(index, span)}
+    whole = cast(Reduce, graph.replaced(total, nodes))
     product = product_of(whole, products.tf32) if free.isdisjoint(free_indices(whole)) else None
     if not product or [x.format for x in product.sides] != [x.format for x in use.product.sides]:
         return None
@@ -63,7 +66,8 @@ def _unmoved(products: Products, use: Unmoved, subscript: Expr, size: Size) -> U
         place = of("where", of("<", subscript, 0), end, of("minimum", subscript, end))
         rows = Size(Compound("+", size, Size(None)))
     scope = {index if x in free else x: each for x, each in use.scope.items()} | {index: rows}
-    return Unmoved(whole, product, scope, (*use.places, (index, place)))
+    copied = [cast(Read, graph.replaced(graph.replaced(x, {}), nodes)) for x in use.copied]
+    return Unmoved(whole, product, scope, copied, (*use.places, (index, place)))
 
 
 def _of_read(read: Read) -> Iterator[tuple[Expr, Size]]:

@@ -10,7 +10,7 @@ from typing import cast
 
 from bwgen.errors import SpecError
 from bwgen.fuse.copies import Copies
-from bwgen.fuse.moved_rows import by_own_rows
+from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.products import Products
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope
@@ -39,6 +39,7 @@ class Operands:
         self.temporaries, self.graph, self.scatters = scatters.temporaries, scatters.graph, scatters
         self.products, self.tf32 = products, products.tf32
         self._rewrite = self.temporaries.rewriter(self._rule)
+        self._moved: set[Index] = set()  # along which a stored operand is read at computed places
         self._reductions: dict[Instance, Expr] = {}
 
     def rewritten(self, equation: Equation) -> Equation:
@@ -119,28 +120,34 @@ class Operands:
         return value
 
     def _product(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Expr | None:
-        own = by_own_rows(self.products, total, product, scope)
-        for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}):
+        own = by_own_rows(self.products, Unmoved(total, product, scope, self.copies.wanted(product, scope)))
+        self._moved |= {index for index, _ in own.places}
+        for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}, own.copied):
             bare = self.graph.substitute(form, own.places) if own.places else form
             if self.products.takes(bare, scope):
                 others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
                 return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], bare), total.kind)
         return None
 
-    def _forms(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Iterator[Reduce]:
+    def _forms(
+        self, total: Reduce, product: MatrixProduct, scope: Scope, wanted: list[Read]
+    ) -> Iterator[Reduce]:
         """From the one that copies least."""
         index, is_nested = nest_of(total)[-1].index, len(product.summed) > 1
         shared = self._bounds(product.condition, index, scope)
         own = [part for side in product.sides for part in self._bounds(side.mask, index, scope)]
         bounds = [part for part in (*shared, *own) if not (is_nested or stretch_of(part, index).rest)]
         loops = [bounds, [part for part in bounds if part not in own], []]
-        wanted = self.copies.wanted(product, scope)
         for loop in (loop for number, loop in enumerate(loops) if loop not in loops[:number]):
             mask = all_of(part for part in shared if part not in loop)
             for copies in ((False, False), (True, False), (False, True), (True, True)):
                 sides = zip(product.sides, product.sides[::-1], copies, strict=True)
-                reads = [read for pair in sides for read in self._stored(*pair, mask, index, scope)]
-                term = self._times([self._relaid(read, wanted, scope) for read in reads])
+                reads = [
+                    self._relaid(read, wanted, other, scope)
+                    for side, other, copy in sides
+                    for read in self._stored(side, other, copy, mask, index, scope)
+                ]
+                term = self._times(reads)
                 value = self.graph.masked(all_of(self._settled(part, scope) for part in loop), term)
                 for each in reversed(nest_of(total)):
                     value = bare = self.graph.add(replace(each, kind=term.kind, body=value))
@@ -175,32 +182,29 @@ class Operands:
         value = operand.read if operand else side.value
         if isinstance(value, Cast) and value.format is side.format:
             value = value.operand
-        read = self._store(self.graph.masked(mask, value), side.format, side.value, reason, scope)
+        read = self._store(self.graph.masked(mask, value), side.format, side.value, reason, other, scope)
         if is_masked:
             self.products.masked.add(read.tensor.name)
         return [read, *scale]
 
-    def _relaid(self, operand: Expr, reads: Sequence[Read], scope: Scope) -> Expr:
+    def _relaid(self, operand: Expr, reads: Sequence[Read], other: Side, scope: Scope) -> Expr:
         """With copies in place of these, if it still reads them."""
-        graph, operand = self.graph, self.graph.replaced(operand, {}) if reads else operand
-        own = [
-            x
-            for x in (graph.replaced(self._settled(read, scope), {}) for read in reads)
-            if x in operand.walk()
-        ]
-        copies: dict[Expr, Expr] = {
-            x: self._store(x, cast(Read, x).tensor.format, x, _COPY, scope) for x in own
-        }
+        graph, copies = self.graph, dict[Expr, Expr]()
+        for read in reads:
+            operand, own = (graph.replaced(x, {}) for x in (operand, self._settled(read, scope)))
+            if own in operand.walk():
+                copies[own] = self._store(own, read.tensor.format, own, _COPY, other, scope)
         return graph.replaced(operand, copies) if copies else operand
 
-    def _store(self, value: Expr, format: Format, like: Expr, reason: str, scope: Scope) -> Read:
+    def _store(self, value: Expr, format: Format, like: Expr, reason: str, other: Side, scope: Scope) -> Read:
         """A weight that the other operand's runs choose is stored once for each run."""
         graph, groups = self.graph, [x for x in value.walk() if isinstance(x, Group) and x.index in scope]
         runs = {group: graph.fresh("e") for group in groups if group.index not in positions_in(value)}
         value = graph.replaced(value, {group: graph.position(run, value.span) for group, run in runs.items()})
         axes = own_scope(value, {**{run: group.ends.shape[0] for group, run in runs.items()}, **scope})
-        if format.bits == 16:  # which the tensor cores take either way round
-            axes = as_read(value, axes)
+        order, barred = as_read(value, axes), (positions_in(other.value) | self._moved) - {*[*axes][-1:]}
+        if format.bits == 16 and barred.isdisjoint([*order][-1:]):  # its lines may run along its rows too
+            axes = order
         read = self.temporaries.store(value, axes, "operand", reason, format, whole=True, like=like)
         return cast(Read, graph.substitute(read, tuple((run, group) for group, run in runs.items())))
 

@@ -11,7 +11,7 @@ from bwgen.fuse.chains import Chains
 from bwgen.fuse.masks import bounds_of, is_positive
 from bwgen.fuse.problem import Axis, Coordinate, Expr, Read, Run, Store
 from bwgen.fuse.recognition import Chain
-from bwgen.fuse.weights import gains_of, scaled
+from bwgen.fuse.weights import gains_of, scaled, with_joined_gains
 from bwgen.lang.folding import folded
 from bwgen.lang.terms import Equation, Graph, Group, Index, Reduce, affine, outermost_reductions
 
@@ -117,7 +117,7 @@ def _attention(graph: Graph, chain: Chain, stores: tuple[Store, ...]) -> Attenti
         v=v,
         format=chain.format,
         is_softmax=chain.is_softmax,
-        score=placed(score),
+        score=placed(with_joined_gains(graph, score, key)),
         gain=gain and placed(gain),
         is_gain_positive=all(is_positive(other) for _, other in gains),
         factor=chain.factor and placed(chain.factor),

@@ -22,6 +22,8 @@ from bwgen.signature import Call, Size, Tensor
 
 _SHORT = 64  # a K that fills less than one stage
 _MANY_ROWS = 4096  # that meet each narrow weight
+_TILE = 128  # rows
+_STORING = 1024  # multiplications that take as long as writing an f32 and reading it again
 _LARGE = 1 << 28  # multiplications
 _MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
@@ -46,6 +48,11 @@ class Products:
         self.tf32 = mathematics.options.get("precision", ("",))[0] == "tf32"
         self.masked: set[str] = set()  # operands that are 0 where their product's condition fails
         self._taken: dict[tuple[object, ...], bool] = {}
+        self._is_cut = False
+
+    def start_cutting(self) -> None:
+        """The spec is not one gemm, so none of its products need be one to keep a schedule."""
+        self._is_cut, self._taken = True, {}
 
     def problem(self, equations: Sequence[Equation]) -> Problem | None:
         try:
@@ -74,10 +81,15 @@ class Products:
         return self._taken[key]
 
     def _suits_threads(self, product: MatrixProduct, problem: Problem) -> bool:
-        """A batch of matrices by vectors that are short or gathered, such as the experts' combine."""
-        if not problem.batch_axes or Size(None) not in (problem.sizes[Axis.M], problem.sizes[Axis.N]):
+        """Matrices by vectors: a rows pass can share its reads, and batches may be short or gathered."""
+        if Size(None) not in (problem.sizes[Axis.M], problem.sizes[Axis.N]):
             return False
-        reads = (operand.read for operand in (problem.a, *problem.b))
+        reads = [operand.read for operand in (problem.a, *problem.b)]
+        is_by_rows = all(x.tensor.format.bits >= 16 and x.indices[-1].axes == {Axis.K} for x in reads)
+        if self._is_cut and is_by_rows and any(x.axes == {Axis.K} for x in reads):
+            return True
+        if not problem.batch_axes:
+            return False
         gathers = (x for read in reads for index in read.indices for x in index.walk() if isinstance(x, Read))
         depths = [*product.summed.values()]
         return any(Axis.K in x.axes for x in gathers) or self.questions.ask(
@@ -181,7 +193,38 @@ class Products:
         """Whether one gemm can compute them all, and recomputes little."""
         uses = self.uses(equations)
         problem = self.problem(equations) if uses else None
-        return problem is not None and not self.is_wasteful(multiplications(problem), uses)
+        return bool(
+            problem and not (self.is_wasteful(multiplications(problem), uses) or self._is_thin(problem))
+        )
+
+    def _is_thin(self, problem: Problem) -> bool:
+        """Whether it reduces along so short an index that its narrow tiles cost more than storing would."""
+        sides = {each.over for each in problem.reductions} - {Axis.K}
+        sizes = [
+            (
+                problem.sizes[side],
+                [problem.sizes[x] for x in problem.batch_axes if problem.side_of(x) is side],
+            )
+            for side in sides
+        ]
+
+        def question(call: Call) -> bool:
+            widths = (volume(call, [own]) for own, others in sizes if volume(call, others) >= _TILE)
+            idle = max((_TILE / width - 1 for width in widths), default=0)
+            depth = volume(call, problem.depths[:1])
+            return idle * depth > _STORING and volume(call, problem.sizes.values()) >= _LARGE
+
+        return any(others for _, others in sizes) and self.questions.ask(question)
+
+    def in_stored_order(self, use: Use) -> Scope:
+        """Its axes, with a short last one first, since tiles are stored along the last."""
+        if len(use.scope) < 3:
+            return use.scope
+        *others, (last, size) = use.scope.items()
+        is_short = self.questions.ask(
+            lambda call: call.size(size) < _SHORT and call.size(others[-1][1]) >= _TILE
+        )
+        return dict([(last, size), *others]) if is_short else use.scope
 
 
 def _proper(sizes: list[Size]) -> list[Size]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from bwgen.fuse.masks import outweighed, unmasked
 from bwgen.lang.conditions import all_of, conjuncts, selected
 from bwgen.lang.folding import constant, without_idle_casts
-from bwgen.lang.nodes import Apply, Expr
+from bwgen.lang.nodes import Apply, Expr, Read
 from bwgen.lang.terms import Graph, Index, Reduce, free_indices, outermost_reductions
 
 Scaling = list[tuple[str, Expr]]  # `*` or `/`, and by what
@@ -129,3 +130,18 @@ def gains_of(scores: Expr, key: Index, depth: int = 8) -> tuple[Expr, Scaling]:
     if key not in free_indices(right):
         return inner, [*gains, (scores.function, right)]
     return (Graph().apply(scores.function, inner, right, span=scores.span), gains) if gains else (scores, [])
+
+
+def with_joined_gains(graph: Graph, formula: Expr, key: Index) -> Expr:
+    """With `x / a / b` as `x * (1 / a / b)`, whose factor a kernel works out ahead of its loop."""
+
+    @cache
+    def joined(expr: Expr) -> Expr:
+        if isinstance(expr, Reduce | Read) or key not in free_indices(expr):
+            return expr
+        inner, gains = gains_of(expr, key)
+        if not (gains[1:] or "/" in dict(gains)):
+            return expr.with_children(joined)
+        return scaled(graph, joined(inner), [("*", scaled(graph, graph.number(1.0, expr.span), gains))])
+
+    return joined(formula)

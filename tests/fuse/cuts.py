@@ -26,6 +26,7 @@ CUTS = {
         "rr",
     ),
     "group of a gathered row": (E + T + "out y: i32[M]; let run[m] = group(m, e); y[m] = run[t[m]]", "r"),
+    "row dots with a vector": (D + "in w: f32[N]; d[m, n] = c[m, n] - sum(j, c[m, j] * w[j])", "r"),
     "weighted gather": (
         D + "in p: i32[M, 4]; in w: f32[M, 4]; d[m, n] = sum(j, w[m, j] * c[p[m, j], n])",
         "r",

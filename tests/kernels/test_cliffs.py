@@ -6,11 +6,12 @@ import pytest
 
 import bwgen
 from bwgen.compiler import Compiler, find_target
-from bwgen.fuse import copies, folding, passes_of
+from bwgen.fuse import copies, folding, passes_of, problem_of
+from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_100A
 from bwgen.lang import load
 from bwgen.measure.guards import Guarded
-from bwgen.signature import Call, MemoryLayout
+from bwgen.signature import Call, MemoryLayout, Size
 from tests.fuse.attention_forms import FORMS, written_out
 from tests.support.exact import gemm, spec_of
 
@@ -22,6 +23,19 @@ GATHER = spec_of(
 )
 BY_COLUMNS = spec_of(
     "in a: bf16[M, K]; in b: u4[K, N]; out d: f32[M, N]; d[m, n] = sum(k, a[m, k] * b[k, n])"
+)
+BATCH_LAST = spec_of(
+    "in a: bf16[M, K, 8]; in b: bf16[N, K, 8]; out d: f32[8, M, N]",
+    "d[c, m, n] = sum(k, a[m, k, c] * b[n, k, c])",
+)
+MIXTURE = spec_of(
+    "in x: bf16[M, K]; in w: bf16[8, N, K]; in g: f32[M, 8]; out y: f32[M, N]",
+    "y[m, n] = sum(e, g[m, e] * sum(k, x[m, k] * w[e, n, k]))",
+)
+CONVOLUTION = spec_of(
+    "in x: bf16[B, M, M, K]; in w: bf16[N, 2, 2, K]; out y: f32[B, M, M, N]",
+    "y[b, p, q, n] = sum(r, sum(s, sum(k, x[b, p + r - 1, q + s, k] * w[n, r, s, k])))",
+    dims="B = 3, M = 5, N = 24, K = 16",
 )
 SHARED = "in x: bf16[B, M, K]; in w: bf16[N, K]; let h[b, m, n] = sum(k, x[b, m, k] * w[n, k])"
 USES = {
@@ -51,7 +65,10 @@ def passes(text, arch="sm_90a", layouts=None, **dims):
         (gemm(), {"layouts": {"a": APART}}, "rg"),
         (gemm(), {"K": 50257}, "rrg"),
         (gemm(), {"M": 100, "N": 100, "K": 257}, "g"),
+        (gemm(), {"M": 16, "K": 4097}, "rg"),
         (GATHER, {}, "rg"),
+        (BATCH_LAST, {}, "rrg"),
+        (BY_COLUMNS, {"M": 16}, "rg"),
         (BY_COLUMNS, {"arch": "sm_100a"}, "rg"),
     ],
 )
@@ -63,6 +80,7 @@ def test_an_operand_is_copied_if_only_threads_could_load_it_and_it_is_large(text
 def eager(monkeypatch):
     """So that calls small enough to simulate are cut as large ones."""
     monkeypatch.setattr(copies, "_FEWEST_LOADS", 0)
+    monkeypatch.setitem(copies._LEAST_READS, 1, 1)
     monkeypatch.setattr(folding, "_FEWEST_SAVED", 0)
 
 
@@ -73,8 +91,9 @@ def eager(monkeypatch):
         (gemm("e4m3"), 48, lambda _, array: Guarded(array, (1, 0), padding=1)),
         (GATHER, 40, lambda _, array: Guarded(array)),
         (BY_COLUMNS, 40, lambda _, array: Guarded(array)),
+        (BATCH_LAST, 16, lambda _, array: Guarded(array)),
     ],
-    ids=["odd K", "transposed", "gathered", "4 bits"],
+    ids=["odd K", "transposed", "gathered", "4 bits", "batch last"],
 )
 def test_a_product_of_copies_is_exact(machine, eager, text, depth, place):
     compiled = machine.exact(text, dims={"M": 20, "N": 24, "K": depth}, place=place)
@@ -96,6 +115,16 @@ def test_batches_that_share_their_weights_fill_tiles_together(rows, is_folded):
 def test_batches_that_share_their_weights_are_exact(machine, eager, use):
     compiled = machine.exact(shared_weights(use))
     assert (not compiled.plan.problem.batch_axes) == (use != "summed over rows")
+
+
+def test_the_images_of_a_convolution_fill_tiles_together(machine, eager):
+    assert not machine.exact(CONVOLUTION).plan.problem.batch_axes
+
+
+def test_a_product_is_stored_if_its_tiles_would_be_as_narrow_as_a_short_reduction():
+    product, total = passes(MIXTURE)
+    assert (total.family, problem_of(product.spec).sizes[Axis.N]) == ("rows", Size("N"))
+    assert len(passes(MIXTURE, K=32)) == 1
 
 
 BY_TWO_ROWS = spec_of(

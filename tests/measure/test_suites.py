@@ -11,12 +11,17 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import cases, gpu, lines, report, targets  # noqa: E402
 
+ONLY_ON_A_GPU = {"torch.compile", "_scaled_mm by blocks"}
+
 
 def small(name):
     case = cases.CASES[name]
-    peers = {peer: call for peer, call in case.peers.items() if peer != "torch.compile"}
+    peers = {peer: call for peer, call in case.peers.items() if peer not in ONLY_ON_A_GPU}
     sizes = {"M": 80, "N": 64, "K": 64, "E": 3, "T": 40, "I": 32, "V": 50, "R": 16, "H": 2}
-    sizes |= {"Positions": 9, "Slots": 90} | ({"K": 128, "E": 5, "T": 20} if case.suite == "weights" else {})
+    sizes |= {"Positions": 9, "Slots": 90, "B": 3}
+    sizes |= {"weights": {"K": 128, "E": 5, "T": 20}, "cliffs": {"N": 128, "K": 128, "E": 5, "L": 150}}.get(
+        case.suite, {}
+    )
     return replace(case, dims={dim: sizes[dim] for dim in case.dims}, peers=peers)
 
 
@@ -36,9 +41,17 @@ def test_a_case_and_its_peers_compute_the_same_thing(card, name):
     (row,) = gpu.measure(card, small(name))
     assert "failure" not in row, row["detail"]
     assert row["peer_failures"] == {}
-    assert max(row["error"], *row["peer_errors"].values()) < max(0.02, small(name).tolerance / 2)  # of e4m3
-    assert set(row["ratios"]) >= set(targets.ratios(row)) - {"torch.compile"}
+    assert max([row["error"], *row["peer_errors"].values()]) < max(0.02, small(name).tolerance / 2)  # of e4m3
+    assert set(row["ratios"]) >= set(targets.ratios(row)) - ONLY_ON_A_GPU
     assert name.split()[1] in lines.line(row)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 30))])
+def test_a_random_case_and_plain_torch_compute_the_same_thing(card, seed):
+    case = cases.find(f"hunt {seed}")
+    (row,) = gpu.measure(card, replace(case, dims={dim: {"B": 2}.get(dim, 32) for dim in case.dims}))
+    assert "failure" not in row, row["detail"]
+    assert row["peer_failures"] == {} and row["peer_errors"]["torch"] < 0.02
 
 
 def test_a_wrong_result_is_not_timed(card):

@@ -144,7 +144,7 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
         blackwell.correct(parts(), staging, halves)
 
     halves: list[blackwell.Half] = []
-    held = plan.keys * plan.group_rows // 128
+    held = plan.keys * plan.group_rows // 128 + 16 * bool(plan.problem.score.children)  # for a formula too
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
     softeners = [
         _role(program, "softmax", partial(soften, n), WARPGROUP, held + 32) for n in range(plan.groups)
