@@ -32,7 +32,7 @@ from bwgen.signature import Call, Size, Tensor
 
 _BLOCK = 128  # rows of a tile, and keys that a part starts at a multiple of
 _FEWEST_KEYS = 256  # of a part
-_WAVES = 4  # of uneven parts
+_WAVES = 8  # of uneven parts
 _LIGHT = 128  # a part's keys for each row, at which its results add 3% to the traffic
 _MANY_WEIGHTS = 1 << 24
 _PARTS = (64, 32, 16, 8, 4, 2)

@@ -139,9 +139,9 @@ class Plan(Tiling):
         return self.rows // self.group_rows
 
     @property
-    def prefetches(self) -> bool:
-        """Where one load is both keys and values, its two stages cannot cover memory's latency."""
-        return not self.v and not self.is_streamed
+    def asks_late(self) -> bool:
+        """Long tiles that differ balance best if none is taken early. Those of 64 heads in L2 are short."""
+        return bool(self.problem.end) and not self.problem.first and self.schedule.raster < 64
 
     @property
     def cta_group(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 from bwgen import tile
@@ -24,10 +24,8 @@ def fill_stages(plan: Plan, scheduler: tile.Scheduler, pipelines: Mapping[Load, 
                         tile.load(part, queries.window(load.read, load.matrix, row, 0), load.via)
                 continue
             windows = _windows(plan, load, queries, key)  # ahead of the wait: it may read a table of pages
-            for _, window in windows() if plan.prefetches else ():
-                tile.prefetch(load.buffer.layout, window, load.via)
             with _produced(load, pipelines[load]) as (whole,):
-                for first, window in windows():
+                for first, window in windows:
                     part = whole[first : first + (load.page or whole.shape[0]), :]
                     tile.load(part, window, load.via, evict_first=plan.is_streamed)
 
@@ -39,9 +37,7 @@ def _produced(load: Load, pipeline: tile.Pipeline) -> Iterator[tile.Slot]:
         yield slot
 
 
-def _windows(
-    plan: Plan, load: Load, queries: Queries, key: Int
-) -> Callable[[], Iterable[tuple[int, tile.Window]]]:
+def _windows(plan: Plan, load: Load, queries: Queries, key: Int) -> Iterable[tuple[int, tile.Window]]:
     """Each with its first row in the buffer. Each lane looks up one page, which takes few registers."""
     origin, column = queries.origin, queries.column if load is plan.v else 0
     if plan.cta_group == 2:  # each CTA has half of each product's B
@@ -51,7 +47,7 @@ def _windows(
             key = key + queries.cta * load.buffer.layout.rows
     if not load.page:
         window = origin.at({}).window(load.read, load.matrix, (Axis.K, Axis.N), (key, column))
-        return lambda: [(0, window)]
+        return [(0, window)]
     own = key + tile.lane_index() % (plan.keys // load.page) * load.page
     own_indices = origin.at({Axis.K: own, Axis.N: column}).indices(load.read)
 
@@ -61,6 +57,8 @@ def _windows(
             for index, subscript in zip(own_indices, load.read.indices, strict=True)
         ]
         outer = tuple(indices[each] for each in load.matrix.outer)
-        return first, tile.Window(load.matrix, (indices[load.matrix.walks[0].axis or 0], column), outer)
+        walk = load.matrix.walks[0]
+        row = 0 if walk.size.times == load.page else indices[walk.axis or 0]
+        return first, tile.Window(load.matrix, (row, column), outer)
 
-    return lambda: map(page, range(0, plan.keys, load.page))
+    return map(page, range(0, plan.keys, load.page))

@@ -17,6 +17,7 @@ from bwgen.tile import BF16, F32, MMA, THREADS, WARPGROUP, Buffer, Pipeline, Rol
 
 _PURPOSES = {
     "load": "loads queries, keys and values by TMA",
+    "load_values": "loads the values' pages, beside the role that loads the keys'",
     "copy": "loads what TMA cannot reach",
     "convert": "makes of 8-bit keys and values what the tensor cores take",
     "math": "issues the MMAs, takes the softmax between them, and finishes the output",
@@ -26,6 +27,7 @@ _PURPOSES = {
     "correction": "rescales the output when a row's peak rises, and finishes it",
 }
 _STATISTICS_STAGES = _CONVERTED_STAGES = 2
+_PAGE_REGISTERS = 32  # for the places of a step's pages, where a short tile leaves them
 _TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave the others their registers
 
 
@@ -55,10 +57,11 @@ def _declare(plan: Plan, program: tile.Program) -> None:
 
     tile.set_cluster(plan.ctas, pairs=plan.cta_group == 2)
     fillers: dict[Load, Role] = {}
-    for name, by_tma in (("load", True), ("copy", False)):
-        if own := [load for load in plan.loads if isinstance(load.via, tile.Tma) == by_tma]:
-            warps = 1 if by_tma or own == [plan.q] else WARPGROUP
-            fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps))
+    for name in ("load", "load_values", "copy"):
+        if own := [load for load in plan.loads if _filler_of(plan, load) == name]:
+            warps = WARPGROUP if name == "copy" and own != [plan.q] else 1
+            holds = _PAGE_REGISTERS * (name == "load_values")
+            fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps, holds))
     if rewritten := [load for load in plan.loads if load.converted]:
         converter = _role(program, "convert", rewrite, _TRANSPOSERS if plan.weights.bits == 8 else WARPGROUP)
     roles = _blackwell_roles if plan.target.has_tmem else _hopper_roles
@@ -90,6 +93,13 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     parts = Parts(
         plan, scheduler, multiplied[plan.q], multiplied[plan.k], multiplied[plan.values], own_barrier
     )
+
+
+def _filler_of(plan: Plan, load: Load) -> str:
+    """One warp issues small pages at half of the rate at which a short tile could take them."""
+    if not isinstance(load.via, tile.Tma):
+        return "copy"
+    return "load_values" if load is plan.v and load.page and plan.rows == 64 else "load"
 
 
 def _role(program: tile.Program, name: str, function: Callable[[], None], warps: int, holds: int = 0) -> Role:
@@ -192,4 +202,5 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         raster=schedule.raster * plan.ctas // plan.cta_group,
         runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
         last_first=True,
+        asks_late=plan.asks_late,
     )

@@ -54,7 +54,7 @@ def make_plan(
         "a_source": "smem" if mma.a.conversion is Conversion.KEEP else near,
         "edge": "fill" if target.has_tmem else "cut",  # cutting was measured only on Hopper
         "swizzle": 128,
-        "raster": _RASTER,
+        "raster": _RASTER // 2 if problem.scattered else _RASTER,  # so that L2 keeps what it adds to
         "split_k": _STREAM_K_PARTS if schedule.scheduler == "stream_k" else 1,
     }
     schedule = schedule.updated(defaults | schedule.keys())

@@ -88,7 +88,7 @@ class Workload:
     n: Rows
     depths: tuple[int, ...]  # of the first product, as far as a tile is likely to go, and of each addend
     laps: int  # along the first, for the outer indices
-    is_uneven: bool  # tiles differ in their steps
+    is_uneven: bool  # tiles differ in their steps, or in how long memory takes over their additions
     batches: int
     products: int
     finishing: float  # the epilogue's work for each sum, where a plain store is 1
@@ -146,7 +146,7 @@ class Workload:
             rows(problem.b[0], Axis.N, mma.b.conversion),
             (max(round(depth * _share(problem, call)), 1), *others),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.outer_axes), 1),
-            any(bound.value.axes for bound in problem.bounds),
+            any(bound.value.axes for bound in problem.bounds) or bool(problem.scattered),
             max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
             len(problem.products),
             (stored + waits + sum(map(_expense, functions))) / len(problem.products),

@@ -87,8 +87,6 @@ def _is_read_once(plan: Plan, load: Load, scheduler: tile.Scheduler) -> tile.Con
     """An operand that only one unit reads would push out of L2 the one that they all do."""
     if plan.schedule.l2_hint == "none" or load.is_factor or isinstance(load.buffer.layout, tile.BlockLayout):
         return False
-    if plan.problem.scattered:  # L2 adds slowly to a line that it has lost
-        return True
     other = load.side.other
     readers = scheduler.units_along[other] * scheduler.batches_along(other)
     return tile.integer(readers, f"units_{AXES[other].value}") == 1
