@@ -110,13 +110,18 @@ def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     (problem,) = sweeps_of(backward)
     assert len(problem.depths) == 5 and {each.family for each in backward.passes} == {"attention", "rows"}
     # A bound on a query's last key is one on a key's first query.
-    assert (bool(problem.first), bool(problem.end)) == (
-        bool(forward.problem.end),
-        bool(forward.problem.first),
+    assert bool(problem.first) >= bool(forward.problem.end) and bool(problem.end) >= bool(
+        forward.problem.first
     )
     assert len(backward.plan.skips) == len(forward.skips)
     if name not in ("bias", "shared bias"):  # whose gradients are as large as the scores
         assert Evaluator(LARGE, {}, 0)(backward.temporaries.size) < 33 << 20
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_blocks_that_are_smaller_than_the_usual_tile_are_skipped_too(arch):
+    spec = VARIANTS["blocks"].replace("S / 128", "S / 64").replace("i / 128", "i / 64")
+    assert compiled(spec, arch, LARGE | {"D": 64, "E": 64}).plan.skips
 
 
 @exhaustive
@@ -139,7 +144,7 @@ def test_nan_in_the_unused_slots_of_a_cache_changes_no_bit(machine):
 @exhaustive
 def test_nan_in_the_rest_of_a_latent_caches_last_page_changes_no_bit(machine):
     spec = sample("latent").replace("64", "4")
-    run = Training(machine, spec, {"deterministic": 1}, B=1, H=2, T=16, Pages=5)
+    run = Training(machine, spec, B=1, H=2, T=16, Pages=5)
     cache = run.set(table=[3, 0, 2, 4], length=9, scale=0.1).given["cache"]
     cache[2, 1:] = cache[[1, 4]] = 0
     clean = run.gradients()
@@ -174,8 +179,8 @@ def test_nan_in_one_packed_sequence_reaches_no_other(machine):
 
 @exhaustive
 def test_the_unused_rows_between_sequences_have_no_gradient_whatever_they_hold(machine):
-    lines = "in ends: i32[3]; in used: i32[3]", "let start[i] = ends[group(i, ends) - 1]"
-    inside = "i < start[i] + used[group(i, ends)] and start[i] <= j and j < start[i] + used[group(i, ends)]"
+    lines = "in ends: i32[3]; in used: i32[3]", "let end[i] = ends[group(i, ends) - 1] + used[group(i, ends)]"
+    inside = "group(j, ends) == group(i, ends) and i < end[i] and j < end[j]"
     run = Training(machine, attention(*lines, mask=inside), S=24, T=24).set(ends=[8, 16, 24], used=[5, 8, 1])
     arguments, unused = run.arguments(), [5, 6, 7, *range(17, 24)]
     for name in ("q", "k", "v", "o", "lse", "grad_o"):

@@ -44,6 +44,8 @@ VARIANTS = {
     "prefix": attention(mask=f"{CAUSAL} or j < 90"),
     "documents": attention("in own: u8[S]; in other: u8[T]", mask="own[i] % 2 == other[j] % 2"),
     "blocks": attention("in keep: u8[H, S / 128, T / 128]", mask="keep[h, i / 128, j / 128]"),
+    "starts": attention("in start: u8[S]", mask=f"start[i] * T / 256 <= j and {CAUSAL}"),
+    "chunks": attention(mask="j / 48 == i / 48"),
     "cap": attention(mask=CAUSAL, score=f"2 * tanh({PRODUCT} / 2)"),
     "logsumexp": attention(mask=CAUSAL, lse=True),
     "dropout": attention("in seed: i32", mask=CAUSAL, weight=_DROPPED),

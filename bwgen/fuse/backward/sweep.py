@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from bwgen.fuse.attention import Computed, Kind
+from bwgen.fuse.backward.hulls import hull_of
 from bwgen.fuse.backward.operands import Operands
 from bwgen.fuse.backward.problem import Backward, Operand, Score, Weighted
 from bwgen.fuse.backward.terms import assuming, factors_in, multiplied
@@ -61,6 +62,7 @@ class Sweep:
         self._products = self._bare_products()
         self._find_run()
         self.mask = [self._settled(bound) for part in self._common for bound in self._bounds(part)]
+        self.mask += hull_of(self.temporaries, self.mask, self.own, looped, self.scope)
         self._reads = {term: self._operand(term) for term in terms if term.operand}
         self.heads = self._shared_heads()
         self.part = self._share_out()

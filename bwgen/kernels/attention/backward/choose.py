@@ -9,7 +9,7 @@ from typing import Any
 
 from bwgen import tile
 from bwgen.fuse.backward.problem import Backward, Operand, Weighted
-from bwgen.fuse.problem import Axis, Read
+from bwgen.fuse.problem import Axis, Expr, Read
 from bwgen.isa.targets import Target
 from bwgen.kernels.attention.backward.formulas import Formulas
 from bwgen.kernels.attention.backward.plan import GROUPS, Plan, Room
@@ -52,7 +52,7 @@ class _Planner:
         scheduler = "static" if is_even and not has_tmem else "dynamic"
         raster = 1 if is_even else self._section()
         for stages in (2, 1):
-            for shape in [wanted["tile"]] if "tile" in wanted else self._tiles():
+            for shape in [wanted["tile"]] if "tile" in wanted else sorted(self._tiles(), key=self._unskipped):
                 schedule = replace(Schedule(shape, stages, scheduler, raster, 0), **wanted)
                 for later in dict.fromkeys([schedule.stages, 1] if has_tmem else [schedule.stages]):
                     for columns, *room in _SLICES[self.target.unit]:
@@ -69,12 +69,19 @@ class _Planner:
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Hopper's threads have no registers to spare for a long step of a formula that needs many."""
         problem = self.problem
-        skips = [each for each in problem.conditions if is_uniform(each, {Axis.M: 128, Axis.K: 128})]
-        steps = (128, 64) if self.target.has_tmem or Formulas(problem, skips).is_light else (64,)
+        is_light = Formulas(problem, self._skips(64, 64)).is_light
+        steps = (128, 64) if self.target.has_tmem or is_light else (64,)
         if not self.target.has_tmem:
             yield from ((rows, step, self.columns) for rows in (128, 64) for step in steps)
         for columns in dict.fromkeys((self.columns, min(self.columns, 128))):
             yield from ((128, step, columns) for step in (*steps, *[32] * (not problem.added)))
+
+    def _skips(self, rows: int, step: int) -> tuple[Expr, ...]:
+        blocks = {Axis.K: step, Axis.M: 0 if self.problem.run else rows}
+        return tuple(each for each in self.problem.conditions if is_uniform(each, blocks))
+
+    def _unskipped(self, shape: tuple[int, int, int]) -> int:
+        return len(self.problem.conditions) - len(self._skips(*shape[:2]))
 
     def plan(self, schedule: Schedule, room: Room) -> Plan:
         problem, (rows, step, columns) = self.problem, schedule.tile
@@ -86,8 +93,7 @@ class _Planner:
         widths = tuple(map(self._width, problem.sums))
         loads = tuple(self._load(number, operand) for number, operand in enumerate(problem.operands))
         outputs = tuple(self._output(number, total, room) for number, total in enumerate(problem.sums))
-        blocks = {Axis.K: step, Axis.M: 0 if problem.run else rows}
-        skips = tuple(each for each in problem.conditions if is_uniform(each, blocks))
+        skips = self._skips(rows, step)
         facts = (*arguments.adjacent.items(), *sorted(arguments.int64), *arguments.requirements)
         plan = Plan(
             *(problem, self.target, schedule, self.value_tiles, False, skips, facts, arguments, self.tensors),

@@ -20,7 +20,19 @@ def add(parts: Parts, laps: Laps, lap: Point, share: tile.Accumulator, layout: L
     for piece in tile.slices(share, columns=output.buffer.layout.columns, layout=layout, release=True):
         corner = lap.places[Axis.K] + piece.row, laps.column_of(total) + piece.column
         window = lap.window(total.store.target, output.matrix, (Axis.K, Axis.N), corner)
-        parts.stagings[total].store((window, piece.load()[0]))
+        (values,) = piece.load()
+        if parts.plan.problem.first or parts.plan.problem.end:
+            values = _within(values, piece.row, *laps.stepped_rows_used(lap))
+        parts.stagings[total].store((window, values))
+
+
+def _within(values: RegisterTile, top: tile.Int, first: tile.Int, end: tile.Int) -> RegisterTile:
+    """The other rows may be another sequence's, which a NaN of this one must not reach."""
+    values, flat = tile.variable(values, "share"), values.layout.collapsed(tile.COLUMNS)
+    with tile.when(tile.any_of(first > top, end < top + values.shape[0]), "other_rows"):
+        rows = RegisterTile.of(flat, [row for row, _ in tile.coordinates(flat, top)])
+        values.set(tile.where((rows >= first) & (rows < end), values, 0.0))
+    return values
 
 
 def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumulator, layout: Layout) -> None:
