@@ -3,6 +3,8 @@
 With q = 0 all scores are equal, so with a gradient of 1 a value's is the sum of its key's weights.
 """
 
+from random import Random
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +14,7 @@ import bwgen
 from bwgen.measure.guards import Guarded
 from bwgen.runtime.formulas import Evaluator
 from tests.support.exact import sample
+from tests.support.gradients import seeds
 from tests.support.training import CAUSAL, PACKED, PRODUCT, VARIANTS, Training, attention, sweeps_of
 
 ARCHES = ["sm_90a", "sm_100a"]
@@ -116,6 +119,16 @@ def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     assert len(backward.plan.skips) == len(forward.skips)
     if name not in ("bias", "shared bias"):  # whose gradients are as large as the scores
         assert Evaluator(LARGE, {}, 0)(backward.temporaries.size) < 33 << 20
+
+
+@pytest.mark.parametrize("seed", seeds(4, 150))
+def test_a_random_variant_compiles_at_large_sizes_with_no_matrix_of_scores(seed):
+    pick = Random(seed).choice
+    sizes = pick([(16, 16), (40, 72), (64, 64), (80, 80), (128, 128), (128, 128), (192, 128), (256, 256)])
+    heads = pick([(1, 1), (8, 1), (64, 64), (64, 16)])
+    dims = dict(zip("HGSTDE", (*heads, pick([300, 4096]), pick([300, 4096]), *sizes), strict=True))
+    backward = compiled(pick([*VARIANTS.values()]), pick(ARCHES), dims, {"deterministic": pick([0, 0, 1])})
+    assert sweeps_of(backward) and all(each.ptx and each.family != "gemm" for each in backward.passes)
 
 
 @pytest.mark.parametrize("arch", ARCHES)

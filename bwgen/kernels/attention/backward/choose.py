@@ -67,10 +67,10 @@ class _Planner:
         return next((heads for heads in (16, 4, 2) if heads * head <= _L2_BYTES), 1)
 
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
-        """Hopper's threads have no registers to spare for a long step of a formula that needs many."""
-        problem = self.problem
-        is_light = Formulas(problem, self._skips(64, 64)).is_light
-        steps = (128, 64) if self.target.has_tmem or is_light else (64,)
+        """Threads have no registers to spare for a long step of a formula that needs many."""
+        problem, formulas = self.problem, Formulas(self.problem, self._skips(64, 64))
+        is_plain = not problem.scalars and len(formulas.carried(formulas.weights)) <= 1
+        steps = (128, 64) if (is_plain or self.target.has_tmem) and not formulas.is_heavy else (64,)
         if not self.target.has_tmem:
             yield from ((rows, step, self.columns) for rows in (128, 64) for step in steps)
         for columns in dict.fromkeys((self.columns, min(self.columns, 128))):

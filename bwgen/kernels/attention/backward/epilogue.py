@@ -19,7 +19,7 @@ def add(parts: Parts, laps: Laps, lap: Point, share: tile.Accumulator, layout: L
     output = parts.plan.output_of(total)
     for piece in tile.slices(share, columns=output.buffer.layout.columns, layout=layout, release=True):
         corner = lap.places[Axis.K] + piece.row, laps.column_of(total) + piece.column
-        window = lap.window(total.store.target, output.matrix, (Axis.K, Axis.N), corner)
+        window = lap.at({}).window(total.store.target, output.matrix, (Axis.K, Axis.N), corner)
         (values,) = piece.load()
         if parts.plan.problem.first or parts.plan.problem.end:
             values = _within(values, piece.row, *laps.stepped_rows_used(lap))
@@ -48,7 +48,7 @@ def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumula
             )
         )
         values = RegisterTile.of(piece.layout, [point.value(store.value) for point in points])
-        window = own.window(store.target, output.matrix, *corner)
+        window = own.origin.at({}).window(store.target, output.matrix, (Axis.M, Axis.N), corner)
         window = (
             window.until(own.end, tile.extent(total.operand.columns)) if parts.plan.problem.run else window
         )

@@ -34,13 +34,10 @@ class Formulas:
         self.fixed = largest(roots, lambda x: Axis.K not in x.axes and not isinstance(x, Number))
 
     @property
-    def is_light(self) -> bool:
-        """Whether a pair needs few registers: one value beside the second product, and no load or hash."""
-        nodes = (x for root in self.weights for x in root.walk() if x.axes >= _PAIR)
-        is_heavy = any(
-            isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes
-        )
-        return not (self.terms or is_heavy) and len(self.carried(self.weights)) <= 1
+    def is_heavy(self) -> bool:
+        """Whether each pair has a load or a hash, for which ptxas takes many registers."""
+        nodes = (x for root in (*self.weights, *self.of_scalars) for x in root.walk() if x.axes >= _PAIR)
+        return any(isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes)
 
     def carried(self, formulas: Iterable[Expr]) -> list[Expr]:
         """What they need for each pair that does not need the second product."""

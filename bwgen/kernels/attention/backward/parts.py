@@ -75,7 +75,7 @@ class Parts:
         """A tile's first step goes ahead of its own rows, which wait in L2 for the last tile to end."""
 
         def window(each: Load, point: Point, axis: Axis) -> tile.Window:
-            return point.window(each.read, each.matrix, (axis, Axis.N), (point.places[axis], 0))
+            return point.at({}).window(each.read, each.matrix, (axis, Axis.N), (point.places[axis], 0))
 
         own = [each for each in self.plan.loads if each not in self.stepped]
         for work in self.scheduler:
