@@ -39,7 +39,8 @@ def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumula
     """The spec's formula of a sum along the loop."""
     own, store, output = laps.own, total.store, parts.plan.output_of(total)
     results = [x for x in store.value.walk() if isinstance(x, Computed)]
-    for piece in tile.slices(accumulator, columns=output.buffer.layout.columns, layout=layout):
+    columns = output.buffer.layout.columns
+    for piece in tile.slices(accumulator, columns=columns, layout=layout):
         corner, (sums,) = (own.row + piece.row, laps.column_of(total) + piece.column), piece.load()
         points = (
             own.origin.at({Axis.M: row, Axis.N: column}, known=dict.fromkeys(results, value))
@@ -52,7 +53,8 @@ def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumula
         window = (
             window.until(own.end, tile.extent(total.operand.columns)) if parts.plan.problem.run else window
         )
-        if total in parts.stagings:
-            parts.stagings[total].store((window, values))
+        if staging := parts.stagings.get(total):
+            is_round = layout.of_warp.shape[1] // columns % staging.depth == 0  # so no register has to count
+            staging.store((window, values), turn=piece.column // columns if is_round else None)
         else:
             tile.store(window, values)
