@@ -15,10 +15,15 @@ STORED = ("sm_100a", "sm_90a")  # sm_103a's differs from sm_100a's only in its n
 LACKS = {"sm_90a": ("mxfp8", "nvfp4", "sparse", "sparse_nvfp4"), "sm_103a": ("int8",)}
 LARGE = 4096  # where the compiler picks its largest tiles
 SAMPLES = samples()
+BACKWARD = "attention_backward"  # derived from the sample, and long enough for all five products in one pass
 
 
 def kernels(targets):
     return [(sample, arch) for sample in SAMPLES for arch in targets if sample not in LACKS.get(arch, ())]
+
+
+def stored_kernels():
+    return [*kernels(STORED), *((BACKWARD, arch) for arch in STORED)]
 
 
 def golden_file(sample, arch):
@@ -26,17 +31,21 @@ def golden_file(sample, arch):
 
 
 def ptx_of(sample, arch):
+    if sample == BACKWARD:
+        return bwgen.compile(
+            bwgen.grad(SAMPLES["attention"])[1], arch, dims={"B": 4, "S": LARGE, "T": LARGE}
+        ).ptx
     return bwgen.compile(SAMPLES[sample], arch).ptx
 
 
-@pytest.mark.parametrize(("sample", "arch"), kernels(STORED))
+@pytest.mark.parametrize(("sample", "arch"), stored_kernels())
 def test_the_ptx_of_a_sample_is_its_golden_file(sample, arch):
     stored, ptx = golden_file(sample, arch).read_text(encoding="utf-8"), ptx_of(sample, arch)
     assert ptx.splitlines() == stored.splitlines(), "if the change is meant, run `make golden`"
 
 
 def test_there_is_no_other_golden_file():
-    assert set(GOLDEN.iterdir()) == {golden_file(*kernel) for kernel in kernels(STORED)}
+    assert set(GOLDEN.iterdir()) == {golden_file(*kernel) for kernel in stored_kernels()}
 
 
 @pytest.mark.parametrize(("sample", "arch"), [(sample, arch) for arch in LACKS for sample in LACKS[arch]])
@@ -67,7 +76,7 @@ def test_a_sample_assembles_with_no_spill_and_no_note(sample, arch, size):
 
 
 if __name__ == "__main__":
-    texts = {golden_file(*kernel): ptx_of(*kernel) for kernel in kernels(STORED)}
+    texts = {golden_file(*kernel): ptx_of(*kernel) for kernel in stored_kernels()}
     GOLDEN.mkdir(exist_ok=True)
     for stale in set(GOLDEN.glob("*.ptx")) - set(texts):
         stale.unlink()

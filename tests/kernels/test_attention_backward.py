@@ -3,6 +3,7 @@
 With q = 0 all scores are equal, so with a gradient of 1 a value's is the sum of its key's weights.
 """
 
+from itertools import count
 from random import Random
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bwgen
 from bwgen.measure.guards import Guarded
+from bwgen.runtime.cuda.nvrtc import assemble
 from bwgen.runtime.formulas import Evaluator
 from tests.support.exact import sample
 from tests.support.gradients import seeds
@@ -59,8 +61,11 @@ def test_a_variant(machine, name, deterministic):
     "sizes", [(8, 8), (24, 40), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (256, 256)], ids=str
 )
 def test_a_size_of_head(machine, sizes, deterministic):
-    run = Training(machine, attention(mask=CAUSAL), {"deterministic": deterministic}, D=sizes[0], E=sizes[1])
+    """With a cap, even so few keys take one pass if they may."""
+    spec = VARIANTS["causal" if deterministic else "cap"]
+    run = Training(machine, spec, {"deterministic": deterministic}, D=sizes[0], E=sizes[1])
     run.judged()
+    assert len(sweeps_of(run.compiled)) == 1 + (deterministic or sizes[0] > 128)
     assert all(each.family != "gemm" for each in run.compiled.passes)
 
 
@@ -119,6 +124,33 @@ def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     assert len(backward.plan.skips) == len(forward.skips)
     if name not in ("bias", "shared bias"):  # whose gradients are as large as the scores
         assert Evaluator(LARGE, {}, 0)(backward.temporaries.size) < 33 << 20
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "size", "passes"),
+    [("causal", 1024, 128, 2), ("causal", 1024, 64, 1), ("cap", 1024, 128, 1), ("causal", 4096, 256, 2)],
+)
+def test_the_queries_gradient_has_its_own_pass_where_that_is_faster(name, keys, size, passes):
+    dims = LARGE | {"S": keys, "T": keys, "D": size, "E": size}
+    assert len(sweeps_of(compiled(VARIANTS[name], "sm_90a", dims))) == passes
+
+
+def assemblies():
+    yield sample("attention"), {"B": 4, "S": 4096, "T": 4096}
+    sizes = [("attention", {"D": size, "T": keys}) for size in (64, 128, 256) for keys in (1024, 4096)]
+    others = [(name, {"S": 4096}) for name in ("block_sparse", "window_sinks")]
+    for name, dims in (*sizes, *others, ("varlen", {"T": 4096}), ("chain", {"M": 4096, "I": 4096})):
+        yield pytest.param(sample(name), dims, marks=exhaustive)
+    yield from (pytest.param(spec, LARGE, marks=exhaustive) for spec in VARIANTS.values())
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(("spec", "dims"), [*assemblies()], ids=count())
+def test_it_assembles_with_no_spill_and_no_note(spec, dims, arch):
+    pytest.importorskip("cuda.bindings")
+    for each in compiled(spec, arch, dims).passes:
+        assembled = assemble(each.kernel_source, each.target)
+        assert (assembled.spill_bytes, assembled.notes) == (0, ()), each.name
 
 
 @pytest.mark.parametrize("seed", seeds(4, 150))

@@ -69,8 +69,10 @@ class _Planner:
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Threads have no registers to spare for a long step of a formula that needs many."""
         problem, formulas = self.problem, Formulas(self.problem, self._skips(64, 64))
-        is_plain = not problem.scalars and len(formulas.carried(formulas.weights)) <= 1
-        steps = (128, 64) if (is_plain or self.target.has_tmem) and not formulas.is_heavy else (64,)
+        is_plain = (
+            len(formulas.carried([*formulas.weights, *formulas.of_scalars])) <= 1 and not formulas.is_heavy
+        )
+        steps = (128, 64) if is_plain and (self.target.has_tmem or not problem.scalars) else (64,)
         if not self.target.has_tmem:
             yield from ((rows, step, self.columns) for rows in (128, 64) for step in steps)
         for columns in dict.fromkeys((self.columns, min(self.columns, 128))):
