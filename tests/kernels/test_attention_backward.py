@@ -70,6 +70,12 @@ def test_a_size_of_head(machine, sizes, deterministic):
 
 
 @exhaustive
+@pytest.mark.parametrize("name", ["buckets", "slopes"])
+def test_a_tables_gradient_beside_wide_heads(machine, name):
+    Training(machine, VARIANTS[name], S=70, T=70, D=128, E=128).judged()
+
+
+@exhaustive
 def test_a_head_of_more_than_256_takes_plain_passes(machine):
     run = Training(machine, attention(mask=CAUSAL), S=20, T=30, D=264, E=264)
     run.judged()

@@ -22,6 +22,7 @@ from bwgen.signature import Call, Size
 
 _PANEL = 64  # elements of a line that has the widest swizzle
 _L2_BYTES = 16 << 20
+_FILLING = 1 << 14  # rows of a head that give about every SM a tile
 _DEPTH = 16  # of one MMA
 _STORED_BITS = 128  # that TMA writes at once
 # Slices of the kept sums and their slots, and the same of the added one, from the fastest.
@@ -64,7 +65,8 @@ class _Planner:
         row = sum(2 * size(each.columns) for each in problem.operands if Axis.K in each.read.axes)
         row += 4 * size(problem.added.operand.columns) if problem.added else 0
         head = row * size(problem.sizes[Axis.K]) * (size(problem.sharing[1]) if problem.sharing else 1)
-        return next((heads for heads in (16, 4, 2) if heads * head <= _L2_BYTES), 1)
+        fewest = 1 if size(problem.sizes[Axis.M]) >= _FILLING else 2
+        return next((heads for heads in (16, 4, 2) if heads * head <= _L2_BYTES), fewest)
 
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Threads have no registers to spare for a long step of a formula that needs many."""
@@ -73,10 +75,13 @@ class _Planner:
             len(formulas.carried([*formulas.weights, *formulas.of_scalars])) <= 1 and not formulas.is_heavy
         )
         steps = (128, 64) if is_plain and (self.target.has_tmem or not problem.scalars) else (64,)
+        shorter = (*steps, *[32] * (not problem.added))
         if not self.target.has_tmem:
-            yield from ((rows, step, self.columns) for rows in (128, 64) for step in steps)
+            spills = formulas.is_heavy and problem.scalars and self.columns > _PANEL
+            yield from ((128, step, self.columns) for step in shorter if not spills)
+            yield from ((64, step, self.columns) for step in steps)
         for columns in dict.fromkeys((self.columns, min(self.columns, 128))):
-            yield from ((128, step, columns) for step in (*steps, *[32] * (not problem.added)))
+            yield from ((128, step, columns) for step in shorter)
 
     def _skips(self, rows: int, step: int) -> tuple[Expr, ...]:
         blocks = {Axis.K: step, Axis.M: 0 if self.problem.run else rows}

@@ -72,7 +72,7 @@ class Parts:
         return dict(zip(shared_weights(self.plan), slot, strict=False))
 
     def fill_stages(self) -> None:
-        """A tile's first step goes ahead of its own rows, which wait in L2 for the last tile to end."""
+        """A tile's first step goes ahead of its own rows, which must wait for the last tile to end."""
 
         def window(each: Load, point: Point, axis: Axis) -> tile.Window:
             return point.at({}).window(each.read, each.matrix, (axis, Axis.N), (point.places[axis], 0))
@@ -80,8 +80,6 @@ class Parts:
         own = [each for each in self.plan.loads if each not in self.stepped]
         for work in self.scheduler:
             laps, is_first = Laps(self.plan, work), tile.variable(True, "is_first")
-            for each in own:
-                tile.prefetch(each.buffer.layout, window(each, laps.own.origin, Axis.M), each.via)
             for lap in laps:
                 for pipeline, loads in groupby(self.stepped, self.stepped.__getitem__):
                     with pipeline.produce() as slot:
