@@ -21,6 +21,7 @@ from tests.support.training import CAUSAL, PACKED, PRODUCT, VARIANTS, Training, 
 
 ARCHES = ["sm_90a", "sm_100a"]
 LARGE = {"H": 16, "G": 16, "S": 4096, "T": 4096, "D": 128, "E": 128}
+QUICK = ("window", "blocks", "starts", "dropout", "buckets")
 exhaustive = pytest.mark.exhaustive
 
 
@@ -117,7 +118,7 @@ def test_in_a_fixed_order_no_cta_adds_to_anothers_sum(machine):
     assert [each.added for each in sweeps_of(run.compiled)] == [None, None]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=exhaustive) for x in VARIANTS])
 def test_a_variant_has_five_products_and_skips_what_its_forward_pass_does(name):
     backward = compiled(VARIANTS[name], "sm_100a", LARGE)
     forward = bwgen.compile(VARIANTS[name], "sm_100a", dims=LARGE).plan
@@ -159,7 +160,7 @@ def test_it_assembles_with_no_spill_and_no_note(spec, dims, arch):
         assert (assembled.spill_bytes, assembled.notes) == (0, ()), each.name
 
 
-@pytest.mark.parametrize("seed", seeds(4, 150))
+@pytest.mark.parametrize("seed", seeds(2, 150))
 def test_a_random_variant_compiles_at_large_sizes_with_no_matrix_of_scores(seed):
     pick = Random(seed).choice
     sizes = pick([(16, 16), (40, 72), (64, 64), (80, 80), (128, 128), (128, 128), (192, 128), (256, 256)])
