@@ -32,7 +32,9 @@ def views(shape, target, sms):
 def near_the_best(shape, target, sms):
     timed = []
     for swap, (problem, method, workload) in enumerate(views(shape, target, sms)):
-        for schedule in candidates(problem, method, target, Schedule(), swap, workload.straddles):
+        for schedule in candidates(
+            problem, method, target, Schedule(), swap, workload.straddles, workload.thin
+        ):
             estimate = Estimate(workload, schedule)
             for scheduler, parts, _ in estimate.divisions():
                 keys = schedule.keys() | {"scheduler": scheduler, "split_k": parts}

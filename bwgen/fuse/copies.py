@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from bwgen.fuse.contraction import goes_by_ones
+from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.reshaping import remainders, size_of
 from bwgen.fuse.slow_paths import SlowPaths
@@ -15,7 +16,7 @@ from bwgen.isa.targets import Target
 from bwgen.lang.factors import block_of, has_weight_formula
 from bwgen.lang.nodes import Read
 from bwgen.lang.products import MatrixProduct, Side
-from bwgen.lang.terms import Index, affine, is_within, positions_in
+from bwgen.lang.terms import Group, Index, affine, is_within, positions_in
 from bwgen.signature import Call, MemoryLayout, Size
 
 _WHOLE = 16  # bytes, that TMA's addresses are multiples of
@@ -72,12 +73,29 @@ class Copies:
 
     def wanted(self, product: MatrixProduct, scope: Scope) -> list[Read]:
         summed, within = product.summed, {**scope, **product.summed}
+        index, pairs = [*summed][-1], (product.sides, product.sides[::-1])
         return [
             read
-            for side, other in (product.sides, product.sides[::-1])
-            for read in _streamed(side, [*summed][-1])
-            if not (read.tensor.sparse or read.tensor.blocked) and self._pays(read, other, summed, within)
+            for side, other in pairs
+            for reads, pays in (
+                (_streamed(side, index), self._pays),
+                (_factors(side, other, index), self._aligning_pays),
+            )
+            for read in reads
+            if not (read.tensor.sparse or read.tensor.blocked) and pays(read, other, summed, within)
         ]
+
+    def _aligning_pays(self, factor: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
+        """Threads wait in each step for factors that cp.async cannot bring, which slows a wide tile."""
+        rows = [scope[index] for index in positions_in(other.value) - positions_in(factor)]
+        runs = [x.ends.shape[0] for x in factor.walk() if isinstance(x, Group)][:1]
+        return factor.tensor not in self.temporaries.equations and self.questions.ask(
+            lambda call: (
+                call.layout(factor.tensor).alignment < 4
+                and volume(call, rows) >= _TILE * volume(call, runs)
+                and volume(call, factor.tensor.shape) >= _FEWEST_LOADS
+            )
+        )
 
     def _pays(self, read: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
         own = positions_in(read)
@@ -103,6 +121,13 @@ class Copies:
         format = read.tensor.format
         is_converted = (format is F32 and not self.tf32) or (format.bits == 8 and other.format.bits == 16)
         return format.bits == 16 or is_converted or (format.bits >= 8 and self.target.has_tmem)
+
+
+def _factors(side: Side, other: Side, index: Index) -> list[Read]:
+    """The scales, zero points and offsets of the blocks of a weight that is widened."""
+    is_weight = side.format.bits <= 8 if side.operand else has_weight_formula(side.value, index)
+    reads = (x for x in side.value.walk() if isinstance(x, Read) and (block_of(x, index) or 0) >= LEAST_BLOCK)
+    return [*reads] if is_weight and other.format.bits == 16 else []
 
 
 def _streamed(side: Side, index: Index) -> list[Read]:

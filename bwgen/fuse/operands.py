@@ -11,13 +11,14 @@ from typing import cast
 from bwgen.errors import SpecError
 from bwgen.fuse.copies import Copies
 from bwgen.fuse.moved_rows import Unmoved, by_own_rows
+from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.products import Products
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope
 from bwgen.isa.formats import BF16, Format
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, guarded, selected, stretch_of
-from bwgen.lang.factors import Operand, factors_of, has_weight_formula, is_widened
+from bwgen.lang.factors import Operand, block_of, factors_of, has_weight_formula, is_widened
 from bwgen.lang.folding import folded
 from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Read
 from bwgen.lang.patterns import Instance
@@ -143,7 +144,7 @@ class Operands:
             for copies in ((False, False), (True, False), (False, True), (True, True)):
                 sides = zip(product.sides, product.sides[::-1], copies, strict=True)
                 reads = [
-                    self._relaid(read, wanted, other, scope)
+                    self._relaid(read, wanted, other, index, scope)
                     for side, other, copy in sides
                     for read in self._stored(side, other, copy, mask, index, scope)
                 ]
@@ -187,16 +188,26 @@ class Operands:
             self.products.masked.add(read.tensor.name)
         return [read, *scale]
 
-    def _relaid(self, operand: Expr, reads: Sequence[Read], other: Side, scope: Scope) -> Expr:
+    def _relaid(self, operand: Expr, reads: Sequence[Read], other: Side, index: Index, scope: Scope) -> Expr:
         """With copies in place of these, if it still reads them."""
         graph, copies = self.graph, dict[Expr, Expr]()
         for read in reads:
             operand, own = (graph.replaced(x, {}) for x in (operand, self._settled(read, scope)))
             if own in operand.walk():
-                copies[own] = self._store(own, read.tensor.format, own, _COPY, other, scope)
+                whole = (block_of(read, index) or 0) < LEAST_BLOCK  # or else a factor of blocks
+                copies[own] = self._store(own, read.tensor.format, own, _COPY, other, scope, whole)
         return graph.replaced(operand, copies) if copies else operand
 
-    def _store(self, value: Expr, format: Format, like: Expr, reason: str, other: Side, scope: Scope) -> Read:
+    def _store(
+        self,
+        value: Expr,
+        format: Format,
+        like: Expr,
+        reason: str,
+        other: Side,
+        scope: Scope,
+        whole: bool = True,
+    ) -> Read:
         """A weight that the other operand's runs choose is stored once for each run."""
         graph, groups = self.graph, [x for x in value.walk() if isinstance(x, Group) and x.index in scope]
         runs = {group: graph.fresh("e") for group in groups if group.index not in positions_in(value)}
@@ -205,7 +216,7 @@ class Operands:
         order, barred = as_read(value, axes), (positions_in(other.value) | self._moved) - {*[*axes][-1:]}
         if format.bits == 16 and barred.isdisjoint([*order][-1:]):  # its lines may run along its rows too
             axes = order
-        read = self.temporaries.store(value, axes, "operand", reason, format, whole=True, like=like)
+        read = self.temporaries.store(value, axes, "operand", reason, format, whole=whole, like=like)
         return cast(Read, graph.substitute(read, tuple((run, group) for group, run in runs.items())))
 
     def _without_idle_masks(self, side: Side) -> Side:

@@ -21,7 +21,7 @@ from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_re
 from bwgen.signature import Call, Size, Tensor
 
 _SHORT = 64  # a K that fills less than one stage
-_MANY_ROWS = 4096  # that meet each narrow weight
+_MANY_ROWS = 3072  # that meet each narrow weight
 _TILE = 128  # rows
 _STORING = 1024  # multiplications that take as long as writing an f32 and reading it again
 _LARGE = 1 << 28  # multiplications

@@ -184,7 +184,7 @@ class Layout:
         def coarse(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
             return tuple(mode._replace(across=mode.across // span) for mode in modes)
 
-        cells = dict.fromkeys((row, column // span) for row, column in self.cells)
+        cells = sorted({(row, column // span) for row, column in self.cells})
         return Layout(tuple(cells), coarse(self.lanes), coarse(self.warps))
 
     def outer(self, other: Layout) -> Layout | None:

@@ -37,6 +37,23 @@ class _Element(NamedTuple):
         is_plain = self.format.bits == 32
         return self.word if is_plain else codec.decode(trace().b, self.format, self.word, self.shift)
 
+    @property
+    def half(self) -> int:
+        return self.shift // self.format.bits % 2 if self.format.bits >= 8 else 0
+
+    def with_neighbour(self, format: Format, keeps_nan: bool = True) -> Reg:
+        """As a pair in a format that holds them, of which it is that `half`. NaN may become an infinity."""
+        first = self._replace(shift=self.shift - self.half * self.format.bits)
+        if self.format is format:
+            return self.word
+        if self.format is E8M0:
+            both = _packed(
+                "max", BF16, _prmt(self.word, 0, 0x4140 + first.shift // 8 * 0x0101) << 7, 2.0**-127
+            )
+            return _packed("fma", BF16, both, 0.0, both) if keeps_nan else both
+        second = first._replace(shift=first.shift + 8) if self.format.bits == 8 else first
+        return _pair(format, *(codec.to_float(trace().b, each.value) for each in (first, second)))
+
 
 class _Codes(NamedTuple):
     """Some adjacent weights, from `byte` of these two words on. A `lane` adds its own number of bytes."""
@@ -200,24 +217,27 @@ class _Weights:
         def do(name: str, *operands: Reg | float) -> Reg:
             return _packed(name, format, *operands)
 
-        own = self.scale.elements[cell] if self.scale else None
+        def spread(both: Reg, element: _Element) -> Reg:
+            """A factor is prepared together with its neighbour. ptxas then picks a half at no cost."""
+            half = b.halves(both)[element.half]
+            return self._masked(b.compute("mov.b32", Type.I32, (half, half)), cell)
+
+        b, own = trace().b, self.scale.elements[cell] if self.scale else None
         if bias and own and format is BF16 and own.format in (E8M0, E4M3) and not self.offset:
             # Such a scale has so few bits that its product with the bias is exact.
-            few = self._masked(_twice(own, format), cell)
-            return do("fma", pair, few, do("mul", few, -bias))
+            both = own.with_neighbour(format, keeps_nan=False)
+            return do("fma", pair, spread(both, own), spread(do("mul", both, -bias), own))
         pair = do("add", pair, -bias) if bias else pair
         if own and not _holds(format, own.format):
             high, low = (self._masked(part, cell) for part in _split(own.value * gain))
             return do("fma", pair, high, do("mul", pair, low))
         scale: Reg | float = gain
         if own:
-            scale = self._masked(_twice(own, format), cell)
-            scale = do("fma", scale, 0.0, scale) if own.format is E8M0 else scale  # whose infinity is NaN
-            scale = do("mul", scale, gain) if gain != 1 else scale
+            both = own.with_neighbour(format)
+            scale = spread(do("mul", both, gain) if gain != 1 else both, own)
         if self.offset:
-            offset = self._masked(_twice(self.offset.elements[cell], format), cell)
-            is_e8m0 = self.offset.format is E8M0
-            return do("fma", pair, scale, do("fma", offset, 0.0, offset) if is_e8m0 else offset)
+            offset = self.offset.elements[cell]
+            return do("fma", pair, scale, spread(offset.with_neighbour(format), offset))
         return do("mul", pair, scale) if own or gain != 1 else pair
 
     def _masked(self, factor: Reg, cell: int) -> Reg:
@@ -281,17 +301,6 @@ def _pair(format: Format, low: Value, high: Value) -> Reg:
 def _packed(name: str, format: Format, *operands: Reg | float) -> Reg:
     words = (x if isinstance(x, Reg) else _pair(format, x, x) for x in operands)
     return trace().b.compute(f"{name}{'.rn' * (name != 'max')}.{format}x2", Type.I32, *words)
-
-
-def _twice(element: _Element, format: Format) -> Reg:
-    """In both halves of a word. e8m0's NaN becomes an infinity."""
-    byte = element.shift // 8
-    if element.format is format:
-        return _prmt(element.word, 0, 0x1010 + byte * 0x1111)
-    if element.format is E8M0:
-        return _packed("max", BF16, _prmt(element.word, 0, 0x4040 + byte * 0x0101) << 7, 2.0**-127)
-    value = codec.to_float(trace().b, element.value)
-    return _pair(format, value, value)
 
 
 def _split(scale: Reg) -> tuple[Reg, Reg]:

@@ -172,8 +172,15 @@ def test_a_scale_may_belong_to_a_block_of_rows_too(machine):
     assert machine.exact(spec.replace("s[n,", "s[n / 16,"), None, {"M": 3, "K": 256}).plan.a.factors
 
 
+def test_scales_in_odd_rows_are_aligned_ahead_for_many_rows(machine, monkeypatch):
+    monkeypatch.setattr("bwgen.fuse.copies._FEWEST_LOADS", 1)
+    spec = sample("mxfp4_experts").replace("kernel ", "kernel odd_")
+    copy, product = machine.exact(spec, None, {"M": 256, "N": 8, "K": 96, "E": 2}).passes
+    assert copy.family == "rows" and [str(load.via) for load in product.plan.a.factors] == ["TMA"]
+
+
 def test_an_expert_has_only_its_share_of_the_rows():
-    sizes = {"T": 4096, "M": 16384, "N": 5760, "K": 2880}
+    sizes = {"T": 4096, "M": 16384, "N": 5760, "K": 3072}
     counts = [len(bwgen.compile(sample("mxfp4_experts"), dims=sizes | {"E": e}).passes) for e in (32, 2)]
     assert counts == [1, 2]
 

@@ -121,7 +121,9 @@ class Planner:
 
     def _timed(self, view: _View, call: Call, wanted: Schedule, swap: int) -> Iterator[_Timed]:
         loads = {1: Workload.of(*view, self.target, call)}
-        for schedule, handicap in candidates(*view, self.target, wanted, swap, loads[1].straddles).items():
+        for schedule, handicap in candidates(
+            *view, self.target, wanted, swap, loads[1].straddles, loads[1].thin
+        ).items():
             assert schedule.tile
             m, n, k = schedule.tile
             heads = heads_in(view[0], n)

@@ -19,10 +19,13 @@ _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 _MOST_PARTS = 16
+_MOST_LONG_PARTS, _LONG_STEPS = 64, 32  # a part of that many steps is worth a longer meeting
+_THIN = 16
 _TAIL_PARTS = 4
 _WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
-_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (32, 48), 100  # weights, on each chip; for each stage
+_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (26, 48), 100  # weights, on each chip; for each stage
+_UNHIDDEN = 0.3  # of the shorter of widening and multiplying, where Hopper's warpgroups do both
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
 
@@ -114,6 +117,12 @@ class Workload:
     @property
     def straddles(self) -> bool:
         return self.m.straddling + self.n.straddling > 0
+
+    @property
+    def thin(self) -> int:
+        """If the result has few columns: the height of a tile that gives every SM one. Otherwise 0."""
+        height = 128 if self.m.count * self.batches >= 128 * self.sms else 64
+        return height if self.n.count <= _THIN < self.m.count else 0
 
     @staticmethod
     def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
@@ -235,8 +244,11 @@ class Estimate:
             cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
         if mma.a.conversion is Conversion.WIDEN:
             widening = rows * load.counts[0] * k / _WIDENED_PER_CYCLE[load.in_tmem]
-            alone = not load.in_tmem and (rows == 64 or self.schedule.accumulators == 2)
-            return (cycles + 1.5 * widening if alone else max(cycles, widening)) + _WIDENING_CYCLES
+            if load.in_tmem:
+                return max(cycles, widening) + _WIDENING_CYCLES
+            alone = rows == 64 or self.schedule.accumulators == 2
+            unhidden = 1 if alone else _UNHIDDEN
+            return max(cycles, widening) + unhidden * min(cycles, widening) + _WIDENING_CYCLES
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48
 
@@ -285,7 +297,8 @@ class Estimate:
         plain = schedule.scheduler or ("dynamic" if self.load.in_tmem or self.load.is_uneven else "static")
         yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
         if schedule.split_k is None and plain != "stream_k":
-            filling = min(self.clusters // self.units, _MOST_PARTS, self.steps // 2)
+            most = max(min(self.steps // _LONG_STEPS, _MOST_LONG_PARTS), _MOST_PARTS)
+            filling = min(self.clusters // self.units, most, self.steps // 2)
             yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
             if schedule.scheduler is None and not self.load.is_uneven and self.units > self.clusters:
                 yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP

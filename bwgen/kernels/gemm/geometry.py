@@ -141,10 +141,7 @@ def _warpgroups(
         )
         message = f"the tile's M must be {one_of(heights)} on sm_90a, not {m}"
         raise Refusal("tile-shape", message, cause, tile="", accumulators="")
-    is_light = (
-        mma.a.conversion is Conversion.WIDEN and n * products <= 32
-    )  # so that more warps hide its waits
-    groups = 1 if accumulators == 2 else 2 if m == 256 and not is_light else m // 64
+    groups = 1 if accumulators == 2 else 2 if m == 256 else m // 64
     passes = m // 64 // groups
     # Promotion needs registers for the result of one instruction too, so narrower ones leave room.
     crowded = interval and (passes * products + 1) * n // 2 > _MOST_HELD and n % 16 == 0

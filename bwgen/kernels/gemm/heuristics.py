@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from bwgen.fuse.problem import Axis, Problem
+from bwgen.fuse.problem import Axis, Problem, Read
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.schedule import Schedule
@@ -24,6 +24,7 @@ class Shape:
     depth: int = 1  # of a stage, in swizzled rows of 128 bytes
     scheduler: str | None = None
     for_straddling: bool = False  # rows that are not aligned to lines of L2
+    for_thin: bool = False  # a result of 16 columns or fewer
     handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
 
 
@@ -47,6 +48,8 @@ _SHAPES = {
         Shape(256, 160, (1, 2), for_straddling=True, handicap=1.04),
         Shape(128, 32, (2, 1), swap=1, depth=2, for_straddling=True),
         Shape(64, 64, (1, 2), depth=2, for_straddling=True),
+        # A tile that is mostly past the last column is slower than its bytes say.
+        *(Shape(m, 16, depth=2, for_thin=True, handicap=0.9) for m in (128, 64)),
         # For accumulators that are promoted, operands that are converted, and what fits nothing above.
         Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.005),
         Shape(128, 256, handicap=1.1),
@@ -77,9 +80,8 @@ _SHAPES = {
 # Weights that are widened are the MMA's A, whichever way round that is, and the activations' rows its N.
 _WIDENING_SHAPES = {
     "wgmma": (
-        *(Shape(128, n) for n in (16, 32, 64, 128)),
-        Shape(128, 256, (2, 1)),
-        Shape(128, 256, handicap=1.03),
+        *(Shape(128, n) for n in (8, 16, 32, 64, 128, 256)),
+        *(Shape(192, n, handicap=1.03) for n in (8, 16, 64)),
         Shape(64, 16, handicap=1.05),
         Shape(64, 64, handicap=1.1),
     ),
@@ -90,7 +92,8 @@ _WIDENING_SHAPES = {
     ),
 }
 _THROUGH_SHARED = 2  # the handicap of widening a B, which must go back to shared memory
-_MOST_STAGED_LINES = 256  # of 128 bytes of the activations
+_WIDENED_DEPTH = 256
+_MOST_STAGED_LINES = 256  # of 128 bytes of the activations; half as many beside weights of a byte
 
 
 def stage_depth(mma: MmaConfig) -> int:
@@ -104,22 +107,37 @@ def _splits(mma: MmaConfig) -> bool:
 
 @lru_cache(maxsize=1024)
 def candidates(
-    problem: Problem, mma: MmaConfig, target: Target, wanted: Schedule, swap: int, straddles: bool
+    problem: Problem,
+    mma: MmaConfig,
+    target: Target,
+    wanted: Schedule,
+    swap: int,
+    straddles: bool,
+    thin: int = 0,
 ) -> dict[Schedule, float]:
     """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
     shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
     if mma.a.conversion is Conversion.WIDEN:
-        shapes = [_deepened(shape, problem, mma) for shape in _WIDENING_SHAPES[target.unit]]
-    shapes = [shape for shape in shapes if straddles or not shape.for_straddling]
+        # A warpgroup looks up the rows of a gather ahead of the loop only if there are 16 or more.
+        least = 16 if any(isinstance(index, Read) for index in problem.b[0].read.indices) else 8
+        shapes = [
+            _deepened(shape, problem, mma) for shape in _WIDENING_SHAPES[target.unit] if shape.n >= least
+        ]
+    shapes = [
+        shape
+        for shape in shapes
+        if straddles >= shape.for_straddling and (not shape.for_thin or shape.m == thin)
+    ]
     shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
     detour = _THROUGH_SHARED if mma.b.conversion is Conversion.WIDEN else 1
     return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
 
 
 def _deepened(shape: Shape, problem: Problem, mma: MmaConfig) -> Shape:
-    """So that a row of the weights fills a line of L2, as far as the activations leave room."""
-    filling = mma.kind.slot_bits // problem.a.read.tensor.format.bits // (1 + len(problem.more_a))
-    return replace(shape, depth=1 << max(min(filling, _MOST_STAGED_LINES // shape.n), 1).bit_length() - 1)
+    """Each stage costs the widening warps a wait, so it is as deep as their registers and its size allow."""
+    filling = _WIDENED_DEPTH // stage_depth(mma) // (1 + len(problem.more_a))
+    lines = shape.n * (2 if problem.a.read.tensor.format.bits > 4 else 1)
+    return replace(shape, depth=1 << max(min(filling, _MOST_STAGED_LINES // lines), 1).bit_length() - 1)
 
 
 def _schedule(
@@ -128,7 +146,7 @@ def _schedule(
     # Promoted totals stay in registers, and converting warps leave too few for the widest tile.
     width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
     share = 1 << (len(problem.products) - 1).bit_length()
-    n = max(width // share // 8 * 8, 64 if mma.hardware_scale else 16)
+    n = max(width // share // 8 * 8, 64 if mma.hardware_scale else min(width, 16))
     n = max(n // problem.block, 1) * problem.block
     cluster, group = shape.cluster, shape.cta_group
     if wanted.tile and target.has_tmem:
