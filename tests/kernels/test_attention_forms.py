@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from bwgen.measure.guards import Guarded
+from bwgen.reference.judge import judge
 from tests.fuse.attention_forms import FORMS, written_out
 from tests.support.random_attention import random_attention
 
-QUICK = ("by hand, with sink", "-1e9 bias", "two depths", "h % G", "dropout", "weighted before rounding")
+QUICK = ("by hand, with sink", "weighted before rounding")
 
 
 def unless(is_quick, value):
@@ -19,7 +20,7 @@ def test_the_passes_of_a_form_compute_it(machine, name):
     machine.judged(written_out(FORMS[name]))
 
 
-@pytest.mark.parametrize("seed", [unless(seed < 6, seed) for seed in range(300)])
+@pytest.mark.parametrize("seed", [unless(seed < 3, seed) for seed in range(300)])
 def test_random_attention_is_one_pass_of_its_family_and_right(machine, seed):
     drawn = random_attention(2 * seed + machine.has_pairs)
     compiled = machine.judged(
@@ -33,7 +34,7 @@ def test_the_blocks_that_a_table_hides_are_never_loaded(machine):
     kernel = machine.build(written_out(FORMS["bool tensor"]), dims={"H": 1, "S": 72, "T": 640})
     given = kernel.example_inputs()
     given["a"][:, 128:384], given["a"][:, 384:512] = False, True
-    wanted = kernel(**given)
-    assert kernel.check(**given).passed
-    given["v"][:, :, 128:384] = np.nan
-    assert kernel(**given).tobytes() == wanted.tobytes()
+    poisoned = given["v"].copy()
+    poisoned[:, :, 128:384] = np.nan
+    verdict = judge(kernel.spec, kernel.dims, given, {"o": kernel(**given | {"v": poisoned})})
+    assert verdict.passed, verdict.text
