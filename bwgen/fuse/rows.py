@@ -76,7 +76,7 @@ class Arranger:
         lengths += [
             x.size for x in equation.walk() if isinstance(x, Reduce) and column not in free_indices(x)
         ]
-        is_starved = lengths[1:] and self.questions.ask(
+        is_starved = len(lengths) > 1 and self.questions.ask(
             lambda call: volume(call, others) < call.sms and max(map(call.size, lengths)) > _LONG_ROW
         )
         return (whole,) if is_starved else (frozenset(rows), whole)
