@@ -245,7 +245,10 @@ class Cutter:
                     earliest = max(earliest, place)
             family = "gemm" if self.products.uses([equation]) else "rows"
             family = "attention" if equation.tensor in self.chains.results else family
-            joins = (n for n in range(earliest, len(drafts)) if self._join(drafts[n], equation, family))
+            order = sorted(
+                range(earliest, len(drafts)), key=lambda n: not _loads(drafts[n], equation, family)
+            )
+            joins = (n for n in order if self._join(drafts[n], equation, family))
             places[equation] = next(joins, len(drafts))
             if places[equation] == len(drafts):
                 self._check_repeats(drafts, equation)
@@ -277,10 +280,12 @@ class Cutter:
     def _join(self, draft: _Draft, equation: Equation, family: str) -> bool:
         if draft.family == "backward":
             return False
-        if family not in ("rows", draft.family) or len(draft.equations) >= _MOST_JOINED[draft.family]:
+        if family not in ("rows", draft.family):
             return False
         forwarded = self._forwarded(equation, draft)
         together = [*draft.equations, forwarded]
+        if self._stores(together) > _MOST_JOINED[draft.family]:
+            return False
         read = tensors_read(together)
         if any(each.tensor in read and (each.tensor.role == "out" or not each.is_plain) for each in together):
             return False
@@ -288,6 +293,13 @@ class Cutter:
         if (is_related or draft.family == "rows") and self._fit(draft.family, together):
             draft.equations = together
         return draft.equations is together
+
+    def _stores(self, equations: list[Equation]) -> int:
+        """How many there will be: an `inout` that joins its new value takes that temporary's place."""
+        of = self.temporaries.patterns.of
+        final = {of(each.value).pattern for each in equations if each.tensor.role == "inout"}
+        staged = (each for each in equations if each.tensor in self.temporaries.equations)
+        return len(equations) - sum(of(each.value).pattern in final for each in staged)
 
     def _fit(self, family: str, equations: list[Equation]) -> bool:
         if family == "gemm":
@@ -408,3 +420,10 @@ class Cutter:
         if needs := [tensor for tensor in tensors_read(draft.equations) if tensor in before]:
             return f"It needs `{needs[-1].name}`, from an earlier pass."
         return "It needs nothing from another pass, and can share a kernel with none."
+
+
+def _loads(draft: _Draft, equation: Equation, family: str) -> bool:
+    """Whether a gemm loads what the equation sums, and so adds it up for less than an epilogue would."""
+    total = equation.value
+    is_bare = family == "rows" and isinstance(total, Reduce) and isinstance(total.body, Read)
+    return is_bare and draft.family == "gemm" and tensors_read([equation])[0] in tensors_read(draft.equations)

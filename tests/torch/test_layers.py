@@ -80,7 +80,10 @@ def test_an_mlp_is_two_products_forward_and_four_backward_with_no_other_pass(acc
     gradient = Gradient(load(specs.mlp(BF16, [("gate", BF16), ("up", BF16)], "silu", BF16)))
     dims = {"M": 16384, "N": 4096, "K": 1024, "D": 1024}
     for text, count in (gradient.forward, 2), (gradient.backward(["y"], {}, accumulated), 4):
-        assert [each.family for each in bwgen.compile(text, dims=dims).passes] == ["gemm"] * count
+        passes = bwgen.compile(text, dims=dims).passes
+        assert [each.family for each in passes] == ["gemm"] * count
+    written = [{tensor.name for tensor in each.spec.tensors if tensor.role != "in"} for each in passes]
+    assert {"grad_gate", "grad_gate_bias", "grad_up", "grad_up_bias"} in written
 
 
 def test_the_first_releases_gradient_specs_are_still_there():
