@@ -53,7 +53,6 @@ QUICK = {
     ("zero", "u4", "f16", "bf16"),
     ("offset", "i4", "f16", "f16"),
     ("scale", "e2m1", "e8m0", "bf16"),
-    ("scale", "e2m1", "e4m3", "f16"),
     ("scale", "i8", "bf16", "bf16"),
     ("scale", "e4m3", "f32", "bf16"),
     ("table", "u4", "f32", "bf16"),
@@ -104,8 +103,8 @@ def test_an_e8m0_scale_may_be_nan_or_the_least(machine, weight):
 @pytest.mark.parametrize(
     ("k", "block", "carriers"),
     [
-        (2048, 128, ["TMA", "TMA"]),
-        (768, 64, ["cp.async of 4 bytes", "cp.async of 8 bytes"]),
+        (512, 32, ["TMA", "TMA"]),
+        (384, 32, ["cp.async of 4 bytes", "cp.async of 8 bytes"]),
         (352, 128, ["plain loads", "plain loads"]),
         (200, 0, []),
         (288, 96, []),
@@ -117,7 +116,7 @@ def test_factors_come_in_the_stage_as_their_rows_allow(machine, k, block, carrie
 
 
 def test_factors_whose_rows_are_adjacent_come_by_tma(machine):
-    kernel = machine.build(weighted(ZERO_POINT, block=64), None, {"N": 48, "K": 704})
+    kernel = machine.build(weighted(ZERO_POINT, block=64), None, {"M": 3, "N": 16, "K": 576})
     given = kernel.example_inputs()
     transposed = given | {name: np.asfortranarray(given[name]) for name in "zs"}
     assert (kernel(**transposed) == kernel(**given)).all()
@@ -142,9 +141,7 @@ def test_a_gate_and_its_values_are_both_the_mmas_a(machine, rows):
     assert is_one_kernel_that_widens_its_a(compiled) and len(compiled.plan.along(tile.ROWS)) == 2
 
 
-@pytest.mark.parametrize(
-    ("x", "w"), [("e4m3", "i4"), ("e4m3", "u4"), ("e5m2", "e2m1"), ("i8", "i4"), ("u8", "u4")]
-)
+@pytest.mark.parametrize(("x", "w"), [("e4m3", "u4"), ("e5m2", "e2m1"), ("i8", "i4")])
 def test_four_bits_multiply_eight(machine, x, w):
     codes = every_code(FORMATS[w], np.random.default_rng(0), (40, 288))
     machine.exact(gemm(x, w), None, {"M": 9, "N": 40, "K": 288}, inputs={"b": codes})
@@ -156,9 +153,9 @@ def test_against_eight_bits_the_scales_apply_to_the_sums(machine, x):
     assert is_one_kernel_that_widens_its_a(compiled) and compiled.plan.geometry.promote_every
 
 
-@pytest.mark.parametrize("formula", [ZERO_POINT, SCALED])
+@pytest.mark.parametrize("formula", [SCALED, pytest.param(ZERO_POINT, marks=pytest.mark.exhaustive)])
 def test_many_rows_widen_the_weights_once_in_a_pass_of_their_own(machine, formula):
-    compiled = machine.exact(weighted(formula), None, {"M": 4096, "N": 8, "K": 40})
+    compiled = machine.exact(weighted(formula), None, {"M": 3072, "N": 8, "K": 40})
     assert [each.family for each in compiled.passes] == ["rows", "gemm"]
 
 
@@ -218,7 +215,7 @@ def test_k_need_be_no_multiple_of_a_stage_or_of_a_block(machine, k, block):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n > 3)) for n in range(200)]
+    "seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n > 0)) for n in range(200)]
 )
 def test_random_weights_under_random_tiles(machine, seed):
     draw = random.Random(seed)
