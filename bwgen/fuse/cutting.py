@@ -71,7 +71,7 @@ class Cutter:
         self.copies = Copies(temporaries, questions, self.slow, target, self.products.tf32)
         self.chains = Chains(self.scatters, questions, self.slow)
         self.sweeps = Sweeps(self.scatters, questions)
-        self._stored: dict[int, tuple[list[int], str]] = {}  # kinds of product: the axes to widen, and why
+        self._stored: dict[int, tuple[tuple[int, ...], str]] = {}  # by kind: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
     def passes(self) -> Passes:
@@ -86,11 +86,7 @@ class Cutter:
                 return self._finished(self._drafts(self._reached(equations, self._lowered)))
             except _MustStore as conflict:
                 alike = [use for use in uses if use.kind == conflict.kind]
-                is_whole = alike[1:] and self.products.is_better_whole(alike)
-                self._stored[conflict.kind] = (
-                    self.products.differing(alike) if is_whole else [],
-                    conflict.reason,
-                )
+                self._stored[conflict.kind] = self.products.best_widening(alike), conflict.reason
 
     def _is_one_gemm(self) -> bool:
         equations, tf32 = self.mathematics.equations, self.products.tf32

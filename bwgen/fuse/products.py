@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from bwgen.errors import SpecError
 from bwgen.fuse.analysis import analyse
@@ -25,6 +26,7 @@ _MANY_ROWS = 3072  # that meet each narrow weight
 _TILE = 128  # rows
 _STORING = 1024  # multiplications that take as long as writing an f32 and reading it again
 _LARGE = 1 << 28  # multiplications
+_MOST_WIDENED = 5  # axes, of which every choice is weighed
 _MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
 
@@ -67,8 +69,7 @@ class Products:
         product = product_of(total, self.tf32) if isinstance(total, Reduce) else None
         if not product or any(outermost_reductions(side.value) for side in product.sides):
             return False
-        axes, (pattern, free) = own_scope(total, scope), self.temporaries.patterns.of(total)
-        key = pattern, *(axes[index] for index in free)
+        axes, key = own_scope(total, scope), self._key(total, scope)
         if key not in self._taken:
             result = Tensor("", "out", F32, tuple(axes.values()), total.span)
             problem = self.problem([self.temporaries.define(result, axes, total)])
@@ -125,8 +126,7 @@ class Products:
         pending = [(root, each.indices) for each in equations for root in each.roots]
         for expr, scope in pending:
             for total in outermost_reductions(expr):
-                axes, (pattern, free) = own_scope(total, scope), self.temporaries.patterns.of(total)
-                if (key := (pattern, *(axes[index] for index in free))) in seen:
+                if (key := self._key(total, scope)) in seen:
                     continue
                 seen.add(key)
                 if self.takes(total, scope):
@@ -161,19 +161,23 @@ class Products:
 
         return [number for number, each in enumerate(zip(*map(rows, uses), strict=True)) if len({*each}) > 1]
 
-    def _ways(self, uses: Sequence[Use]) -> list[list[list[list[Size]]]]:
-        """For each kind: the sizes of its uses, and of the one product that holds them all."""
-        kinds = [
-            [use for use in uses if use.kind == kind] for kind in dict.fromkeys(use.kind for use in uses)
-        ]
-        return [
-            [[use.sizes for use in alike], [self.widened(alike[0], self.differing(alike))[0].sizes]]
-            for alike in kinds
-        ]
+    def _ways(self, alike: Sequence[Use]) -> dict[tuple[int, ...], list[list[Size]]]:
+        """For each choice of axes to take whole, the most first: the sizes of the products that are left."""
+        differing, ways = self.differing(alike)[:_MOST_WIDENED], {}
+        for count in range(len(differing), -1, -1):
+            for numbers in combinations(differing, count):
+                wholes = (self.widened(use, numbers)[0] for use in alike)
+                ways[numbers] = [*{self._key(use.total, use.scope): use.sizes for use in wholes}.values()]
+        return ways
+
+    def _key(self, total: Expr, scope: Scope) -> tuple[object, ...]:
+        pattern, free = self.temporaries.patterns.of(total)
+        return pattern, *(scope[index] for index in free)
 
     def is_wasteful(self, spent: list[list[Size]], uses: Sequence[Use]) -> bool:
         """Whether products of the `spent` sizes are too much for these uses."""
-        ways = self._ways(uses)
+        kinds = dict.fromkeys(use.kind for use in uses)
+        ways = [self._ways([use for use in uses if use.kind == kind]).values() for kind in kinds]
         if len(spent) == len(uses) == 1 and sorted(map(str, _proper(spent[0]))) == sorted(
             map(str, _proper(uses[0].sizes))
         ):
@@ -185,9 +189,14 @@ class Products:
 
         return self.questions.ask(question)
 
-    def is_better_whole(self, alike: Sequence[Use]) -> bool:
-        ((apart, whole),) = self._ways(alike)
-        return self.questions.ask(lambda call: _work(call, whole) <= _work(call, apart))
+    def best_widening(self, alike: Sequence[Use]) -> tuple[int, ...]:
+        """The axes to take whole, so that uses of one kind take the least work."""
+        ways = self._ways(alike)
+
+        def is_best(numbers: tuple[int, ...]) -> bool:
+            return self.questions.ask(lambda call: min(ways, key=lambda x: _work(call, ways[x])) == numbers)
+
+        return next(filter(is_best, ways)) if len(ways) > 1 else ()
 
     def fit(self, equations: Sequence[Equation]) -> bool:
         """Whether one gemm can compute them all, and recomputes little."""

@@ -118,8 +118,7 @@ class _Planner(Heuristics):
 
     def _check(self, schedule: Schedule) -> None:
         rows, keys, width = schedule.tile
-        heights = HEIGHTS[self.target.unit]
-        heights, unit = heights[: 1 if width > WIDEST else None], self.column_unit(width)
+        heights, unit = HEIGHTS[self.target.unit][: 1 if width > WIDEST else None], self.column_unit(width)
         depth = 256 // self.weights.bits
         is_whole = keys % depth == width % unit == width // (1 + (width > WIDEST)) % schedule.slice == 0
         if not (rows in heights and is_whole and keys <= WIDEST and width <= self.widest):
