@@ -97,7 +97,8 @@ def _scales_fit(factors: Factors, tf32: bool) -> bool:
     formats = x.read.tensor.format, y.read.tensor.format
     kinds = {(each.scale.tensor.format.name, each.block) if each.scale else None for each in (x, y)}
     sparse = any(each.read.tensor.sparse for each in (x, y))
-    if len(kinds) == 1 and kinds_for(*formats[:: -1 if y.read.tensor.sparse else 1], kinds.pop(), sparse):
+    a, b = formats[::-1] if y.read.tensor.sparse else formats
+    if len(kinds) == 1 and kinds_for(a, b, kinds.pop(), sparse):
         return True
     return all(
         _scale_fits(own.block, format, other, tf32, sparse)

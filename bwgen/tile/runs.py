@@ -83,7 +83,8 @@ class Runs:
         """A unit's run, its first row, and the run's end."""
         b = self.b
         run, row, end = (b.variable(name, 0) for name in ("found_run", "found_row", "found_end"))
-        runs, units, rows = [b.select(unit < self._last[1], 0, b.held(x)) for x in self._last] or (0, 0, 0)
+        starts: list[Int] = [b.select(unit < self._last[1], 0, b.held(x)) for x in self._last]
+        runs, units, rows = starts or [0, 0, 0]
         with (
             b.block("find_run") as found,
             self._scan(total := b.variable("units_so_far", units), runs, rows) as lanes,
