@@ -44,10 +44,10 @@ class FlatKernel:
             made = outputs_for(self.kernel.spec, self.kernel.dims, flat)
             self.kernel(*flat, **{tensor.name: each for tensor, each in zip(self.outputs, made, strict=True)})
             return made
-        inputs = self._gather(flat) if self._has_sparse else list(flat)
+        inputs = self._gather(flat) if self._has_sparse else flat
         for index, rank in self._foldable:
             if not (value := inputs[index]).is_contiguous() and value.dim() > rank:
-                inputs[index] = _evenly_spaced(value, rank)
+                inputs = [*inputs[:index], _evenly_spaced(value, rank), *inputs[index + 1 :]]
         results = self.kernel(*inputs)
         if not isinstance(results, tuple):
             return [] if self._has_inout else [results]

@@ -34,12 +34,12 @@ def linear(
     With `fuse_grad_accum`, the backward kernel adds into an existing `weight.grad`. With
     `return_preactivation`, the result is a pair: the output, and the pre-activation.
     """
-    check_activation(activation, optional=not return_preactivation)
+    if activation is not None or return_preactivation:
+        check_activation(activation, optional=False)
     if _is_subclassed(weight, bias):
         pre = torch.nn.functional.linear(input, weight, bias)
         y = pre if activation is None else _activate(activation, pre)
         return (y, pre) if return_preactivation else y
-    _check_axes(input)
     cast, inputs = _autocast_type(input), [input, weight] if bias is None else [input, weight, bias]
     projections = (("weight", None if bias is None else bias.dtype),)
     text = _text(specs.forward, cast or input.dtype, projections, activation, return_preactivation)
@@ -70,7 +70,6 @@ def mlp(
 
         gating = None if gate is None else layer(gate, gate_bias)
         return unfused_mlp(input, layer(up, up_bias), layer(down, down_bias), gating, activation)
-    _check_axes(input)
     cast, inputs, weights, projections = _autocast_type(input), [input], [], []
     for name, weight, bias in (("gate", gate, gate_bias), ("up", up, up_bias), ("down", down, down_bias)):
         if weight is not None:
@@ -121,14 +120,11 @@ def _on_rows(text: str, inputs: list[Tensor], casts: bool, fused: Collection[int
     """The kernel itself folds leading axes."""
     if inputs[0].ndim > 1:
         return run(text, inputs, casts, fused)
+    if inputs[0].ndim == 0:
+        raise ArgumentError("`input` needs at least one axis", code="argument-shape")
     return [y.squeeze(0) for y in run(text, [inputs[0].unsqueeze(0), *inputs[1:]], casts, fused)]
 
 
 def _autocast_type(input: Tensor) -> torch.dtype | None:
     device = "cuda" if input.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def _check_axes(input: Tensor) -> None:
-    if input.ndim == 0:
-        raise ArgumentError("`input` needs at least one axis", code="argument-shape")

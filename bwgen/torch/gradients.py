@@ -62,7 +62,7 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, passes: Passes, casts: bool, fused: Collection[int], *flat: Any) -> Any:
         values = passes.forward(passes.flat.cast(flat) if casts else flat)
         ctx.types = tuple([flat[at].dtype for at in passes.wrt]) if casts else ()
-        ctx.weights = [(at, flat[at]) for at in fused if flat[at].requires_grad and flat[at].is_leaf]
+        ctx.weights = fused and [(at, flat[at]) for at in fused if at in passes.wrt and flat[at].is_leaf]
         _keep(ctx, passes, values)
         outputs = values[len(flat) :][: len(passes.flat.outputs)]
         if passes.constants:
@@ -154,12 +154,16 @@ def _grad_to_add_to(weight: Tensor) -> Tensor | None:
 def _keep(ctx: Any, passes: Passes, values: Sequence[Any]) -> None:
     ctx.passes, ctx.shapes = passes, passes.shapes(values)
     ctx.set_materialize_grads(False)
-    _save(ctx, passes.kept(values))
+    if passes.keeps_numbers:
+        _save(ctx, passes.kept(values))
+    else:
+        ctx.others = ()
+        ctx.save_for_backward(*passes.kept(values))
 
 
 def _save(ctx: Any, values: Sequence[Any]) -> None:
-    ctx.others = others = [(at, value) for at, value in enumerate(values) if not isinstance(value, Tensor)]
-    ctx.save_for_backward(*([x for x in values if isinstance(x, Tensor)] if others else values))
+    ctx.others = [(at, value) for at, value in enumerate(values) if not isinstance(value, Tensor)]
+    ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
 
 
 def _saved(ctx: Any) -> list[Any]:

@@ -110,7 +110,7 @@ def _by_chunks(
     x: Tensor, w: Tensor, label: Tensor, ignored: int, cap: float | None, needs_x: bool, needs_w: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, and the gradients of their sum."""
-    losses, grad_x, grad_w = results = _empty(x, w, label, ignored, cap, needs_x, needs_w)
+    losses, grad_x, grad_w = _empty(x, w, label, ignored, cap, needs_x, needs_w)
     count, words = max(_count(x, w), 1), len(w)
     length = max(math.ceil(len(x) / count), 1)
     room = x.new_empty(min(length, len(x)), math.ceil(words / _ROW_ALIGNMENT) * _ROW_ALIGNMENT)
@@ -126,7 +126,7 @@ def _by_chunks(
             kernel_of(_written(specs.product, (x.dtype, grad_x.dtype, False)))(logit, w, d=grad_x[rows])
         if needs_w:
             kernel_of(_written(specs.product, (x.dtype, grad_w.dtype, first > 0)))(logit.T, x[rows], d=grad_w)
-    return results
+    return losses, grad_x, grad_w
 
 
 @_by_chunks.register_fake

@@ -156,7 +156,7 @@ def _is_autocast(value: torch.Tensor) -> bool:
 def needs_gradients(values: Iterable[Any]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
-            if isinstance(value, torch.Tensor) and value.requires_grad:
+            if getattr(value, "requires_grad", False):
                 return True
     return False
 

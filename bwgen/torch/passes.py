@@ -48,6 +48,7 @@ class Passes:
         needed = {tensor.name for tensor in load(self._gradient.backward()).tensors}
         values = [*self._inputs, *self._forward.flat.outputs]
         self._kept = [at for at, tensor in enumerate(values) if tensor.name in needed]
+        self.keeps_numbers = any(values[at].by_value or values[at].sparse for at in self._kept)
         self._kept_names = [values[at].name for at in self._kept]
         self._shaped = [*self.wrt, *range(len(self._inputs), len(self._inputs) + len(outputs))]
         self._backward: dict[tuple[object, ...], _Backward] = {}
