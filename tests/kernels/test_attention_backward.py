@@ -142,6 +142,16 @@ def test_the_queries_gradient_has_its_own_pass_where_that_is_faster(name, keys, 
     assert len(sweeps_of(compiled(VARIANTS[name], "sm_90a", dims))) == passes
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [{"tile": (96, 64, 128)}, {"stages": 9}, {"scheduler": "stream_k"}, {"cluster": (2, 1)}],
+    ids=str,
+)
+def test_a_schedule_that_the_kernel_cannot_follow_is_refused(schedule):
+    with pytest.raises(bwgen.ScheduleError):
+        compiled(VARIANTS["sinks"], "sm_90a", LARGE, schedule)
+
+
 def assemblies():
     yield sample("attention"), {"B": 4, "S": 4096, "T": 4096}
     sizes = [("attention", {"D": size, "T": keys}) for size in (64, 128, 256) for keys in (1024, 4096)]

@@ -147,7 +147,7 @@ class Sweep:
             count, columns = call.size(heads.count), max(call.size(x.sizes[x.column]) for x in kept)
             is_cached = count * call.size(self.scope[self.looped]) * columns <= _MOST_SHARED
             is_enough = self._tiles(call) >= _FULL * call.sms * count
-            return count == 1 or (is_enough and is_cached and is_alike)
+            return self._part_count(call) == 1 if count == 1 else is_enough and is_cached and is_alike
 
         return heads if self.tile.questions.ask(suits) else None
 
@@ -171,16 +171,16 @@ class Sweep:
         batches = (size for index, size in self.tile.scope.items() if index not in self.tile.pair)
         return volume(call, batches) * -(-volume(call, [self.scope[self.own]]) // _ROWS)
 
+    def _part_count(self, call: Call) -> int:
+        room = min(call.sms // self._tiles(call), call.size(self.scope[self.looped]) // _FEWEST_STEPPED)
+        return next((count for count in _PARTS if count <= room), 1)
+
     def _share_out(self) -> Index | None:
         """Where the tiles are too few to fill the GPU, each has a part of the loop."""
         graph, span, length = self.graph, self.span, self.scope[self.looped]
 
-        def best(call: Call) -> int:
-            room = min(call.sms // self._tiles(call), call.size(length) // _FEWEST_STEPPED)
-            return next((count for count in _PARTS if count <= room), 1)
-
         def is_best(count: int) -> bool:
-            return self.tile.questions.ask(lambda call: best(call) == count)
+            return self.tile.questions.ask(lambda call: self._part_count(call) == count)
 
         def of(function: str, left: Expr, right: Expr | int) -> Expr:
             right = graph.number(right, span) if isinstance(right, int) else right

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from math import gcd
 from typing import Any
 
@@ -120,6 +120,9 @@ class _Planner:
             )
             message = f"a tile of attention's backward kernel cannot be {rows} x {step} x {columns}"
             raise tile.ProgramError(message, code="tile-shape", cause=cause)
+        if schedule != Schedule(*astuple(schedule)[:5]):
+            message = "attention's backward kernel takes no `cluster`, `a_source` or `promote_every`"
+            raise tile.ProgramError(message, code="unknown-key")
         if schedule.scheduler == "stream_k":
             raise tile.ProgramError("attention's scheduler is static or dynamic", code="scheduler")
 
