@@ -329,11 +329,6 @@ class PrefetchMap(Op, family="copy"):
     map: Wide
 
 
-class PrefetchBox(Op, family="copy"):
-    map: Wide
-    coordinates: tuple[Int, ...]
-
-
 class LoadBox(Op, family="copy"):
     destination: OnChip
     map: Wide

@@ -131,7 +131,6 @@ from bwgen.tile.stores import Output, Staging, store
 from bwgen.tile.tcgen05 import copy_to_tmem
 from bwgen.tile.teams import Partial, Team
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk, Window, extent
-from bwgen.tile.tma import prefetch
 from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
 from bwgen.tile.transports import CpAsync, Elements, Tma, Transport, lines_cut, plan_block_load, plan_load
@@ -292,7 +291,6 @@ __all__ = [
     "plan_block_load",
     "plan_load",
     "power_dividing",
-    "prefetch",
     "prepare_load",
     "product",
     "reads_transposed",

@@ -14,7 +14,7 @@ from bwgen.tile.scalars import integer, least, most
 from bwgen.tile.shared_layouts import SharedLayout
 from bwgen.tile.tensors import Window, extent
 from bwgen.tile.trace import trace
-from bwgen.tile.transports import Tma, Transport
+from bwgen.tile.transports import Tma
 
 # What CUTLASS passes for no hint. The policy `evict_normal` is not the same: on an H100 it cost a quarter of
 # the speed of kernels that L2 bounds.
@@ -53,15 +53,6 @@ def load_boxes(
                     at(address + offset), tensor_map, coordinates, at(barrier), mask, cta_group, policy
                 )
             )
-
-
-def prefetch(layout: SharedLayout, window: Window, via: Transport) -> None:
-    """Starts bringing into L2 what a load would take, if TMA would make it."""
-    t = trace()
-    if isinstance(via, Tma):
-        with t.b.elected():
-            for tiling, _, coordinates in _slices("prefetch", layout, window, via, None):
-                t.b.emit(ops.PrefetchBox(t.tensor_map(tiling), coordinates))
 
 
 def store_boxes(address: Reg, layout: SharedLayout, window: Window, tma: Tma, add: bool) -> None:
