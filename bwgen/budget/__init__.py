@@ -15,8 +15,11 @@ from bwgen.budget.limits import Budget, Sample
 from bwgen.budget.sass import Code, disassemble
 from bwgen.budget.walk import REGION_BITS, Memory
 from bwgen.compiler import Compiled
+from bwgen.compiler.compiled import CompiledPasses
 from bwgen.ir.launch import Address, Integer, Pointer, Scalar, TensorMap
+from bwgen.isa.formats import I32
 from bwgen.reference.examples import example_inputs
+from bwgen.reference.reference import reference
 from bwgen.runtime.arrays.arguments import stored_form
 from bwgen.runtime.arrays.views import View, dense_strides
 from bwgen.runtime.formulas import Evaluator
@@ -51,6 +54,14 @@ def jobs(
     ]
     values = example_inputs(spec, call.dims, only=steering)
     values |= {name: inputs[name] for name in values if inputs and name in inputs}
+    for each in compiled.cut.passes if isinstance(compiled, CompiledPasses) else ():
+        tensors = each.spec.tensors
+        is_known = all(x.name in values if x.role != "out" else x.format is I32 for x in tensors)
+        if is_known and each.work(call) <= _MOST_INTEGERS:
+            made = reference(
+                each.spec, call.dims, {x.name: values[x.name] for x in tensors if x.role != "out"}
+            )
+            values |= {name: np.asarray(value, np.int32) for name, value in made.items()}
     found = {kernel: _job(kernel, call, values) for kernel in compiled.passes}
     return {kernel: job for kernel, job in found.items() if job.units}
 

@@ -30,7 +30,6 @@ _TMEM_READS = {
 _TMEM_ROW_READS, _TMEM_WRITES = {1: 159, 2: 300, 4: 565, 8: 750, 16: 943}, 400
 _FASTEST_TMEM_READ = 971
 _COPY_CYCLES_PER_BYTE = 44 / 2048
-_LEAST_MMA = 28
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +84,7 @@ def tcgen05_cycles(instruction: Instruction, descriptor: int) -> tuple[float, fl
     rows, n = 16 * m // group, 8 * n
     lines = rows * instruction.operands[0].startswith("gdesc") + (1 + sparse) * n / group
     reading = K_BYTES * lines / SHARED_BYTES_PER_CYCLE
-    return max(n / (4 if (group, rows) == (2, 64) else 2), reading, _LEAST_MMA), reading
+    return max(n / (4 if (group, rows) == (2, 64) else 2), reading, cost.LEAST_TCGEN05_CYCLES), reading
 
 
 def tmem_cycles(instruction: Instruction) -> float:

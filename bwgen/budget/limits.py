@@ -35,6 +35,7 @@ class Budget:
     filled: float  # the share of the SMs' turns that have a tile
     overhead: float  # seconds of the launch, the first load and the last epilogue
     spills: int  # instructions, in a tile
+    is_least: bool  # a loop's length depends on data that is not known, and it was taken to end at once
 
     @property
     def needs(self) -> dict[str, float]:
@@ -125,6 +126,7 @@ class Sample:
             filled,
             overhead / 1e9,
             sum(walked.spills for walked in self.walks.values()),
+            any(walked.has_guessed for walked in self.walks.values()),
         )
 
     @property

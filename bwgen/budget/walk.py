@@ -77,6 +77,7 @@ class Walked:
     stored_bytes: float = 0
     stores_boxes: bool = False
     spills: int = 0
+    has_guessed: bool = False  # that a loop ends
 
 
 class Walker:
@@ -173,6 +174,7 @@ class Walker:
         conditions = [first_lane(self._known(condition)) for condition in each.conditions]
         if None not in conditions or False in conditions:
             return all(conditions)
+        self._walked.has_guessed |= each.target is not None and each.target <= at
         distance, never = self.code.to_exit, len(self.code.instructions)
         return each.opcode == "EXIT" or distance.get(each.target or -1, never) < distance.get(at + 1, never)
 

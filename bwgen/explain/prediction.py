@@ -37,6 +37,11 @@ def prediction(compiled: Compiled, call: Call) -> Section:
         "This is worked out from the machine code, and is no measurement."
     ]
     names = {kernel: f"{code(kernel.name)}: " * (len(budgets) > 1) for kernel in budgets}
+    blocks += [
+        f"{names[kernel]}A loop's length depends on the data, and is taken to be one lap."
+        for kernel, budget in budgets.items()
+        if budget.is_least
+    ]
     slow = [f"Slow path: {names[k]}{cause}." for k, budget in budgets.items() for cause in _slow(k, budget)]
     blocks += slow or ["There is no slow path."]
     return Section(TITLE, [*blocks, *(_table(names[kernel], budget) for kernel, budget in budgets.items())])

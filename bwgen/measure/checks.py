@@ -1,4 +1,4 @@
-"""What `bwgen selftest` runs: every sample, and schedules that reach each part of the hardware."""
+"""What `bwgen selftest` runs: every sample, and schedules and formats for each part of the hardware."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bwgen.isa.targets import Target
+from bwgen.measure import products
 
 _DIMS = {
     # Several tiles and K steps, with a part of one left over, and rows that end within 16 bytes.
@@ -22,6 +23,7 @@ _ANYWHERE = (
     "gemm tile=128x128x64 cluster=1x1 scheduler=static split_k=3",
     "gemm tile=128x128x64 cluster=1x2 scheduler=static",
     "gemm tile=128x128x64 cluster=2x2 scheduler=dynamic",
+    "gemm tile=128x128x64 cluster=1x2 scheduler=dynamic max_sms=6",
     "gemm tile=128x256x64 cluster=2x1 scheduler=stream_k",
     "gemm tile=128x128x32 swizzle=64",
     "gemm tile=128x128x16 swizzle=32",
@@ -57,12 +59,14 @@ _SWEEPS = {
         "gemm tile=128x256x64 cta_group=1 accumulators=1",
         "gemm tile=128x128x64 cta_group=1 a_source=tmem",
         f"linear_gelu {_PAIR}",
+        "residual_norm tile=64x128x64 cta_group=1",
         "fast_f32 tile=256x128x32 cta_group=2",
         "fp8_blockwise tile=256x128x128 cta_group=2",
         "mxfp8 tile=256x256x128 cta_group=2",
         "mxfp8 tile=128x192x128 cta_group=1",
         "nvfp4 tile=256x256x256 cta_group=2",
         "sparse tile=256x256x128 cta_group=2",
+        "sparse_nvfp4 tile=256x256x256 cta_group=2",
         "attention tile=128x128x128 stages=3",
     ),
 }
@@ -70,13 +74,17 @@ _SWEEPS = {
 
 @dataclass(frozen=True)
 class Check:
-    spec: Path
+    spec: Path | str  # a sample, or a spec's text
     settings: tuple[str, ...] = ()  # as `--set` takes them
     dims: Mapping[str, int] = field(default_factory=dict)  # of the run that is simulated too
 
     @property
+    def stem(self) -> str:
+        return self.spec.stem if isinstance(self.spec, Path) else self.spec.split()[1]
+
+    @property
     def name(self) -> str:
-        return " ".join((self.spec.stem, *self.settings))
+        return " ".join((self.stem, *self.settings))
 
     @property
     def schedule(self) -> dict[str, str]:
@@ -85,4 +93,7 @@ class Check:
 
 def checks_for(target: Target, samples: Mapping[str, Path]) -> list[Check]:
     lines = (line.split() for line in (*samples, *_ANYWHERE, *_SWEEPS[target.unit]))
-    return [Check(samples[name], tuple(settings), _DIMS.get(name, {})) for name, *settings in lines]
+    checks = [Check(samples[name], tuple(settings), _DIMS.get(name, {})) for name, *settings in lines]
+    near = "tmem" if target.has_tmem else "registers"
+    others = products.ANYWHERE + products.BLACKWELL * target.has_tmem
+    return checks + [Check(spec, tuple(settings.format(near=near).split())) for spec, settings in others]

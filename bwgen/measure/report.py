@@ -53,7 +53,9 @@ def _failure(row: Row) -> Iterator[str]:
     options = [f"--dim {dim}={size}" for dim, size in check.dims.items()]
     options += [f"--set {setting}" for setting in check.settings]
     yield f"\n## {check.name}\n\n{row.status}: {row.text}\n\n```"
-    yield " ".join(["bwgen run", check.spec.stem, *options])
+    yield " ".join(["bwgen run", check.stem + ".bwk" * isinstance(check.spec, str), *options])
+    if isinstance(check.spec, str):
+        yield check.spec
     if row.schedule:
         yield "schedule { " + "; ".join(f"{key} = {written(v)}" for key, v in row.schedule.items()) + " }"
     yield f"{row.detail}```"

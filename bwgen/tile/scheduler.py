@@ -170,6 +170,13 @@ class Scheduler(Part):
         return product(size for size, own in zip(self.batches, self.batch_sides, strict=False) if own is side)
 
     def __iter__(self) -> Iterator[Work]:
+        return self._units(finds_runs=True)
+
+    def without_runs(self) -> Iterator[Work]:
+        """For a role that needs no tile's run or place along that side. Blackwell spares it the search."""
+        return self._units(finds_runs=self.narrow is not None or not self.program.target.has_tmem)
+
+    def _units(self, finds_runs: bool) -> Iterator[Work]:
         """The whole warp runs this. A CTA of the grid names the work, whatever cluster came of it."""
         t, queue = trace(), self.queue
         b, cluster = t.b, t.program.cluster
@@ -193,7 +200,7 @@ class Scheduler(Part):
             place = (column % cluster.x, b.held(y)) if t.program.fallback else (t.cta.x, t.cta.y)
             with b.when(exists, "tile"), b.inline("the loop over tiles"):
                 t.tile_scope = b.scope
-                work, has_steps = self._narrowed(decoder.work(whole, split, *place))
+                work, has_steps = self._narrowed(decoder.work(whole, split, *place, finds_runs))
                 with b.when(has_steps, "part"):
                     yield work
             if queue:
@@ -210,13 +217,13 @@ class Scheduler(Part):
 
     def each_step(self) -> Iterator[Int]:
         """Every step of every tile, in one thread."""
-        for work in self:
+        for work in self.without_runs():
             with elected():
                 yield from work.steps
 
     def _dispatch(self) -> None:
         trace().follow_earlier_kernel()
-        for _ in self:
+        for _ in self.without_runs():
             pass
 
     def end_role(self, role: Role) -> None:
@@ -248,7 +255,7 @@ class _Decoder:
             whole_units, steps, parts
         )
 
-    def work(self, whole: Int, split: Split, x: Int, y: Int) -> Work:
+    def work(self, whole: Int, split: Split, x: Int, y: Int, finds_runs: bool) -> Work:
         """(x, y) is this CTA's place in the unit."""
         scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
         number = whole // self.per_batch if None in scheduler.batch_sides else 0
@@ -261,7 +268,7 @@ class _Decoder:
         index = [units[side] * tiles[side] + places[side] for side in Side]
         corner, end = [index[side] * scheduler.tile[side] for side in Side], [*self.sizes]
         run: Int = 0
-        if scheduler.runs:
+        if scheduler.runs and finds_runs:
             side = scheduler.runs[1]
             run, first, end[side] = self.runs.find(units[side])
             corner[side] = first + places[side] * scheduler.tile[side]

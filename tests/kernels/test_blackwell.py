@@ -141,6 +141,11 @@ def test_sparse_fp4_is_compressed_in_pairs_and_can_be_read_anywhere(blackwell):
         formats.compress(a)
 
 
+def test_the_warp_that_multiplies_does_not_search_for_each_tile_s_run():
+    ptx = bwgen.compile(sample("moe")).ptx
+    assert "copy_find_run" in ptx and "mma_find_run" not in ptx
+
+
 def test_sparse_fp4_without_its_scales_is_refused():
     with pytest.raises(bwgen.SpecError, match="cannot be sparse"):
         bwgen.compile(gemm("e2m1").replace("[M, K]", "[M, K] sparse"))

@@ -34,8 +34,12 @@ class Converter:
         values = loaded.to(tile.F32)
         pieces = [values.to(type.format)]
         while len(pieces) < type.pieces:
-            values = values - pieces[-1]
-            values = values * 2.0**self.plan.mma.gain if self.plan.mma.gain else values
+            if gain := self.plan.mma.gain:
+                values = tile.packed_multiply(
+                    tile.packed_fma(pieces[-1].to(tile.F32), -1.0, values), 2.0**gain
+                )
+            else:
+                values = values - pieces[-1]
             pieces.append(values.to(type.format))
         return pieces
 

@@ -18,6 +18,7 @@ from bwgen.tile import LastWave, lines_cut
 _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
+LEAST_TCGEN05_CYCLES = 28  # of an MMA, however narrow
 _MOST_PARTS = 16
 _MOST_LONG_PARTS, _LONG_STEPS = 64, 32  # a part of that many steps is worth a longer meeting
 _THIN = 16
@@ -237,7 +238,8 @@ class Estimate:
         height = 128 if load.in_tmem else 64
         width = min(columns // load.products if load.in_tmem else columns, MAX_N)
         reading = (height * (not load.m.converted) + width / group) * K_BYTES / _SHARED_BYTES_PER_CYCLE
-        cycles = max(width / 2, reading) * -(-rows // height) * columns / width * k / mma.k * mma.terms
+        each = max(width / 2, reading, LEAST_TCGEN05_CYCLES * load.in_tmem)
+        cycles = each * -(-rows // height) * columns / width * k / mma.k * mma.terms
         promotes = mma.promoted_blocks or mma.terms > 1 or mma.kind.name == "f8"
         if promotes and not load.in_tmem:
             alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
@@ -249,6 +251,7 @@ class Estimate:
             alone = rows == 64 or self.schedule.accumulators == 2
             unhidden = 1 if alone else _UNHIDDEN
             return max(cycles, widening) + unhidden * min(cycles, widening) + _WIDENING_CYCLES
+        rows = max(rows, height)  # the lanes that 64 rows leave empty convert as long as the others
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48
 

@@ -46,7 +46,7 @@ def issue(plan: Plan, scheduler: Scheduler, sources: Sources, accumulators: Pipe
             yield partial, False
 
     side = tile.variable(0, "side")
-    for work in scheduler:
+    for work in scheduler.without_runs():
         with tile.elected():
             if plan.geometry.promote_every:
                 mainloop(plan, work, sources, fresh)

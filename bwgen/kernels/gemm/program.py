@@ -27,6 +27,7 @@ _PURPOSES = {
     "reduce": "reduces an operand along K, from the stages",
 }
 _CONVERTED_STAGES, _MOST_WIDENED_STAGES = 2, 4
+_SMALL_PIECES = 4096  # bytes of B's in a slot, of which more slots take no stage from the operands
 _FACTOR_STAGES = 2
 
 
@@ -144,11 +145,14 @@ def _declare(plan: Plan, program: tile.Program) -> None:
 
 
 def _converted_stages(plan: Plan, buffers: list[Buffer[Any]]) -> int:
-    """Widened weights take the tensor memory that the accumulators leave, to hide handing them over."""
-    if plan.a.home is not Home.TMEM_STORED or plan.a.type.conversion is not Conversion.WIDEN:
+    """An A that threads store takes the columns that the accumulators leave, to hide handing it over."""
+    if plan.a.home is not Home.TMEM_STORED or plan.a.type.conversion is Conversion.KEEP:
         return _CONVERTED_STAGES
     taken = (plan.schedule.accumulators or 1) * plan.geometry.instruction_n * len(plan.pairs)
-    fitting: int = (TMEM_COLUMNS - taken) // sum(buffer.layout.size for buffer in buffers)
+    sizes = {space: sum(each.layout.size for each in buffers if each.space is space) for space in tile.Space}
+    if sizes[tile.Space.SHARED] > _SMALL_PIECES:
+        return _CONVERTED_STAGES
+    fitting: int = (TMEM_COLUMNS - taken) // sizes[tile.Space.TMEM]
     return max(min(fitting, _MOST_WIDENED_STAGES), _CONVERTED_STAGES)
 
 
