@@ -138,7 +138,8 @@ class _Chunker:
         for equations in (self.before, self.each, self.after):
             own = Passes((), ())
             if equations:
-                part = part_of(whole, equations)
+                # Only a chunk's writes must keep the rest of their tensors.
+                part = part_of(whole, equations, None if equations is self.each else ())
                 # Each cut sees every name that is in use, so that its own temporaries get others.
                 taken = {x.name: x for x in (*whole.tensors, *temporaries, *part.tensors)}
                 own = cut(self.spec.part(replace(part, tensors=(*taken.values(),))))

@@ -46,3 +46,18 @@ def test_runs_of_rows_are_not_taken_apart():
 def test_chunks_pass_the_judge_with_a_short_last_one(machine, monkeypatch, text):  # noqa: F811
     monkeypatch.setattr(chunks, "LARGEST", 1024)
     assert machine.judged(text).temporaries.chunks
+
+
+@pytest.mark.exhaustive
+def test_additions_after_the_chunks_start_from_zero(machine, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(chunks, "LARGEST", 1024)
+    text = SUMMED_TWICE.replace("dx[m, k] = 2", "dx[m % 7, k] += 2")
+    assert machine.judged(text).temporaries.chunks
+
+
+@pytest.mark.exhaustive
+def test_the_gradients_of_a_head_too_wide_for_attentions_kernel_go_in_chunks(machine, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(chunks, "LARGEST", 1024)
+    monkeypatch.setattr(chunks, "_is_better", lambda *_: True)  # at these sizes the totals outweigh a chunk
+    dims = {"B": 1, "H": 1, "G": 1, "S": 600, "T": 280, "D": 264}
+    assert machine.judged(bwgen.grad(sample("attention"))[1], dims=dims).temporaries.chunks
