@@ -178,6 +178,17 @@ def test_every_hook_is_called_as_in_the_stock_model(device):
 
 
 @exhaustive
+def test_a_model_under_accelerates_hooks_is_patched_and_keeps_another_attention():
+    hooks, model = pytest.importorskip("accelerate.hooks"), stock("llama", "cpu")
+    model.config._attn_implementation = "flash_attention_2"
+    norm = hooks.add_hook_to_module(model.model.norm, hooks.ModelHook())
+    bwgen.torch.patch(model)
+    with bwgen.torch.record_specs() as specs:
+        norm(torch.ones(2, 64))
+    assert kernels_in(specs) == {"rms_norm"} and model.config._attn_implementation == "flash_attention_2"
+
+
+@exhaustive
 def test_attention_weights_are_returned_on_request(device):
     theirs, inputs = stock("mistral", device), batch(device, padded=False) | {"output_attentions": True}
     assert_near(patched(theirs)(**inputs).attentions, theirs(**inputs).attentions, MODEL_ERROR)

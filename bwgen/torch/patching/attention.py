@@ -20,8 +20,8 @@ NAME = "bwgen"
 
 
 def select(model: Any) -> bool:
-    """Whether that changed anything. A model that wraps several has a config for each."""
-    if model.config._attn_implementation == NAME or model.config.sub_configs:
+    """Whether that changed anything. FlashAttention stays, as it finds packed sequences its own way."""
+    if model.config._attn_implementation not in ("eager", "sdpa") or model.config.sub_configs:
         return False
     model.set_attn_implementation(NAME)
     return True

@@ -65,7 +65,7 @@ def mask_for(
         offset = None if offset == kv_length - q_length else torch.full((), offset, device=device)
     first = None
     may_be_packed = not (is_plain or options.get("allow_is_causal_skip")) and q_length == kv_length > 1
-    if may_be_packed and attention_mask is None and window != 1:
+    if may_be_packed and attention_mask is None:
         first = _starts(mask_function, batch_size, q_length, device)
     return Mask(True, offset, window, first, _unpadded(attention_mask, kv_length, kv_offset))
 
