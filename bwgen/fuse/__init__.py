@@ -6,6 +6,7 @@ from bwgen.fuse.chunks import in_chunks
 from bwgen.fuse.cutting import Cutter
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
+from bwgen.fuse.products import MOST_RECOMPUTED
 from bwgen.fuse.questions import Questions
 from bwgen.isa.targets import SM_100A, Target
 from bwgen.lang import Spec
@@ -22,6 +23,16 @@ def passes_of(spec: Spec, call: Call, deterministic: bool = False, target: Targe
             return passes
     spec.require_equations()
     questions = Questions(call)
-    passes = in_chunks(spec, questions, lambda part: Cutter(part, questions, deterministic, target).passes())
+
+    def cut(part: Spec) -> Passes:
+        plain = Cutter(part, questions, deterministic, target).passes()
+        if not (
+            plain.passes[1:] and (stored := Cutter(part, questions, deterministic, target).with_stored_lets())
+        ):
+            return plain
+        repeats = questions.ask(lambda call: sum(plain.work(call)) > MOST_RECOMPUTED * sum(stored.work(call)))
+        return stored if repeats else plain
+
+    passes = in_chunks(spec, questions, cut)
     cuts.append(((deterministic, target), questions, passes))
     return passes

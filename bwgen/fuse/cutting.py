@@ -7,6 +7,7 @@
 3. An equation with no product is rows, once the reductions that it would repeat are stored.
 4. Each equation joins the first pass that can take it. A product that two passes would compute is stored.
 5. For speed alone, an operand may be copied (`copies`), and a gemm's batches become its rows (`folding`).
+6. If all that still repeats the work of a `let` that is read at several places, it is stored (`lets`).
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from bwgen.fuse.backward.sweeps import Sweeps
 from bwgen.fuse.chains import Chains
 from bwgen.fuse.copies import Copies
 from bwgen.fuse.folding import folded
+from bwgen.fuse.lets import Lets
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
 from bwgen.fuse.placing import attention_of
@@ -63,6 +65,7 @@ class _Draft:
 class Cutter:
     def __init__(self, spec: Spec, questions: Questions, deterministic: bool, target: Target) -> None:
         self.spec, self.mathematics = spec, spec.mathematics
+        self.equations = [*spec.mathematics.equations]
         self.temporaries = temporaries = Temporaries(spec.mathematics)
         self.graph, self.scatters = temporaries.graph, Scatters(temporaries, deterministic)
         self.products = Products(spec.mathematics, temporaries, questions)
@@ -74,10 +77,17 @@ class Cutter:
         self._stored: dict[int, tuple[tuple[int, ...], str]] = {}  # by kind: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
+    def with_stored_lets(self) -> Passes | None:
+        self.equations = Lets(self.mathematics, self.temporaries).rewritten() or []
+        return self._cut() if self.equations else None
+
     def passes(self) -> Passes:
         if self._is_one_gemm():
             whole = Pass(self.spec, None, self.mathematics.equations[0].tensor.name, "")
             return Passes((whole,), (), (*self.slow.texts,))
+        return self._cut()
+
+    def _cut(self) -> Passes:
         self.products.start_cutting()
         equations = self._with_stored_operands()
         uses = self.products.uses(equations)
@@ -121,7 +131,7 @@ class Cutter:
 
     def _with_stored_operands(self) -> list[Equation]:
         equations, operands = (
-            self.sweeps.rewritten([*self.mathematics.equations]),
+            self.sweeps.rewritten(self.equations),
             Operands(self.scatters, self.products, self.copies, self.chains.value),
         )
         writes = [

@@ -27,7 +27,7 @@ _TILE = 128  # rows
 _STORING = 1024  # multiplications that take as long as writing an f32 and reading it again
 _LARGE = 1 << 28  # multiplications
 _MOST_WIDENED = 5  # axes, of which every choice is weighed
-_MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
+MOST_RECOMPUTED = 1.25  # times the multiplications that are needed; past that, a product is stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +185,7 @@ class Products:
 
         def question(call: Call) -> bool:
             needed = sum(min(_work(call, way) for way in kind) for kind in ways)
-            return _work(call, spent) > _MOST_RECOMPUTED * needed
+            return _work(call, spent) > MOST_RECOMPUTED * needed
 
         return self.questions.ask(question)
 
