@@ -174,7 +174,8 @@ class Cutter:
             equation = self.temporaries.rewritten(equation, self._read_if_stored)
         for trial in self._trials(equation):
             if not (uses := self.products.uses([trial])):
-                return self.arranger.settled(trial)
+                settled = self.arranger.settled(trial)  # what it stores may have been all that barred a gemm
+                return self._lowered(settled) if self.products.uses([settled]) else settled
             if trial.tensor in self._holders or self.products.fit([trial]):
                 return trial
         use = min(reversed(uses), key=lambda use: len(use.scope))
