@@ -22,6 +22,7 @@ from bwgen.fuse.chains import Chains
 from bwgen.fuse.copies import Copies
 from bwgen.fuse.folding import folded
 from bwgen.fuse.lets import Lets
+from bwgen.fuse.moved_rows import with_outer_row
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
 from bwgen.fuse.placing import attention_of
@@ -193,6 +194,12 @@ class Cutter:
             return expr
         numbers, reason = self._stored[use.kind]
         whole, places = self.products.widened(use, numbers)
+        product, scope = product_of(whole.total, self.products.tf32), dict(whole.scope)
+        formulas = [side.value for side in product.sides if not side.operand] if product else []
+        for index in (x for x in places if any(x in free_indices(each) for each in formulas)):
+            # Past its last row a weight such as `w - 8` is not 0.
+            places[index], scope[index] = with_outer_row(self.graph, places[index], scope[index])
+        whole = replace(whole, scope=scope)
         if not self.products.takes(whole.total, whole.scope):
             whole, places = use, {}
         axes = self.products.in_stored_order(whole)

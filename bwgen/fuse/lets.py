@@ -9,8 +9,8 @@ from bwgen.fuse.temporaries import Scope, Temporaries
 from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import applied
 from bwgen.lang.expressions import Let
-from bwgen.lang.nodes import Apply, Expr, Extent, Number
-from bwgen.lang.terms import Equation, Index, Position, outermost_reductions, scaled
+from bwgen.lang.nodes import Apply, Expr, Extent, Number, Read
+from bwgen.lang.terms import Equation, Group, Index, Position, outermost_reductions, scaled
 from bwgen.signature import Compound, Size
 
 _REASON = "It is read at several places, each of which would compute it again."
@@ -40,7 +40,7 @@ class Lets:
         self._readings = {
             temporaries.patterns.of(each.value).pattern: each
             for each in mathematics.readings
-            if each.subscripts and outermost_reductions(each.value)
+            if each.subscripts and outermost_reductions(each.value) and not _may_round(each.let.value)
         }
         self._uses: dict[tuple[object, ...], list[_Use]] = defaultdict(list)
 
@@ -82,6 +82,14 @@ class Lets:
         value = graph.substitute(use.let.value, tuple(inward))
         read = self.temporaries.store(value, axes, "value", _REASON, whole=True, like=use.let.value)
         return graph.substitute(read, tuple(outward))
+
+
+def _may_round(value: Expr) -> bool:
+    """Experts' narrow weights are rounded with their scales, but not where a moved row's run is looked up."""
+    formats = {
+        x.tensor.format.bits <= 8 for x in value.walk() if isinstance(x, Read) and x.tensor.format.bits < 32
+    }
+    return len(formats) > 1 and any(isinstance(x, Group) for x in value.walk())
 
 
 def _is_moved(uses: list[_Use]) -> bool:

@@ -13,7 +13,7 @@ from bwgen.fuse.temporaries import Scope
 from bwgen.lang.conditions import applied, selected
 from bwgen.lang.nodes import Apply, Cast, Expr, Read
 from bwgen.lang.products import MatrixProduct, product_of
-from bwgen.lang.terms import Reduce, Substitution, free_indices, positions_in
+from bwgen.lang.terms import Graph, Reduce, Substitution, free_indices, positions_in
 from bwgen.signature import Compound, Size
 
 _KEEPING_ZERO = ("*", "neg", "relu", "tanh", "silu", "gelu", "gelu_tanh")
@@ -62,12 +62,17 @@ def _unmoved(products: Products, use: Unmoved, subscript: Expr, size: Size) -> U
         is_value = any(subscript in x.children for x in total.walk() if not isinstance(x, Read))
         if is_value or {own for x, own in _subscripts(total) if x is subscript} != {size}:
             return None
-        of, end = partial(applied, graph, span), graph.extent(size, span)
-        place = of("where", of("<", subscript, 0), end, of("minimum", subscript, end))
-        rows = Size(Compound("+", size, Size(None)))
+        place, rows = with_outer_row(graph, subscript, size)
     scope = {index if x in free else x: each for x, each in use.scope.items()} | {index: rows}
     copied = [cast(Read, graph.replaced(graph.replaced(x, {}), nodes)) for x in use.copied]
     return Unmoved(whole, product, scope, copied, (*use.places, (index, place)))
+
+
+def with_outer_row(graph: Graph, subscript: Expr, size: Size) -> tuple[Expr, Size]:
+    """The place and the size in an axis that has one more row, for all that lie outside."""
+    of, end = partial(applied, graph, subscript.span), graph.extent(size, subscript.span)
+    place = of("where", of("<", subscript, 0), end, of("minimum", subscript, end))
+    return place, Size(Compound("+", size, Size(None)))
 
 
 def _of_read(read: Read) -> Iterator[tuple[Expr, Size]]:

@@ -15,7 +15,7 @@ from tests.support.random_layers import LARGE, random_layer
 
 BATCHES = [
     range(0, 50),
-    (122, 213, 381, 872),  # each reads a `let` at several places
+    (122, 213, 381, 899, 1135),  # each reads a `let` at several places
     *(pytest.param(range(n, n + 50), marks=pytest.mark.exhaustive) for n in range(50, 2000, 50)),
 ]
 
