@@ -57,6 +57,23 @@ def test_8_bit_values_meet_8_bit_weights_however_they_lie(machine, values):
     assert bool(plan.v.converted) == (not machine.has_pairs)
 
 
+def test_a_few_queries_can_have_8_bit_weights(machine):
+    assert judged_plan(machine, unmasked("e4m3", "e4m3"), S=5).weights.bits == 8
+
+
+@pytest.mark.parametrize("mask", [-1e12, -3.38e38])
+def test_a_mask_that_is_added_to_a_whole_row_leaves_its_mean(machine, mask):
+    spec = spec_of(
+        "in q: f16[S, D]; in k: f16[T, D]; in v: f16[T, D]; in mask: f32[S, T]; out o: f32[S, D]",
+        "o[i, e] = sum(j, softmax(j, sum(d, q[i, d] * k[j, d]) / 4 + mask[i, j]) * v[j, e])",
+        dims="S = 2, T = 40, D = 16",
+    )
+    kernel = machine.build(spec)
+    q, k, v, masks = kernel.example_inputs().values()
+    masks[...] = mask
+    assert kernel(q, k, v, masks)[1] == pytest.approx(v.astype(float).mean(0), abs=1e-5)
+
+
 def test_promotion_keeps_what_hoppers_14_bit_sums_lose_of_a_long_row():
     def mean_of_equal_values(schedule):
         dims = {"S": 8, "T": 8192, "D": 32}

@@ -14,7 +14,7 @@ from bwgen.fuse.problem import Apply, Axis, Coordinate, Number, Read, Store
 from bwgen.isa.formats import Format
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
 from bwgen.kernels.attention.heuristics import PANEL, Heuristics, up
-from bwgen.kernels.attention.plan import HEIGHTS, WIDEST, Load, Plan, Schedule, group_rows, rows_of
+from bwgen.kernels.attention.plan import WIDEST, Load, Plan, Schedule, group_rows, rows_of
 from bwgen.kernels.attention.program import declare
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.signature import Call, Size
@@ -118,7 +118,7 @@ class _Planner(Heuristics):
 
     def _check(self, schedule: Schedule) -> None:
         rows, keys, width = schedule.tile
-        heights, unit = HEIGHTS[self.target.unit][: 1 if width > WIDEST else None], self.column_unit(width)
+        heights, unit = self.heights[: 1 if width > WIDEST else None], self.column_unit(width)
         depth = 256 // self.weights.bits
         is_whole = keys % depth == width % unit == width // (1 + (width > WIDEST)) % schedule.slice == 0
         if not (rows in heights and is_whole and keys <= WIDEST and width <= self.widest):

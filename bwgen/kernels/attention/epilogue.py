@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf, log
+from math import inf
 
 from bwgen import tile
 from bwgen.fuse.attention import Computed, Kind
@@ -29,10 +29,10 @@ def finish(
     scales: dict[int, Reg] = {}
     if statistics:
         base, total = statistics.base, statistics.total
-        lse, scale = (base + tile.log2(total)) * log(2), tile.where(total == 0.0, 0.0, tile.reciprocal(total))
+        lse, scale = base + tile.log(total), tile.where(total == 0.0, 0.0, tile.reciprocal(total))
         peak = tile.where(total == 0.0, -inf, tile.fma(total, 0.0, base))  # if it is wanted, it is the base
         scales = dict(zip(by_row, scale.values, strict=True))
-        for own, *pair in zip(by_row.values(), lse.values, (peak * log(2)).values, strict=True):
+        for own, *pair in zip(by_row.values(), lse.values, peak.values, strict=True):
             own |= zip((Kind.LSE, Kind.PEAK), pair, strict=True)
     is_writer = tile.all_of(*flat.holds_first_copy(tile.lane_index(), 0), queries.column == 0)
     for own, (row, _) in zip(by_row.values(), tile.coordinates(flat, first_row), strict=True):

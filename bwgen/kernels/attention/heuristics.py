@@ -49,6 +49,8 @@ class Heuristics:
         is_narrow = q.bits == 8 and v is E4M3 and not self.is_latent
         self.weights = E4M3 if is_narrow and problem.is_softmax and not problem.factor else problem.format
         self.is_promoted = self.weights is E4M3 and not target.has_tmem
+        # On Blackwell, 64 rows leave a thread too few neighbouring weights to fill a word of bytes.
+        self.heights = HEIGHTS[target.unit][self.weights is E4M3 and target.has_tmem :]
         self.widest = 2 * WIDEST if self.is_latent else WIDEST // (1 + self.is_promoted)
 
     def candidates(self, wanted: Mapping[str, Any]) -> Iterator[tuple[Schedule, int]]:
@@ -87,9 +89,8 @@ class Heuristics:
         has_tmem = self.target.has_tmem
         yield from () if has_tmem else self._tiles_of_three(width)
         tallest = 64 if width > WIDEST else 256 if has_tmem and width <= 128 else 128
-        heights = [
-            rows for rows in HEIGHTS[self.target.unit] if rows <= tallest and rows < 2 * up(self.rows, 64)
-        ]
+        enough = max(2 * up(self.rows, 64) - 1, self.heights[0])
+        heights = [rows for rows in self.heights if rows <= min(tallest, enough)]
         keys = 128 if has_tmem or width <= 128 else 96 if width <= 192 and self.is_plain else 64
         if self.rows <= 64 and not has_tmem:  # memory bounds it, and is slower with more bytes in flight
             keys = 64

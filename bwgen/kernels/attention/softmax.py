@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from math import e, inf, log2
+from math import e, inf, log, log2
 
 from bwgen import tile
 from bwgen.fuse.attention import Computed, Kind
@@ -29,7 +29,7 @@ class Rescaling:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Each row's sum of `2 ** (score - base)`, for scores in units of log2."""
+    """Each row's sum of `exp(score - base)`."""
 
     base: RegisterTile
     total: RegisterTile
@@ -59,7 +59,10 @@ class Softmax:
         self._first = RegisterTile.of(self.flat, firsts)
         self._end = RegisterTile.of(self.flat, [tile.choose(steps.is_empty, 0, end) for end in ends])
         gains = [point.value(problem.gain) if problem.gain else 1.0 for point in self._rows.values()]
-        self._gain, self._sign = RegisterTile.of(self.flat, gains) * log2(e), None
+        # A formula may add a mask as great as f32 allows, which must cancel before it is scaled to log2.
+        self._scales_last = not (problem.gain or isinstance(problem.score, Computed))
+        self._unit = log2(e) if self._scales_last else 1.0  # of the bases, in log2
+        self._gain, self._sign = RegisterTile.of(self.flat, gains) * (log2(e) / self._unit), None
         self._flips: Condition = False
         if not problem.is_gain_positive:  # the greatest score is then not that of the greatest product
             is_positive = self._gain > 0.0
@@ -90,7 +93,8 @@ class Softmax:
         return self._rebase(scores.held()), self._weights(scores.held(), factor)
 
     def statistics(self) -> Statistics:
-        return Statistics(self._base.held(), self._across_lanes(self._total.held(), tile.ADD))
+        base = self._base.held() if self._scales_last else self._base * log(2)
+        return Statistics(base, self._across_lanes(self._total.held(), tile.ADD))
 
     def _mask(self, scores: RegisterTile, key: Int, points: list[Point]) -> None:
         problem = self.problem
@@ -110,15 +114,19 @@ class Softmax:
         with tile.when(is_due, "rebase"):
             peak = self._across_lanes(own, tile.MAX)
             rises = peak > self._limit
-            base = tile.where(rises, peak - self._lift if self._lift else peak, self._base)
-            shrink.set(tile.exp2(tile.minimum(self._base - base, 0.0)))  # the first base may lie below 0
+            base = tile.where(rises, peak - self._lift / self._unit if self._lift else peak, self._base)
+            fall = tile.minimum(self._base - base, 0.0)  # the first base may lie below 0
+            shrink.set(tile.exp(fall) if self._scales_last else tile.exp2(fall))
             self._total.set(self._total * shrink)
-            self._limit.set(tile.where(rises, peak + self._slack, self._limit))
+            self._limit.set(tile.where(rises, peak + self._slack / self._unit, self._limit))
             self._base.set(base)
         return Rescaling(is_due, shrink.held())
 
     def _weights(self, scores: RegisterTile, factor: RegisterTile | None) -> Iterator[RegisterTile]:
-        weights = self._exp2(tile.packed_fma(scores, self._gain, -self._base))
+        if self._scales_last:
+            weights = self._exp2(tile.packed_multiply(tile.packed_add(scores, -self._base), self._unit))
+        else:
+            weights = self._exp2(tile.packed_fma(scores, self._gain, -self._base))
         yield weights if factor is None else tile.packed_multiply(weights, factor)
         parts = self._parts(weights, 8) if self.plan.target.has_tmem else [weights]
         self._total.add(self._in_thread(reduce(tile.packed_add, parts), tile.ADD))
