@@ -3,45 +3,27 @@
 import json
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
-from importlib.metadata import distribution
-from pathlib import Path
 
 from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, I32, TF32
+from tests.witnesses.nvcc import HERE, Compiled
 from tests.witnesses.problems import Attention, Gemm, Heads
 
-HERE = Path(__file__).parent
-INCLUDES = ("include", "examples/77_blackwell_fmha")
 TYPES = {F32: "float", TF32: "tfloat32_t", F16: "half_t", BF16: "bfloat16_t"}
 TYPES |= {I8: "int8_t", I32: "int32_t"}
 TYPES |= {format_: f"float_{format_.name}_t" for format_ in (E4M3, E5M2, E3M2, E2M3, E2M1)}
 
 
-class Compiled:
-    """A `source` that its `macros` make one kernel, and whose host side prints the launch."""
-
-    flags = ()
-
-    def variant(self):
-        return "".join(f"#define {name} {value}\n" for name, value in self.macros().items())
+class Described(Compiled):
+    """The source's host side prints the launch."""
 
     def recipe(self):
-        """Everything that decides the PTX and its launch."""
-        texts = [path.read_text() for path in (self.source, HERE / "describe.h")]
-        return "".join([*texts, self.variant(), *self.flags, str(self.problem.size)])
+        return super().recipe() + (HERE / "describe.h").read_text()
 
     def generate(self):
-        root = distribution("nvidia-cutlass").locate_file("cutlass_library/source")
-        nvcc = ["nvcc", "-std=c++17", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", *self.flags, "-I."]
-        nvcc += [f"-I{root}/{folder}" for folder in INCLUDES]
-        nvcc += ["--keep", f"-gencode=arch=compute_{self.arch}a,code=compute_{self.arch}a", "-Xptxas=-O0"]
-        nvcc += ["-Xcompiler=-ftrivial-auto-var-init=zero"]  # or stack garbage fills the padding of Params
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "variant.h").write_text(self.variant())  # nvcc would split -D at its commas
-            subprocess.run([*nvcc, self.source, "-o", "describe"], cwd=folder, check=True)
+        zeroed = "-Xcompiler=-ftrivial-auto-var-init=zero"  # or stack garbage fills the padding of Params
+        with self.built("--keep", "-Xptxas=-O0", zeroed, "-o", "describe") as (ptx, folder):
             launch = json.loads(subprocess.check_output([f"{folder}/describe", *map(str, self.problem.size)]))
-            ptx = Path(folder, f"{self.source.stem}.ptx").read_text()
         data, maps = launch.pop("bytes"), launch.pop("maps")
         raw = bytes.fromhex(data)
         fields = {tag.start(): {"map": maps[int(tag[1])]} for tag in re.finditer(rb"TENSORMAP(\d{3})", raw)}
@@ -50,7 +32,7 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Cutlass(Compiled):
+class Cutlass(Described):
     problem: Gemm
     tile: tuple
     cluster: tuple
@@ -86,15 +68,15 @@ class Cutlass(Compiled):
 
 
 @dataclass(frozen=True)
-class CutlassAttention(Compiled):
+class CutlassAttention(Described):
     """A kernel of CUTLASS's example 77."""
 
     problem: Attention
     scheduler: str = "Individual"
 
     source = HERE / "cutlass_attention.cu"
-    arch = "100"
-    flags = ("--use_fast_math",)  # as the example is built
+    includes = (*Compiled.includes, "cutlass_library/source/examples/77_blackwell_fmha")
+    flags = (*Compiled.flags, "--use_fast_math")  # as the example is built
 
     def macros(self):
         p = self.problem
@@ -156,6 +138,13 @@ WITNESSES = {
         (1, 1),
         f"Sparse{ONE}Mxf8f6f4Sm100",
         "TmaWarpSpecialized1SmMxf8f6f4",
+    ),
+    "sparse_mxfp4": Cutlass(
+        gemm(E2M1, E2M1, sparse=True, scale=E8M0, block=64),
+        (128, 128, 256),
+        (1, 1),
+        f"Sparse{ONE}Mxf4Sm100",
+        "TmaWarpSpecialized1SmMxf4",
     ),
     "sparse_nvfp4_pair": Cutlass(
         gemm(E2M1, E2M1, sparse=True, scale=E4M3, block=32),

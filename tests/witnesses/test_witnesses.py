@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 
 from bwgen import sim
-from tests.witnesses import from_cutlass, from_triton
+from tests.witnesses import from_cute, from_cutlass, from_deep_gemm, from_triton
 from tests.witnesses.cache import generated
 
 pytestmark = pytest.mark.witness
 
-WITNESSES = {f"cutlass_{name}": witness for name, witness in from_cutlass.WITNESSES.items()}
-WITNESSES |= {f"triton_{name}": witness for name, witness in from_triton.WITNESSES.items()}
+SOURCES = {"cutlass": from_cutlass, "cute": from_cute, "deep_gemm": from_deep_gemm, "triton": from_triton}
+WITNESSES = {
+    f"{source}_{name}": witness
+    for source, module in SOURCES.items()
+    for name, witness in module.WITNESSES.items()
+}
 
 
 def with_waits(ptx):
@@ -26,11 +30,16 @@ def with_last_barrier(ptx):
     return re.sub(r"tcgen05\.dealloc|\bret;", r"barrier.sync 15; \g<0>", ptx)
 
 
+def with_released_barriers(ptx):
+    return ptx.replace("barrier.cluster.arrive.relaxed", "barrier.cluster.arrive")
+
+
 # Kernels that race by the PTX ISA (docs/evidence.md): what each of their races says, and what mends them.
 RACY = {
     "cutlass_attention": ("it takes tcgen05.wait::", with_waits),
     "cutlass_attention_fp8": ("it takes tcgen05.wait::", with_waits),
     "cutlass_attention_backward": ("the tcgen05.dealloc by", with_last_barrier),
+    "deep_gemm_bf16_pair": ("only relaxed synchronisation follows", with_released_barriers),
 }
 
 
@@ -83,3 +92,14 @@ def test_cutlass_is_right_when_clusters_steal_work_and_when_they_are_refused():
     reports = [right_run("cutlass_int8_pair_m128", seed) for seed in range(20)]
     assert any(report.steals for report in reports)
     assert any(report.refusals for report in reports)
+
+
+@pytest.mark.parametrize("name", ["deep_gemm_bf16", "deep_gemm_bf16_pair"])
+def test_the_tcgen05_fences_that_the_simulator_asks_for_are_those_that_deep_gemm_has(name):
+    def remarks(dropped="no statement"):
+        report = right_run(name, 0, lambda ptx: ptx.replace(f"{dropped};", ""), keep_going=True)
+        return "".join(note.message for note in report.notes if note.code == "tcgen05-fence")
+
+    assert not remarks()
+    for fence in ("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"):
+        assert fence in remarks(fence)
