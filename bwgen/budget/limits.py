@@ -96,7 +96,8 @@ class Sample:
         reachable = job.sms if job.size <= 2 else job.sms * 10 // 11  # a cluster lies within one GPC
         room = max(reachable // job.size, 1)
         work = job.units * self.mean
-        tiles = ceil(work / room) if self.mean == 1 else max(work / room + _LAST_LAP, self.longest)
+        shared_out = work / room + _LAST_LAP if job.units > room else 0
+        tiles = ceil(work / room) if self.mean == self.longest == 1 else max(shared_out, self.longest)
         filled = work * job.size / (tiles * job.sms)
         memory, missing = self._memory(chip, work * job.size, tiles)
         latency = chip.tma_latency + (chip.dram_latency - chip.l2_latency) * missing

@@ -69,8 +69,12 @@ def _slow(kernel: Compiled, budget: Budget) -> Iterator[str]:
     if budget.spills:
         yield f"registers spill, which takes {budget.spills:,} loads and stores in a tile"
     for load in kernel.plan.loads if kernel.family in ("gemm", "attention") else ():
-        if isinstance(load.via, tile.Elements):
-            yield f"threads load {code(load.matrix.tensor.name)} an element at a time, as TMA cannot reach it"
+        name, layout = code(load.matrix.tensor.name), load.buffer.layout
+        if not isinstance(layout, tile.BlockLayout):
+            if isinstance(load.via, tile.Elements):
+                yield f"threads load {name} an element at a time, as TMA cannot reach it"
+        elif layout.repeats == 1 and not isinstance(load.via, tile.Tma):
+            yield f"threads fetch the scales {name} row by row; TMA brings only whole `blocked` ones"
 
 
 def _table(name: str, budget: Budget) -> Table:

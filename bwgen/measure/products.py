@@ -30,7 +30,9 @@ _ONE, _PAIR = "tile=128x128x{} cta_group=1", "tile=256x128x{} cta_group=2"
 # Each is a spec and its settings.
 ANYWHERE = (
     (_product("f32", "f32", how="tf32"), ""),
+    (_product("f32", "f32", how="tf32"), "a_source={near}"),
     (_product("f32", "f32", how="mn tf32"), ""),
+    (_product("u8", "u8", result="i32"), ""),
     (_product("f16", "f16", how="f16", result="f16"), ""),
     (_product("e5m2", "e4m3", how="f16"), ""),
     (_product("e4m3", "e5m2", how="mn"), ""),

@@ -70,6 +70,14 @@ def test_the_ends_of_runs_decide_how_many_tiles_there_are():
         assert sample.mean * sample.job.units == pytest.approx(tiles, abs=0.6)
 
 
+def test_a_loop_whose_length_an_earlier_pass_works_out_is_followed():
+    kernel = compiled("expert_grad", "sm_100a", {"M": 4096, "N": 256, "K": 256})
+    budget = sample_of(kernel, ends=np.int32([1024, 2048, 3072, 4096])).budget()
+    assert (
+        not budget.is_least and budget.steps * kernel.plan.geometry.k * kernel.plan.schedule.split_k == 1024
+    )
+
+
 def test_a_pass_with_no_product_is_bound_by_its_bytes():
     (budget,) = predict(compiled("layer_norm", "sm_90a", {"M": 32768, "N": 4096})).values()
     assert budget.bound == DRAM and 2.5e12 < 8 * 32768 * 4096 / budget.seconds < 3.35e12
