@@ -9,10 +9,12 @@ pytest.importorskip("torch")
 
 import bwgen
 from bwgen.fuse.temporaries import tensors_read
+from bwgen.lang.terms import outermost_reductions
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.numbers import rounded
 from bwgen.runtime.formulas import Evaluator
+from tests.kernels.test_samples import BLACKWELL_ONLY
 from tests.support.autograd import assert_agrees_with_autograd, by_autograd, plain_inputs, seeds_for
 from tests.support.exact import guarded_run
 from tests.support.gradients import DIFFERENTIABLE_SAMPLES, seeds, shrunk, without_inouts
@@ -20,10 +22,11 @@ from tests.support.random_layers import random_layer
 from tests.support.random_specs import random_spec
 from tests.support.specs import sample
 
-BLACKWELL_ONLY = {"mxfp8", "nvfp4", "sparse"}
 QUICK = {"linear_gelu"}
 rarely = pytest.mark.exhaustive
 ERROR = 2**-6  # of a gradient's norm: what is saved, an operand and the result are each rounded to bf16
+E4M3_ERROR = 2**-3  # where the forward pass rounds the weights of a softmax to e4m3
+KINKS = ("abs", "relu", "maximum", "minimum")
 
 
 def judged(machine, text, dims, values):
@@ -47,20 +50,27 @@ def by_kernels(machine, spec, dims, inputs, wrt=None):
     return {name.removeprefix("grad_"): x.astype(float) for name, x in results.items()}, given
 
 
-def assert_kernels_agree_with_autograd(machine, spec, seed=0):
+def has_jumps(spec):
+    """Whether rounding a sum can change a gradient by any share: at a kink, or through a stored scale."""
+    equations = spec.mathematics.equations
+    quantizes = any(x.role == "out" and x.format.bits <= 8 for x in spec.tensors)
+    kinks = (x for each in equations for x in each.walk() if getattr(x, "function", "") in KINKS)
+    return any(map(outermost_reductions, kinks)) or (
+        quantizes and any(x.role == "out" for x in tensors_read(equations))
+    )
+
+
+def assert_kernels_agree_with_autograd(machine, spec, seed=0, error=ERROR):
+    """With jumps, in two steps: the kernels pass the judge, and their specs agree when nothing is rounded."""
     dims = shrunk(spec)
     ours, given = by_kernels(machine, spec, dims, example_inputs(spec, dims, seed))
-    if any(x.role == "out" for x in tensors_read(spec.mathematics.equations)) and any(
-        x.role == "out" and x.format.bits <= 8 for x in spec.tensors
-    ):
-        # It quantizes by its own scale. That jumps, and its gradient cancels the rest, so rounding moves the
-        # result by any share. The judge has bounded that, and the mathematics is compared without it.
+    if has_jumps(spec):
         assert_agrees_with_autograd(spec, dims=dims, seed=seed)
         return
     for name, theirs in by_autograd(spec, dims, plain_inputs(spec, dims, seed), given, [*ours]).items():
         finite = np.isfinite(theirs)  # autograd's `where` lets NaN through
         distance, size = (np.linalg.norm(x[finite]) for x in (ours[name] - theirs, theirs))
-        assert distance <= ERROR * size + 1e-5, f"{name}: {distance} of {size}"
+        assert distance <= error * size + 1e-5, f"{name}: {distance} of {size}"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +80,9 @@ def assert_kernels_agree_with_autograd(machine, spec, seed=0):
 def test_a_sample(machine, name):
     if name in BLACKWELL_ONLY and not machine.has_pairs:
         pytest.skip("Hopper lacks the instruction")
-    assert_kernels_agree_with_autograd(machine, sample(name))
+    assert_kernels_agree_with_autograd(
+        machine, sample(name), error=E4M3_ERROR if name == "fp8_attention" else ERROR
+    )
 
 
 @pytest.mark.parametrize("seed", seeds(0, 100))
