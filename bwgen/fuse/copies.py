@@ -13,7 +13,7 @@ from bwgen.fuse.slow_paths import SlowPaths
 from bwgen.fuse.temporaries import Scope, Temporaries
 from bwgen.isa.formats import F32
 from bwgen.isa.targets import Target
-from bwgen.lang.factors import block_of, has_weight_formula
+from bwgen.lang.factors import block_of, has_weight_formula, is_lookup
 from bwgen.lang.nodes import Read
 from bwgen.lang.products import MatrixProduct, Side
 from bwgen.lang.terms import Group, Index, affine, is_within, positions_in
@@ -131,8 +131,12 @@ def _factors(side: Side, other: Side, index: Index) -> list[Read]:
 
 
 def _streamed(side: Side, index: Index) -> list[Read]:
-    """What a gemm would load of an operand: the tensor, or the narrow weights of a formula."""
+    """What a gemm would load of an operand: the tensor, or the narrow weights of a formula.
+
+    A weight with a factor for each summed element, as in a backward pass, is widened first however it lies.
+    """
     if side.operand or not has_weight_formula(side.value, index):
-        return [side.operand.read] if side.operand else []
-    reads = (x for x in side.value.walk() if isinstance(x, Read) and x.tensor.format.bits <= 8)
-    return [x for x in reads if index in positions_in(x) and block_of(x, index) in (None, 1)][:1]
+        return [side.operand.read] if side.operand and side.operand.block != 1 else []
+    reads = [x for x in side.value.walk() if isinstance(x, Read) and index in positions_in(x)]
+    whole = [x for x in reads if block_of(x, index) in (None, 1) and not is_lookup(x)]
+    return whole if len(whole) == 1 and whole[0].tensor.format.bits <= 8 else []

@@ -153,3 +153,15 @@ def test_a_slow_path_warns_once_at_the_callers_line(text, dims, words):
     (warning,) = caught
     assert (warning.category, warning.filename) == (bwgen.SlowPathWarning, __file__)
     assert words in str(warning.message)
+
+
+@pytest.mark.parametrize("weight", ["(w[n, k] - z[n, k / 128])", "w[n, k]", "t[w[n, k]]"])
+def test_the_backward_pass_of_a_quantized_layer_does_not_warn_of_the_forward_layout(weight):
+    others = {"z": "u8[N, K / 128]", "t": "f32[16]"}
+    forward = spec_of(
+        "in x: bf16[M, K]; in w: u4[N, K]; in s: f16[N, K / 128]; out y: bf16[M, N]",
+        *(f"in {name}: {type}" for name, type in others.items() if f"{name}[" in weight),
+        f"y[m, n] = sum(k, x[m, k] * {weight} * s[n, k / 128])",
+    )
+    cut = passes_of(load(bwgen.grad(forward, ["x"])[1]), Call(CUBE | {"M": 16}, 132), target=SM_100A)
+    assert not cut.slow_paths and [each.family for each in cut.passes] == ["rows", "gemm"]
