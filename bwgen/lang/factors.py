@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from bwgen.diagnostics import quoted
 from bwgen.errors import Label, SpecError
-from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, U4, Format
+from bwgen.isa.formats import BF16, E8M0, F16, F32, I8, I32, U4, U8, Format
 from bwgen.lang import limits
 from bwgen.lang.folding import constant
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
@@ -31,6 +31,7 @@ class Operand:
     zero: Read | Number | None = None
     offset: Read | None = None
     table: Tensor | None = None
+    subtracts: bool = False  # its offset
 
     @property
     def factors(self) -> dict[str, Read | Number]:
@@ -222,15 +223,24 @@ def _part_of_weight(expr: Expr, along: Index) -> Operand | None:
             continue
         if not (weight := _part_of_weight(own, along)) or weight.offset:
             continue
-        if expr.function == "+" and isinstance(factor, Read):
-            return replace(weight, offset=factor)
+        if isinstance(factor, Read) and (expr.function == "+" or (expr.function == "-" and weight.factors)):
+            return replace(weight, offset=factor, subtracts=expr.function == "-")
         if expr.function == "*" and isinstance(factor, Read) and not weight.scale:
             return replace(weight, scale=factor, block=block or 0)
         return None if expr.function == "*" or weight.factors else replace(weight, zero=factor)
     return None
 
 
+def _is_centred(weight: Operand) -> bool:
+    """Whether it is a u4 less 8, which is an i4 with its top bit flipped."""
+    is_eight = isinstance(weight.zero, Number) and weight.zero.value == 8
+    return is_eight and weight.read.tensor.format is U4 and weight == Operand(weight.read, zero=weight.zero)
+
+
 def _can_widen(weight: Operand, formula: Expr, other: Read) -> bool:
+    if other.tensor.format in (I8, U8):
+        is_sparse = weight.read.tensor.sparse or other.tensor.sparse
+        return _is_centred(weight) and formula.kind == "i32" and not (isinstance(formula, Cast) or is_sparse)
     is_rounded_alike = not isinstance(formula, Cast) or formula.format is other.tensor.format
     return (
         is_widened(weight.read, other)

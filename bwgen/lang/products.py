@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from bwgen.errors import SpecError
-from bwgen.isa.formats import BF16, E8M0, F16, F32, I32, Format
+from bwgen.isa.formats import BF16, E8M0, F16, F32, I8, I32, U8, Format
 from bwgen.isa.mma import kinds_for
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, selected
@@ -17,6 +18,7 @@ from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.terms import Graph, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Size
 
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _MOST_SUMMED = 3
 
 
@@ -123,6 +125,25 @@ def _times(factors: Sequence[Expr], divisors: Sequence[Expr] = ()) -> Expr:
     return value
 
 
+def _range(format: Format) -> tuple[int, int]:
+    least = -(1 << format.bits - 1) if format.signed else 0
+    return least, least + (1 << format.bits) - 1
+
+
+def _ends(expr: Expr, depth: int = 4) -> tuple[int, int] | None:
+    """The least and the greatest that a short formula of integers can be."""
+    match expr:
+        case Read(kind="i32"):
+            return _range(expr.tensor.format)
+        case Number(kind="i32"):
+            return int(expr.value), int(expr.value)
+        case Apply(kind="i32", function=function, operands=(x, y)) if depth and function in _ARITHMETIC:
+            if (left := _ends(x, depth - 1)) and (right := _ends(y, depth - 1)):
+                corners = [_ARITHMETIC[function](a, b) for a in left for b in right]
+                return min(corners), max(corners)
+    return None
+
+
 @dataclass
 class _Factors:
     factors: list[Expr] = field(default_factory=list)
@@ -143,6 +164,12 @@ class _Factors:
             return operand.read.tensor.format
         (only, *others) = [*self.factors, *self.divisors]
         return only.format if isinstance(only, Cast) and not others and not self.divisors else None
+
+    def exact_byte(self) -> Format | None:
+        """The type of 8 bits that holds whatever a formula of integers can be."""
+        ends = _ends(self.factors[0]) if len(self.factors) == 1 and not self.divisors else None
+        fits = (x for x in (I8, U8) if ends and _range(x)[0] <= ends[0] and ends[1] <= _range(x)[1])
+        return next(fits, None)
 
     def stored(self, along: Index | None = None) -> Operand | None:
         """With `along`, a narrow tensor may have a scale."""
@@ -276,6 +303,8 @@ class _Term:
             for each, operand in zip((x, y), operands, strict=True)
         ]
         stated = [None if format in (E8M0, I32) else format for format in stated]
+        if self.total.kind == "i32":
+            stated = [own or each.exact_byte() for own, each in zip(stated, (x, y), strict=True)]
         formats = [
             own or (other if other and other.is_float and other.bits >= 16 else BF16)
             for own, other in (stated, stated[::-1])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bwgen.ir.values import Int, Reg, Type, Value
-from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I8, U4, Format
+from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, Format
 from bwgen.tile import codec
 from bwgen.tile.cluster import Side
 from bwgen.tile.layouts import Layout, Mode
@@ -101,17 +101,19 @@ def widened(
     zero: RegisterTile | float = 0,
     scale: RegisterTile | None = None,
     offset: RegisterTile | None = None,
+    subtracts: bool = False,
     where: RegisterTile | None = None,
 ) -> RegisterTile:
     """`(weight - zero) * scale + offset`, rounded once to a format. A u4 may choose its weight in a `table`.
 
     Each factor has the layout `layout.coarsened(span)`. The scale and the offset are 0 unless `where` holds.
+    With `subtracts`, the offset is subtracted.
     """
     if table and (source.format is not U4 or len(table.shape) != 1):
         raise misuse("format", "a table has one axis, and u4 elements index it")
     zeros = zero if isinstance(zero, int | float) else _Factor.of(zero, layout)
     factors = (None if each is None else _Factor.of(each, layout) for each in (scale, offset, where))
-    weights = _Weights(source, layout, zeros, *factors)
+    weights = _Weights(source, layout, zeros, *factors, subtracts)
     if format in (E4M3, I8) and weights.is_bare and not table and (words := weights.in_bytes(format)):
         return RegisterTile(layout, format, words)
     if not table and weights.suits_pairs(format) and (words := weights.in_pairs(format)):
@@ -127,10 +129,13 @@ class _Weights:
     scale: _Factor | None
     offset: _Factor | None
     where: _Factor | None
+    subtracts: bool
 
     @property
     def is_bare(self) -> bool:
-        return not (self.zero or self.scale or self.offset)
+        """A u4 less 8 counts, since it is an i4 with its top bit flipped."""
+        is_centred = self.source.format is U4 and self.zero == 8
+        return not (self.scale or self.offset) and (is_centred or not self.zero)
 
     def codes(self, count: int) -> list[_Codes]:
         """For each `count` cells, if those are adjacent in memory. None otherwise.
@@ -157,13 +162,14 @@ class _Weights:
 
     def in_bytes(self, format: Format) -> list[Reg]:
         """Four 4-bit codes choose four bytes, and each code's top bit is its sign."""
-        b, stored = trace().b, self.source.format
+        b, stored = trace().b, I4 if self.zero else self.source.format
         if stored.bits != 4 or (stored.is_float and not format.is_float):
             return []
         values = _E2M1_VALUES if stored.is_float else [n - 16 * (stored.signed and n > 7) for n in range(16)]
         entries, words = [(_e4m3_code(abs(x)) if format.is_float else int(x)) & 0x7F for x in values], []
         for codes in self.codes(4):
-            word = _looked_up(entries, four := codes.picked(0x10))
+            four = codes.picked(0x10) ^ 0x8888 if self.zero else codes.picked(0x10)
+            word = _looked_up(entries, four)
             signs = _prmt(four << 4, four, 0x5140)
             words.append(
                 b.compute("lop3.b32", Type.I32, signs, 0x8080_8080, word, _AND_OR) if stored.signed else word
@@ -237,7 +243,8 @@ class _Weights:
             scale = spread(do("mul", both, gain) if gain != 1 else both, own)
         if self.offset:
             offset = self.offset.elements[cell]
-            return do("fma", pair, scale, spread(offset.with_neighbour(format), offset))
+            both = offset.with_neighbour(format)
+            return do("fma", pair, scale, spread(do("mul", both, -1) if self.subtracts else both, offset))
         return do("mul", pair, scale) if own or gain != 1 else pair
 
     def _masked(self, factor: Reg, cell: int) -> Reg:
@@ -262,7 +269,9 @@ class _Weights:
                 for factor in (self.scale, self.offset)
             )
             if offset is not None:
-                results.append(b.fma(value, 1.0 if scale is None else scale, offset))
+                results.append(
+                    b.fma(value, 1.0 if scale is None else scale, -offset if self.subtracts else offset)
+                )
             else:
                 results.append(value if scale is None else value * scale)
         return results

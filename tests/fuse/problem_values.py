@@ -21,7 +21,9 @@ def evaluator(problem, dims, inputs):
     def operand(own, other):
         values = gathered(inputs[own.table.name], [value(own.read)]) if own.table else value(own.read)
         factors = {"zero": 0, "scale": 1, "offset": 0} | {name: value(x) for name, x in own.factors.items()}
-        values = (values - factors["zero"]) * factors["scale"] + factors["offset"]
+        values = (values - factors["zero"]) * factors["scale"] + factors["offset"] * (
+            -1 if own.subtracts else 1
+        )
         if own.zero or own.offset or own.table:  # the reference leaves a formula's rounding to the judge
             return values
         widened = own.read.tensor.format.bits <= 8 and other.read.tensor.format in (BF16, F16)

@@ -21,6 +21,7 @@ ZERO_POINT, OFFSET, TABLE = (
 )
 SCALED, CENTRED = "w[n, k] * s[n, B]", "(w[n, k] - 8) * s[n, B]"
 FORMS = {"zero": ZERO_POINT, "offset": OFFSET, "table": TABLE, "scale": SCALED, "eight": CENTRED}
+FORMS["less"] = OFFSET.replace("+", "-")
 
 
 def weighted(formula, w="u4", s="bf16", x="bf16", block=32, z="u8", dims="M = 24, N = 40, K = 160"):
@@ -52,6 +53,8 @@ QUICK = {
     ("zero", "u4", "bf16", "bf16"),
     ("zero", "u4", "f16", "bf16"),
     ("offset", "i4", "f16", "f16"),
+    ("less", "u4", "bf16", "bf16"),
+    ("less", "u4", "f32", "f16"),
     ("scale", "e2m1", "e8m0", "bf16"),
     ("scale", "i8", "bf16", "bf16"),
     ("scale", "e4m3", "f32", "bf16"),
@@ -85,12 +88,36 @@ def test_each_weight_is_its_formula_rounded_once(machine, form, w, s, x):
         given["z"] %= 17
     codes = given["t"][given["w"].astype(int)] if "t" in given else given["w"]
     zero, scale, offset = (given[name].astype(float).repeat(32, 1) if name in given else 0 for name in "zso")
-    exact = (codes.astype(float) - zero - 8 * (form == "eight")) * scale + offset
+    exact = (codes.astype(float) - zero - 8 * (form == "eight")) * scale + offset * (
+        -1 if form == "less" else 1
+    )
     found, wanted = kernel(**given).T, exact.astype(np.float32).astype(given["x"].dtype).astype(np.float32)
     differs = (found != wanted) & (abs(wanted) >= 2.0**-126)  # the tensor cores may drop less
-    if form == "offset":  # which need not be rounded to f32 on the way
+    if "o" in given:  # which need not be rounded to f32 on the way
         differs &= abs(found - exact) > abs(wanted - exact)
     assert not differs.any() and is_one_kernel_that_widens_its_a(kernel.compiled_for(**given))
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "z", "families"),
+    [
+        ("(w[n, k] - 8)", "i8", "", ["gemm"]),
+        ("(w[n, k] - 8)", "u8", "", ["gemm"]),
+        ("(2 * w[n, k] - 15)", "i8", "", ["rows", "gemm"]),
+        ("(w[n, k] - z[n, B])", "i8", "u4", ["rows", "gemm"]),
+        ("(w[n, k] + 240)", "i8", "", ["rows", "gemm"]),
+        ("(w[n, k] - z[n, B])", "i8", "u8", ["rows"]),
+    ],
+)
+def test_a_formula_of_integers_that_fits_a_byte_meets_the_tensor_cores(machine, formula, x, z, families):
+    kernel = machine.build(weighted(formula, x=x, z=z, dims="M = 8, N = 24, K = 72").replace("f32", "i32"))
+    rng = np.random.default_rng(0)
+    formats = {t.name: t.format for t in kernel.spec.tensors}
+    given = {name: every_code(formats[name], rng, v.shape) for name, v in kernel.example_inputs().items()}
+    w, z = given["w"].astype(int), given["z"].astype(int).repeat(32, 1)[:, :72] if z else 0
+    weights = eval(formula.replace("[n, k]", "").replace("[n, B]", ""), {"w": w, "z": z})
+    np.testing.assert_array_equal(kernel(**given), given["x"].astype(int) @ weights.T)
+    assert [each.family for each in kernel.compiled_for(**given).passes] == families
 
 
 @pytest.mark.parametrize("weight", ["e2m1", "i4"])

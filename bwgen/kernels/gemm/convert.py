@@ -54,7 +54,8 @@ class Converter:
             inside = [column * span < left for _, column in tile.coordinates(coarse)]
             factors["where"] = RegisterTile.of(coarse, inside)
         table = self.plan.tensors[weight.table.name] if weight.table else None
-        return tile.widened(source, layout, operand.type.format, table=table, **factors)
+        format = operand.type.format
+        return tile.widened(source, layout, format, table=table, subtracts=weight.subtracts, **factors)
 
     def _factor(self, factor: Expr, source: SharedTile, layout: Layout) -> RegisterTile | float:
         if isinstance(factor, Number):

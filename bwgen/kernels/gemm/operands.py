@@ -221,7 +221,7 @@ class OperandPlanner:
             )
         names = [f"{name}_piece{n}" for n in range(type.pieces)] if type.pieces > 1 else [name]
         pieces = (buffer,) if home is Home.STAGE else tuple(Buffer(each, own) for each in names)
-        weight = operand if type.is_scaled else mathematics.Operand(read)
+        weight = operand if type.is_scaled else mathematics.Operand(read, zero=operand.zero)
         staged = (self._staged(load, name, x) for name, x in weight.factors.items() if isinstance(x, Read))
         factors, blocks = tuple(filter(None, staged)), tuple(self._blocks(load, operand))
         return Operand(load, type, home, pieces, weight, blocks, (), factors, self._ends_within(weight))
