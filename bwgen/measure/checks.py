@@ -96,4 +96,5 @@ def checks_for(target: Target, samples: Mapping[str, Path]) -> list[Check]:
     checks = [Check(samples[name], tuple(settings), _DIMS.get(name, {})) for name, *settings in lines]
     near = "tmem" if target.has_tmem else "registers"
     others = products.ANYWHERE + products.BLACKWELL * target.has_tmem
+    others = tuple(each for each in others if "i8" in target.kinds or "i32[" not in each[0])
     return checks + [Check(spec, tuple(settings.format(near=near).split())) for spec, settings in others]

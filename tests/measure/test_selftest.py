@@ -124,10 +124,10 @@ def test_without_torch_a_hang_is_a_row_of_a_report_that_says_how_to_repeat_it(co
     monkeypatch.setattr(driver, "find_gpu", lambda: driver.Gpu(0, "B200", (10, 0), 148))
     monkeypatch.setattr(report, "call", lambda function: 13_010)
     monkeypatch.setattr(selftest, "in_children", in_children)
-    status, _ = command("selftest", "--only", "a_source", "-o", tmp_path / "report.md")
+    status, _ = command("selftest", "--only", "x64 cta_group=2 ", "-o", tmp_path / "report.md")
     text = (tmp_path / "report.md").read_text()
     assert status == 1
-    for part in ("B200", "CUDA 13.1", "2 checks: 1 hang, 1 ok", "Not timed", "--set a_source=tmem"):
+    for part in ("B200", "CUDA 13.1", "7 checks: 6 ok, 1 hang", "Not timed", "--set scheduler=static"):
         assert part in text
 
 
