@@ -11,7 +11,7 @@ import numpy as np
 from bwgen.sim.faults import Fault, Site
 from bwgen.sim.grid import tiles
 from bwgen.sim.instructions.barriers import ClusterBarrier, NamedBarriers
-from bwgen.sim.machine import BLOCK, FOR_LANES, PAST_RUN, Cluster, Cta, Gpu, Step, Strand, Warp
+from bwgen.sim.machine import FOR_LANES, PAST_RUN, SWITCH, Cluster, Cta, Gpu, Step, Strand, Warp
 from bwgen.sim.mbarrier import barriers_of
 from bwgen.sim.memory import SHARED_START
 from bwgen.sim.program import Program
@@ -185,7 +185,7 @@ class Scheduler:
                 raise
             self.suspicion, warp.strands = self.suspicion or fault, []
             return jumps
-        strand.pc = pc + (outcome is not None and outcome < BLOCK)
+        strand.pc = pc + (outcome == SWITCH)
         if not strand.lanes:
             warp.strands.remove(strand)
             if not warp.strands:

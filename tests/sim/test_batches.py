@@ -7,7 +7,7 @@ import pytest
 
 from bwgen import sim
 from bwgen.sim import batches, program
-from tests.sim.kernels import edited, fault, kernel, line_of
+from tests.sim.kernels import STORE_R0, edited, fault, kernel, line_of, run
 from tests.sim.test_tensor_cores import HOPPER, gemm
 
 FORMS = [
@@ -65,3 +65,9 @@ def test_an_accumulator_that_is_touched_amid_a_run_is_a_race_at_that_line(place,
     ptx = edited(HOPPER, place, f"{padding}\n{touch}{padding}")
     found = fault(gemm, ptx)
     assert message in str(found) and line_of(ptx, touch) in found.lines
+
+
+def test_lanes_that_end_a_run_where_the_others_wait_skip_no_instruction():
+    branch = "mov.u32 %r0, 0; setp.ge.u32 %p0, %t, 16; @%p0 bra joined;"
+    body = branch + "\nadd.u32 %r0, %r0, 1;" * batches.SHORTEST_RUN + "\njoined: add.u32 %r0, %r0, 100;"
+    assert run(body + STORE_R0).tolist() == [100 + batches.SHORTEST_RUN] * 16 + [100] * 16
