@@ -9,6 +9,7 @@ from bwgen.lang.printer import text_of
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.patterns import product_or_dot
+from bwgen.runtime.launches import launch_order
 from bwgen.signature import Call, extent
 from tests.reference.layers import stored
 from tests.support.random_layers import LARGE, random_layer
@@ -45,8 +46,8 @@ def check_values(layer, spec, seed):
             )
             for t in (*spec.tensors, *passes.temporaries)
         } | inputs
-        for each in passes.passes:
-            memory |= stored(each.spec, spec.dims, memory)
+        for at, lap in launch_order(range(len(passes.passes)), passes.chunks, spec.dims):
+            memory |= stored(passes.passes[at].spec, spec.dims, memory | lap)
         verdict = judge(spec, spec.dims, inputs, memory)
         assert verdict.passed, verdict.text
 
