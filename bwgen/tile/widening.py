@@ -113,7 +113,7 @@ def widened(
         raise misuse("format", "a table has one axis, and u4 elements index it")
     zeros = zero if isinstance(zero, int | float) else _Factor.of(zero, layout)
     factors = (None if each is None else _Factor.of(each, layout) for each in (scale, offset, where))
-    weights = _Weights(source, layout, zeros, *factors, subtracts)
+    weights = _Weights(source, layout, zeros, subtracts, *factors)
     if format in (E4M3, I8) and weights.is_bare and not table and (words := weights.in_bytes(format)):
         return RegisterTile(layout, format, words)
     if not table and weights.suits_pairs(format) and (words := weights.in_pairs(format)):
@@ -126,10 +126,10 @@ class _Weights:
     source: SharedTile
     layout: Layout
     zero: _Factor | float
+    subtracts: bool
     scale: _Factor | None
     offset: _Factor | None
     where: _Factor | None
-    subtracts: bool
 
     @property
     def is_bare(self) -> bool:

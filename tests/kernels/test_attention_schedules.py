@@ -104,4 +104,4 @@ def test_every_column_of_every_height_of_tile_shrinks_when_a_peak_rises(machine,
 @pytest.mark.parametrize("block", [48, 64, 128, 256])
 def test_a_tile_is_chosen_that_a_table_of_blocks_can_skip(arch, block):
     compiled = bwgen.compile(sample("block_sparse").replace("128", str(block)), arch, dims={"S": 1 << 15})
-    assert bool(compiled.plan.skips) == (block >= 64)
+    assert compiled.plan.skips and bool(compiled.plan.by_element) == (block < 64)
