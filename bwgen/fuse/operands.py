@@ -14,7 +14,7 @@ from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.products import Products
 from bwgen.fuse.scatters import Scatters
-from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope
+from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope, quotient_of
 from bwgen.isa.formats import BF16, Format
 from bwgen.lang import limits
 from bwgen.lang.conditions import all_of, conjuncts, guarded, selected, stretch_of
@@ -29,6 +29,7 @@ from bwgen.signature import Size
 _FORMULA = "It is an operand of a matrix product, and the tensor cores multiply what is stored."
 _COPY = "The tensor cores cannot take this operand as it lies."
 _WIDENED = "It is narrow, and widening it once is faster here than doing so in each tile."
+_REPEATS = "Neighbours use the same element of it, which is multiplied once."
 
 _Scaled = tuple[list[tuple[str, Expr]], Expr]  # what a value is multiplied or divided by, and the value
 
@@ -126,9 +127,19 @@ class Operands:
         for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}, own.copied):
             bare = self.graph.substitute(form, own.places) if own.places else form
             if self.products.takes(bare, scope):
+                value = self._once(bare, product, scope)
                 others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
-                return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], bare), total.kind)
+                return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], value), total.kind)
         return None
+
+    def _once(self, total: Expr, product: MatrixProduct, scope: Scope) -> Expr:
+        """A large product whose neighbouring rows are equal, as by `w[j / 2, k]`, is stored without those."""
+        repeats = any(quotient_of(total, index)[1] for index in own_scope(total, scope))
+        if not (repeats and self.products.is_large(product, scope)):
+            return total
+        in_runs = {x.index for x in total.walk() if isinstance(x, Group)}  # TMA cannot store ragged columns
+        axes = dict(sorted(scope.items(), key=lambda axis: axis[0] not in in_runs))
+        return self.temporaries.store(total, axes, "product", _REPEATS)
 
     def _forms(
         self, total: Reduce, product: MatrixProduct, scope: Scope, wanted: list[Read]

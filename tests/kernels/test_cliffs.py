@@ -6,7 +6,7 @@ import pytest
 
 import bwgen
 from bwgen.compiler import Compiler, find_target
-from bwgen.fuse import copies, folding, passes_of, problem_of
+from bwgen.fuse import copies, folding, passes_of, problem_of, products
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_100A
 from bwgen.lang import load
@@ -125,6 +125,20 @@ def test_a_product_is_stored_if_its_tiles_would_be_as_narrow_as_a_short_reductio
     product, total = passes(MIXTURE)
     assert (total.family, problem_of(product.spec).sizes[Axis.N]) == ("rows", Size("N"))
     assert len(passes(MIXTURE, K=32)) == 1
+
+
+REPEATED = spec_of(
+    "in a: bf16[M, K]; in b: bf16[N, K]; in g: f32[M, 2 * N]; out r: f32[M]",
+    "r[m] = relu(sum(j, g[m, j] * relu(sum(k, a[m, k] * b[j / 2, k]))))",
+)
+
+
+def test_a_product_whose_neighbours_are_equal_is_multiplied_once(machine, monkeypatch):
+    sizes = {Size("M"), Size("N"), Size("K")}
+    assert {*problem_of(passes(REPEATED)[0].spec).sizes.values()} == sizes
+    monkeypatch.setattr(products.Products, "is_large", lambda *_: True)
+    compiled = machine.exact(REPEATED, dims={"M": 20, "N": 12, "K": 16})
+    assert {*compiled.plan.problem.sizes.values()} == sizes
 
 
 BY_TWO_ROWS = spec_of(
