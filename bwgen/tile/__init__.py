@@ -135,6 +135,7 @@ from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
 from bwgen.tile.transports import CpAsync, Elements, Tma, Transport, lines_cut, plan_block_load, plan_load
 from bwgen.tile.transposing import reordered, transpose_reordered
+from bwgen.tile.twins import set_twin, twin_index
 from bwgen.tile.widening import widened
 
 ROWS, COLUMNS = Side
@@ -306,6 +307,7 @@ __all__ = [
     "rsqrt",
     "set_cluster",
     "set_grid",
+    "set_twin",
     "share_registers",
     "sigmoid",
     "silu",
@@ -323,6 +325,7 @@ __all__ = [
     "thread_index",
     "times",
     "transpose_reordered",
+    "twin_index",
     "uniform",
     "variable",
     "warp_index",

@@ -80,18 +80,22 @@ def build(program: Program) -> Built:
 def _play_roles(t: Trace) -> dict[Role, int]:
     """Registers are shared out last, when it is known what each role holds."""
     b, roles = t.b, t.program.roles
-    light, heavy = [role for role in roles if role.is_light], [role for role in roles if not role.is_light]
+    twins = [role.twin.role for role in roles if role.twin]
+    light = [role for role in roles if role.is_light]
+    heavy = [role for role in roles if not (role.is_light or role in twins)]
     holds: dict[Role, int] = {}
     starts: dict[Role, tuple[list[ops.Op], int]] = {}  # where each `setmaxnreg` goes
 
     def play(role: Role) -> None:
         """Earlier roles have left by now, so a warp is in this one unless it comes later."""
         last = bool(heavy) and role is heavy[-1]
-        with b.section(role.name, str(role)), b.when(last or t.warp < role.first_warp + role.warps, "role"):
+        players = [role, role.twin.role] if role.twin else [role]
+        title, end = "; and ".join(map(str, players)), players[-1].first_warp + role.warps
+        with b.section(role.name, title), b.when(last or t.warp < end, "role"):
             if not role.is_light:
                 starts[role] = b.scope.body, len(b.scope.body)
             _run(t, role, launches=role is (heavy or light)[0])
-            holds[role] = t.most_held if role.holds is None else role.holds
+            holds.update(dict.fromkeys(players, t.most_held if role.holds is None else role.holds))
             b.leave(done, not last)
 
     with b.block("roles") as done:

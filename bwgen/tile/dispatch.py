@@ -68,7 +68,7 @@ class WorkQueue(Ring):
         if t.role in (self.role, self.throttle.role):
             says = t.role is not self.role
             wanted = cursor(self, [self.throttle], "", "wanted") if says else cursor(self, [], "wanted", "")
-            with t.b.when(t.cta.rank == 0, "throttle"):
+            with t.b.when(t.b.all(t.cta.rank == 0, t.twin_index == 0), "throttle"):
                 wanted.release(wanted.acquire())
 
     def next_unit(self, x: Reg, y: Reg) -> Condition:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from bwgen.errors import ProgramError
 from bwgen.isa.targets import MOST_THREADS, REGISTERS
 from bwgen.tile.origin import Origin, caller, misuse
-from bwgen.tile.regions import round_up
+from bwgen.tile.regions import Region, round_up
 
 WARPGROUP = 4  # warps
 _MOST = 248  # registers of a thread
 _LIGHT = (40, 32, 24)  # of a warpgroup whose warps only issue and wait
 _HELPER = 56  # of one that computes, but holds no tile for long
 _LEAST_SPARE, _AMPLE_SPARE = 32, 88  # beside what a thread holds, for addresses and passing values
+
+
+@dataclass(frozen=True)
+class Twin:
+    role: Role
+    regions: Callable[
+        [], Mapping[Region, Region]
+    ]  # its own for each of the first role's, once all are reserved
 
 
 @dataclass(eq=False)
@@ -31,6 +40,10 @@ class Role:
     ctas: Literal["every", "leader", "first"] = "every"  # that run it: of each pair, or of the cluster
     first_warp: int = 0  # once the warps are placed
     origin: Origin = field(default_factory=caller)
+    addresses: int = (
+        0  # registers that a role without tiles would like beyond the usual, if others can spare them
+    )
+    twin: Twin | None = None  # the next role, if it runs this one's code
 
     @property
     def is_light(self) -> bool:
@@ -82,6 +95,15 @@ def widest_wgmma(roles: Sequence[Role]) -> int:
 
 def share_registers(roles: Sequence[Role], holds: Mapping[Role, int]) -> dict[Role, int]:
     """How many each role's threads get. Those that hold tiles get all that the others can spare."""
+    plain = _shared(roles, holds)
+    if wishes := {role: role.addresses for role in roles if role.addresses and not holds[role]}:
+        with suppress(ProgramError):
+            wished = _shared(roles, {**holds, **wishes})
+            return wished if all(wished[role] > plain[role] for role in wishes) else plain
+    return plain
+
+
+def _shared(roles: Sequence[Role], holds: Mapping[Role, int]) -> dict[Role, int]:
     launch, groups = registers_at_launch(roles), threads_of(roles) // 128
     even = dict.fromkeys(roles, launch)
     if all(held + _AMPLE_SPARE <= launch for held in holds.values() if held):

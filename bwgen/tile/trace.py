@@ -103,21 +103,36 @@ class Trace:
 
     @property
     def warp_in_role(self) -> Reg:
-        first = self.role.first_warp
+        def make() -> Reg:
+            number = self.b.binary("sub", self.warp, self.role.first_warp)
+            return self.b.named(
+                "warp_in_role", self.b.held(number % self.role.warps) if self.role.twin else number
+            )
+
+        return self.for_role("warp", make)
+
+    @property
+    def twin_index(self) -> Int:
+        role = self.role
+        if not role.twin:
+            return 0
         return self.for_role(
-            "warp", lambda: self.b.named("warp_in_role", self.b.binary("sub", self.warp, first))
+            "twin", lambda: self.b.named("twin", self.b.held((self.warp - role.first_warp) // role.warps))
         )
 
     def _within(self, name: str, number: Reg, per_warp: int) -> Reg:
+        if self.role.twin:  # each is one warpgroup
+            return self.b.named(name, number & (per_warp * WARPGROUP - 1))
         number = self.b.binary("sub", number, per_warp * self.role.first_warp)
-        return self.b.named(
-            name, self.b.held(number % (per_warp * WARPGROUP)) if self.role.ping_pong else number
-        )
+        wraps = self.role.ping_pong
+        return self.b.named(name, self.b.held(number % (per_warp * self.role.width)) if wraps else number)
 
     # Memory
 
     def address(self, region: Region) -> Reg:
         """In tensor memory it is that of lane 0."""
+        if self.role_scope.open and self.role.twin and (other := self.role.twin.regions().get(region)):
+            return self.for_role(region, lambda: self._of_twins(region, other))
         if region.space is Space.SHARED:
             if self.program.roles_own_addresses and self.role_scope.open:
                 return self.for_role(region, lambda: self.b.anchor(region.name, self.shared, region.start))
@@ -126,8 +141,16 @@ class Trace:
             region, lambda: self.b.anchor(f"{region.name}_columns", self.tmem(), region.start)
         )
 
+    def _of_twins(self, region: Region, other: Region) -> Reg:
+        base = self.shared if region.space is Space.SHARED else self.tmem()
+        return self.b.anchor(
+            region.name, self.b.held(base + self.twin_index * (other.start - region.start)), region.start
+        )
+
     def descriptor_start(self, region: Region) -> Reg:
         """A region's address as a descriptor has it, in units of 16 bytes."""
+        if self.role.twin and region in self.role.twin.regions():
+            raise misuse("bad-value", f"twins reach `{region.name}` by threads alone")
 
         def make() -> Reg:
             start = self.b.named("shared_start", (self.shared & _WINDOW) // 16)

@@ -105,11 +105,12 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
 
 
 def soften(parts: Parts, half: Half) -> None:
+    """Given the first half. The role's twin has the second."""
     plan, layout = parts.plan, _layout(parts.plan, parts.plan.keys)
     columns = tile.power_dividing(plan.keys, _PIECE)
     for work in parts.scheduler:
         steps, is_first = Steps(plan, work), tile.variable(True, "is_first")
-        softmax = Softmax(plan, steps, layout, steps.queries.row + half.first_row)
+        softmax = Softmax(plan, steps, layout, steps.queries.row + tile.twin_index() * plan.group_rows)
         for key in steps.all():
             with half.scores.consume() as slot:
                 (scores,) = slot

@@ -33,6 +33,9 @@ _TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave t
 
 def declare(plan: Plan) -> tile.Program:
     with tile.Program(plan.problem.name, plan.target, plan.arguments).declared() as program:
+        # On Hopper, a window and a formula on the scores together leave no uniform register to spare.
+        is_crowded = plan.problem.first and plan.problem.score.children
+        program.roles_own_addresses = bool(is_crowded) and not plan.target.has_tmem
         _declare(plan, program)
     return program
 
@@ -147,8 +150,8 @@ def _hopper_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts])
 
 
 def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Parts]) -> list[Role]:
-    def soften(number: int) -> None:
-        blackwell.soften(parts(), halves[number])
+    def soften() -> None:
+        blackwell.soften(parts(), halves[0])
 
     def correct() -> None:
         blackwell.correct(parts(), staging, halves)
@@ -156,11 +159,12 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
     halves: list[blackwell.Half] = []
     held = plan.keys * plan.group_rows // 128 + 16 * bool(plan.problem.score.children)  # for a formula too
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
-    softeners = [
-        _role(program, "softmax", partial(soften, n), WARPGROUP, held + 32) for n in range(plan.groups)
-    ]
+    softeners = [_role(program, "softmax", soften, WARPGROUP, held + 32) for _ in range(plan.groups)]
     finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
     halves += [_half(plan, n, multiplier, softener, finisher) for n, softener in enumerate(softeners)]
+    if len(halves) == 2:
+        first, second = ([each for each in (half.scores, half.statistics) if each] for half in halves)
+        tile.set_twin(softeners[0], softeners[1], *zip(first, second, strict=True))
     staging: tile.Staging | None = _staging(plan, finisher)
     return [multiplier]
 

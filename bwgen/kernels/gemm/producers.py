@@ -12,6 +12,9 @@ from bwgen.kernels.gemm.loop import Place, Stretch, steps_of
 from bwgen.kernels.gemm.operands import AXES, Load
 from bwgen.kernels.gemm.plan import Plan
 
+_COPIED_AT_ONCE = 128 * 16  # bytes, by a warpgroup
+_USUAL_ROWS = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Duty:
@@ -34,6 +37,16 @@ def access_of(plan: Plan, by_tma: bool) -> tile.Access:
         if starts and not by_tma and not duty.load.buffer.layout.transposed:
             access |= tile.THREADS  # for the piece of each line in which the stretch starts
     return access
+
+
+def further_addresses(plan: Plan) -> int:
+    """A thread keeps two registers for each of its gathered rows. On Hopper, it has room for eight rows."""
+    copied = (
+        x for x in plan.loads if isinstance(x.via, tile.CpAsync) and not (x.segment or x.matrix.is_strided)
+    )
+    layouts = (load.buffer.layout for load in copied if not load.gathers_steps)
+    rows = sum(each.size for each in layouts) // _COPIED_AT_ONCE
+    return 0 if plan.target.has_tmem else 2 * max(rows - _USUAL_ROWS, 0)
 
 
 def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: tile.Pipeline) -> None:

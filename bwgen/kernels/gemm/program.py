@@ -79,7 +79,8 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             geometry.ping_pong,
         )
         turns = tile.Turns(multiplier) if geometry.ping_pong else None
-    fillers |= producer("copy", False, WARPGROUP)
+    for copier, access in producer("copy", False, WARPGROUP).items():
+        fillers[copier], copier.addresses = access, producers.further_addresses(plan)
     scheduler = _scheduler(plan)
 
     reads = [

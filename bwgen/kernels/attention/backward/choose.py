@@ -74,7 +74,8 @@ class _Planner:
         is_plain = (
             len(formulas.carried([*formulas.weights, *formulas.of_scalars])) <= 1 and not formulas.is_heavy
         )
-        steps = (128, 64) if is_plain and (self.target.has_tmem or not problem.scalars) else (64,)
+        has_room = self.target.has_tmem or not (problem.scalars or formulas.has_distances)
+        steps = (128, 64) if is_plain and has_room else (64,)
         shorter = (*steps, *[32] * (not problem.added))
         if not self.target.has_tmem:
             spills = formulas.is_heavy and problem.scalars and self.columns > _PANEL

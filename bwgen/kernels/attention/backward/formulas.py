@@ -8,7 +8,7 @@ from math import e, log2
 
 from bwgen.fuse.backward.problem import Backward, Score
 from bwgen.fuse.backward.terms import factors_in, multiplied
-from bwgen.fuse.problem import Apply, Axis, Expr, Number, Read
+from bwgen.fuse.problem import Apply, Axis, Cast, Expr, Number, Read
 from bwgen.fuse.weights import Scaling
 from bwgen.lang.conditions import all_of
 from bwgen.lang.folding import folded
@@ -38,6 +38,12 @@ class Formulas:
         """Whether each pair has a load or a hash, for which ptxas takes many registers."""
         nodes = (x for root in (*self.weights, *self.of_scalars) for x in root.walk() if x.axes >= _PAIR)
         return any(isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes)
+
+    @property
+    def has_distances(self) -> bool:
+        """Whether each pair converts an integer, as ALiBi does. ptxas holds many of those at once."""
+        nodes = (x for root in self.weights for x in root.walk() if isinstance(x, Cast))
+        return any(x.axes >= _PAIR and x.operand.kind == "i32" for x in nodes)
 
     def carried(self, formulas: Iterable[Expr]) -> list[Expr]:
         """What they need for each pair that does not need the second product."""
