@@ -72,9 +72,11 @@ class Lets:
     def _read(self, expr: Expr, scope: Scope) -> Expr | None:
         if not (use := self._use(expr, scope)) or not _is_moved(uses := self._uses[use.let.value, use.shape]):
             return use and expr
-        graph, span, axes, inward, outward = self.graph, expr.span, {}, [], []
+        graph, span, axes = self.graph, expr.span, dict[Index, Size]()
+        inward, outward = list[tuple[Index, Expr]](), list[tuple[Index, Expr]]()
         for number, (index, size) in enumerate(zip(use.let.indices, use.shape, strict=True)):
-            below, above = (max(each.reaches[number][end] for each in uses) for end in (1, 2))
+            below = max(each.reaches[number].below for each in uses)
+            above = max(each.reaches[number].above for each in uses)
             own, subscript = graph.position(graph.fresh(index.name), span), use.subscripts[number]
             axes[own.index] = Size(Compound("+", size, Size(None, below + above))) if below + above else size
             inward.append((index, applied(graph, span, "-", own, below) if below else own))
