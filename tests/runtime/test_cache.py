@@ -105,6 +105,7 @@ def test_eight_processes_share_one_cold_cache(cache):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("past_a_line", [0, 16])
+@pytest.mark.each_value
 def test_sampled_sizes_of_m_to_16384_take_a_handful_of_compilations_and_none_after_a_restart(
     cache, assembled, arch, past_a_line
 ):

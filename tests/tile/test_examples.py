@@ -16,6 +16,7 @@ from bwgen import tile
 from bwgen.cli import main
 from bwgen.measure.guards import Guarded
 from bwgen.runtime.cuda.nvrtc import assemble
+from tests.support.sweeps import sweep
 from tests.tile.attention import attention
 
 EXAMPLES = Path(__file__).parents[2] / "examples/tile"
@@ -47,9 +48,10 @@ def test_an_example_uses_only_public_names(path):
     assert not re.search(r"bwgen\.(ir|kernels|tile\.)|\w\._", text)
 
 
-@pytest.mark.parametrize(
-    "dims", [{"M": 1, "N": 8, "K": 8}, {"M": 0}, {"K": 0}, {"M": 2100, "N": 259, "K": 72}], ids=str
-)
+SIZES = [{"M": 1, "N": 8, "K": 8}, {"M": 0}, {"K": 0}, {"M": 2100, "N": 8, "K": 72}, {"N": 259, "K": 72}]
+
+
+@pytest.mark.parametrize("dims", sweep([*SIZES, {"M": 2100, "N": 259, "K": 72}], quick=SIZES), ids=str)
 def test_the_gemm_takes_any_size(machine, dims):
     machine.exact(example("gemm"), dims={"M": 130, "N": 72} | dims)
 
