@@ -24,6 +24,7 @@ def any_but(*names):
 
 
 HANDS_OVER = "mbarrier.arrive", "bar.sync", "barrier", "atom", "cp.async.bulk.tensor"
+USES_TMEM = "tcgen05.mma", "tcgen05.ld", "tcgen05.st", "tcgen05.cp"
 REPEATED = "The same fence or `bar.warp.sync` comes again before anything that it orders"
 
 RULES = [
@@ -34,7 +35,9 @@ RULES = [
     ),
     Rule(REPEATED, r"deleted: (fence\.proxy\.async)", below=any_but(*HANDS_OVER) + r"\1"),
     Rule(REPEATED, r"deleted: (bar\.warp\.sync)", below=any_but(*HANDS_OVER, "st", "ld") + r"\1"),
-    Rule(REPEATED, r"deleted: (tcgen05\.fence::after)", below=r"(mbarrier\.try_wait\S* )+\1"),
+    Rule(
+        REPEATED, r"deleted: (tcgen05\.fence::after)", below=any_but(*USES_TMEM) + r"mbarrier\.try_wait\S* \1"
+    ),
     Rule(
         "Staging buffers alternate, so an earlier `bar.warp.sync` already follows the reads of this one",
         r"deleted: bar\.warp\.sync",
@@ -60,8 +63,8 @@ RULES = [
         below=any_but("ld.global", "st.global", "atom", "cp.async") + r"mbarrier\.try_wait",
     ),
     Rule(
-        "The next wait is for the converted operands, whose writers waited for the same stage",
-        r"math_wait_operands_full, passes at once",
+        "The next wait is for converted operands or for weights, whose writers waited for the same stage",
+        r"(math_wait_operands|other_half_wait_keys)_full, passes at once",
         below=r"mbarrier\.try_wait",
     ),
     Rule(
@@ -75,6 +78,57 @@ RULES = [
     Rule(
         "In a lone CTA, the throttle holds the slot's reuse until the lanes meet in the next hand-over",
         r"(convert|reduce)_wait_work_full, deleted: bar\.warp\.sync",
+    ),
+    Rule(
+        "The warp has waited for this phase already, to use the slot as it came back",
+        r"mma_wait_(scores\d*|second|added)_empty\w*, (passes at once|deleted: tcgen05\.fence::after)",
+        below=r"(tcgen05\.fence::after\S* )?tcgen05\.mma",
+    ),
+    Rule(
+        "The warp has waited for this phase already, to start on the slot while it held others",
+        r"mma_wait_(q|grad_o)_full\w*, passes at once",
+        below=r"mbarrier\.try_wait|bar\.warp\.sync tcgen05\.commit",
+    ),
+    Rule(
+        "What is loaded is stored over the same cells, and a `tcgen05.wait::st` follows",
+        r"_rescale\w*, deleted: tcgen05\.wait::ld",
+        below=r"tcgen05\.st",
+    ),
+    Rule(
+        "A `Barrier` fences tensor memory too, but the rows that were cleared are in shared memory",
+        r"has_piece\w*_end, deleted: tcgen05\.fence",
+    ),
+    Rule(
+        "A `Barrier` fences shared memory too, but what it orders here is tensor memory",
+        r"^weights_\w+, deleted: fence\.proxy\.async",
+        below=r"tcgen05\.fence::before\S* bar\.sync tcgen05\.fence::after\S* tcgen05\.st",
+    ),
+    Rule(
+        "The same fence has just run, and only a `wgmma` has touched the registers since",
+        r"deleted: (wgmma\.fence)",
+        above=r"((wgmma\.commit_group|wgmma\.mma_async|mbarrier\.try_wait)\S* )+\1",
+    ),
+    Rule(
+        "The next commit takes these `wgmma`s too, and the next wait is for them all",
+        r"_wait_weights_empty, deleted: (wgmma\.commit_group)",
+        below=any_but("wgmma.wait_group") + r"\1",
+    ),
+    Rule(
+        "The loader next waits for the last values, which every consumer hands back after the keys",
+        r"load_wait_keys_empty\w*, passes at once",
+        below=r"mbarrier\.try_wait",
+    ),
+    Rule(
+        "The same fence has run after the wait for the last share of dQ, which is issued later",
+        r"epilogue_wait_kept_full, deleted: tcgen05\.fence::after",
+    ),
+    Rule(
+        "Each warp fences again between the barrier and its `wgmma`",
+        r"has_piece\w*_end, deleted: (fence\.proxy\.async)",
+        below=r"bar\.sync " + any_but("wgmma") + r"\1",
+    ),
+    Rule(
+        "The last wait for a turn only takes up an arrival before the end", r"_last_turn, deleted: bar\.sync"
     ),
     Rule(
         "Saturation shows only in a sum past 2³¹, which `tests/kernels/test_formats.py` checks apart",
@@ -118,7 +172,7 @@ def excuse(mutant):
         return UNUSED_BY_BLOCKS
     above, below = steps(reversed(mutant.lines[: mutant.index])), steps(mutant.lines[mutant.index + 1 :])
     for rule in RULES:
-        if match := re.search(rule.mutation, f"{mutant.label}, {mutant.change}: {mutant.statement}"):
+        if match := re.search(rule.mutation, mutant.context):
             same = re.escape(match[match.re.groups])
             patterns = (pattern.replace(r"\1", same) for pattern in (rule.above, rule.below))
             if all(map(re.match, patterns, (above, below))):

@@ -25,6 +25,10 @@ class Mutant:
         labels = re.findall(r"^\s*(\w+):$", "\n".join(self.lines[: self.index]), re.MULTILINE)
         return labels[-1] if labels else ""
 
+    @property
+    def context(self):
+        return f"{self.label}, {self.change}: {self.statement}"
+
     def __str__(self):
         return f"line {self.index + 1}, under {self.label}: {self.change}: {self.statement[:150]}"
 

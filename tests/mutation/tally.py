@@ -7,14 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 from rich.console import Console
 from rich.progress import track
 
-from tests.mutation.mutants import KINDS, mutants
+from tests.mutation.mutants import KINDS
 from tests.mutation.subjects import SUBJECTS
 
 COLUMNS = ["fault", "note", "wrong result", "harmless", "unexplained"]
 
 
 def judged(name):
-    return [(mutant.kind, *SUBJECTS[name].verdict(mutant)) for mutant in mutants(SUBJECTS[name].ptx)]
+    return [(mutant.kind, *SUBJECTS[name].verdict(mutant)) for mutant in SUBJECTS[name].mutants]
 
 
 def print_table(heading, rows):
