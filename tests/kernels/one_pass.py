@@ -18,5 +18,5 @@ def _cut(spec):
     return Passes((Pass(spec, rows, equations[0].tensor.name, ""),), ())
 
 
-def one_pass(spec, call, deterministic=False):
+def one_pass(spec, call, *_):
     return _cut(spec)

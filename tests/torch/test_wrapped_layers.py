@@ -213,4 +213,4 @@ def test_pefts_lora_trains_and_merges_as_on_torchs_layers(device):
     assert_near([y, *grads[0]], [expected, *grads[1]], 0.03)
     merged = adapted.merge_and_unload()
     assert_near([merged(x)], [y], 0.03)
-    assert is_fused(merged, x.requires_grad_())
+    assert is_fused(merged[1], x.requires_grad_())
