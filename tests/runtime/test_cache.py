@@ -105,7 +105,6 @@ def test_eight_processes_share_one_cold_cache(cache):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("past_a_line", [0, 16])
-@pytest.mark.each_value
 def test_sampled_sizes_of_m_to_16384_take_a_handful_of_compilations_and_none_after_a_restart(
     cache, assembled, arch, past_a_line
 ):
@@ -119,6 +118,7 @@ def test_sampled_sizes_of_m_to_16384_take_a_handful_of_compilations_and_none_aft
         sizes = {*np.geomspace(1, 16384, 60).astype(int), *range(128, 16385, 384), 16384}
         return {kernel.compiled_for(a[:m], b).cubin for m in sizes}
 
-    assert len(cubins := sweep()) == len(assembled) <= 8
+    widths = 3 * (arch == "sm_100a")  # 160, 192 and 224, which fill its last wave
+    assert len(cubins := sweep()) == len(assembled) <= 8 + widths
     assembled.clear()
     assert sweep() == cubins and not assembled
