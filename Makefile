@@ -15,6 +15,7 @@ demo: .venv/has-bwgen
 
 # Tests that need torch or a GPU skip without one. Pass more to pytest with ARGS, as in ARGS="-m exhaustive".
 test: .venv/has-dev
+	$(BIN)/python -m compileall -q bwgen  # or, where Python keeps no bytecode, each test's subprocess would
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 lint: .venv/has-dev

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -191,6 +192,10 @@ class Planner:
 
     def _fix(self, call: Call, key: str, value: Any) -> dict[str, Any] | None:
         """The nearest value of one key that works with the others as they are."""
+        if key == "stages" and (
+            most := bisect_left(range(1, value), True, key=lambda count: not self.attempt(call, {key: count}))
+        ):
+            return {key: most}
         for other in _nearby(key, value):
             if self.attempt(call, {key: other}):
                 return {key: other}
@@ -209,7 +214,7 @@ class Planner:
 
 
 def _nearby(key: str, value: Any) -> list[Any]:
-    if key in ("stages", "accumulators"):
+    if key == "accumulators":
         return list(range(value - 1, 0, -1))
     if key == "cluster":
         shapes = [(x, y) for x in (1, 2, 4, 8) for y in (1, 2, 4, 8) if x * y <= 8]
