@@ -55,7 +55,7 @@ class Chains:
 
         def visit(expr: Expr, scope: Scope) -> None:
             for total in outermost_reductions(expr):
-                if (key := self._key(total, scope)) not in totals:
+                if (key := self.temporaries.key(total, scope)) not in totals:
                     visit(total.body, inside(scope, total))
                     totals[key] = total, own_scope(total, scope)
 
@@ -63,7 +63,9 @@ class Chains:
             for root in equation.roots:
                 visit(root, equation.indices)
         statistics = ((self._statistic(total), scope) for total, scope in totals.values())
-        self._normalised = {self._key(self._lse(each), scope) for each, scope in statistics if each}
+        self._normalised = {
+            self.temporaries.key(self._lse(each), scope) for each, scope in statistics if each
+        }
         sides = (side for total, _ in totals.values() if (p := product_of(total)) for side in p.sides)
         casts = Counter(
             self.temporaries.patterns.of(x.value).pattern for x in sides if isinstance(x.value, Cast)
@@ -86,12 +88,8 @@ class Chains:
             return scaled(self.graph, self._exp(lse, weights.shift), weights.outside)
         return lse
 
-    def _key(self, total: Expr, scope: Scope) -> _Key:
-        pattern, free = self.temporaries.patterns.of(total)
-        return pattern, *(scope[index] for index in free)
-
     def _value(self, total: Reduce, scope: Scope) -> Expr | None:
-        if not (found := self._found.get(self._key(total, scope))):
+        if not (found := self._found.get(self.temporaries.key(total, scope))):
             return None
         value, free = found
         own = (
@@ -133,7 +131,10 @@ class Chains:
             weights = term.weights
             if not weights.scores and self.temporaries.patterns.of(term.formula).pattern in self._shared:
                 continue  # it is stored for the others anyway
-            masks = bool(weights.scores) and self._key(self._lse(weights), scope) not in self._normalised
+            masks = (
+                bool(weights.scores)
+                and self.temporaries.key(self._lse(weights), scope) not in self._normalised
+            )
             for form in self._forms(term, scope):
                 terms = [term] if form.total is total else [*terms_of(self.graph, form.total)][number:]
                 own = terms and (terms[0]._replace(weights=terms[0].weights.masking()) if masks else terms[0])
@@ -182,7 +183,10 @@ class Chains:
             values = {self._lse(weights): results[Kind.LSE], peak: scaled(graph, results[Kind.PEAK], undone)}
         for total, own in {**values, weights.total: scaled(graph, value, weights.outside)}.items():
             if free_indices(own) <= free_indices(total):
-                self._found[self._key(total, scope)] = own, self.temporaries.patterns.of(total).indices
+                self._found[self.temporaries.key(total, scope)] = (
+                    own,
+                    self.temporaries.patterns.of(total).indices,
+                )
 
     def _is_softmax(self, weights: Weights, scope: Scope) -> bool:
         """Whether the shift is that of `softmax`, so that the weights sum to 1."""
@@ -196,7 +200,8 @@ class Chains:
                 return bool(
                     own
                     and is_guard
-                    and self._key(self._lse(own), scope) == self._key(self._lse(weights), scope)
+                    and self.temporaries.key(self._lse(own), scope)
+                    == self.temporaries.key(self._lse(weights), scope)
                 )
         return False
 

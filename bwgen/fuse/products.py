@@ -69,7 +69,7 @@ class Products:
         product = product_of(total, self.tf32) if isinstance(total, Reduce) else None
         if not product or any(outermost_reductions(side.value) for side in product.sides):
             return False
-        axes, key = own_scope(total, scope), self._key(total, scope)
+        axes, key = own_scope(total, scope), self.temporaries.key(total, scope)
         if key not in self._taken:
             result = Tensor("", "out", F32, tuple(axes.values()), total.span)
             problem = self.problem([self.temporaries.define(result, axes, total)])
@@ -126,7 +126,7 @@ class Products:
         pending = [(root, each.indices) for each in equations for root in each.roots]
         for expr, scope in pending:
             for total in outermost_reductions(expr):
-                if (key := self._key(total, scope)) in seen:
+                if (key := self.temporaries.key(total, scope)) in seen:
                     continue
                 seen.add(key)
                 if self.takes(total, scope):
@@ -154,12 +154,8 @@ class Products:
 
     def differing(self, uses: Sequence[Use]) -> list[int]:
         """The axes along which uses of one kind take different rows."""
-
-        def rows(use: Use) -> Iterator[tuple[object, ...]]:
-            for pattern, free in map(self.temporaries.patterns.of, use.rows):
-                yield pattern, *(use.scope[index] for index in free)
-
-        return [number for number, each in enumerate(zip(*map(rows, uses), strict=True)) if len({*each}) > 1]
+        keys = ([self.temporaries.key(row, use.scope) for row in use.rows] for use in uses)
+        return [number for number, each in enumerate(zip(*keys, strict=True)) if len({*each}) > 1]
 
     def _ways(self, alike: Sequence[Use]) -> dict[tuple[int, ...], list[list[Size]]]:
         """For each choice of axes to take whole, the most first: the sizes of the products that are left."""
@@ -167,12 +163,10 @@ class Products:
         for count in range(len(differing), -1, -1):
             for numbers in combinations(differing, count):
                 wholes = (self.widened(use, numbers)[0] for use in alike)
-                ways[numbers] = [*{self._key(use.total, use.scope): use.sizes for use in wholes}.values()]
+                ways[numbers] = [
+                    *{self.temporaries.key(use.total, use.scope): use.sizes for use in wholes}.values()
+                ]
         return ways
-
-    def _key(self, total: Expr, scope: Scope) -> tuple[object, ...]:
-        pattern, free = self.temporaries.patterns.of(total)
-        return pattern, *(scope[index] for index in free)
 
     def is_wasteful(self, spent: list[list[Size]], uses: Sequence[Use]) -> bool:
         """Whether products of the `spent` sizes are too much for these uses."""

@@ -68,6 +68,11 @@ class Temporaries:
     def _pattern(self, expr: Expr) -> int:
         return self.patterns.of(expr).pattern
 
+    def key(self, expr: Expr, scope: Scope) -> tuple[object, ...]:
+        """The same for values that differ only in the names of their indices."""
+        pattern, free = self.patterns.of(expr)
+        return pattern, *(scope[index] for index in free)
+
     def name_of(self, expr: Expr) -> str | None:
         return self._names.get(self._pattern(expr))
 

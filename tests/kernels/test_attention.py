@@ -15,6 +15,7 @@ from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.runtime.formulas import Evaluator
 from tests.support.exact import dense, guarded_run, sample, spec_of
+from tests.support.given import Given
 
 CAUSAL = "j <= i + T - S"
 PRODUCT = "sum(d, q[i, d] * k[j, d])"
@@ -43,20 +44,12 @@ PACKED = spec_of(
 )
 
 
-class Run:
+class Run(Given):
     """A spec that has one attention pass, and example inputs that a test may change."""
 
     def __init__(self, machine, spec, sms=8, **dims):
         self.kernel = bwgen.build(spec, machine.arch, machine.device, dims=dims, sms=sms)
         self.given = example_inputs(self.kernel.spec, self.kernel.dims)
-
-    def set(self, **values):
-        for name, value in values.items():
-            if isinstance(self.given[name], np.ndarray):
-                self.given[name][...] = value
-            else:
-                self.given[name] = value
-        return self
 
     def outputs(self, place=dense):
         self.compiled, outputs = guarded_run(self.kernel, self.given, place)

@@ -9,6 +9,7 @@ from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.reference import reference
 from tests.support.exact import dense, guarded_run, spec_of
+from tests.support.given import Given
 
 PRODUCT = "sum(d, q[h, i, d] * k[h / (H / G), j, d]) / sqrt(D)"
 CAUSAL = "j <= i + T - S"
@@ -61,7 +62,7 @@ VARIANTS = {
 }
 
 
-class Training:
+class Training(Given):
     """`given` has the forward pass's inputs and the outputs' gradients, which a test may change."""
 
     def __init__(self, machine, spec, schedule=None, wrt=None, sms=8, **dims):
@@ -72,14 +73,6 @@ class Training:
         self._drawn = example_inputs(self.kernel.spec, self.kernel.dims)
         seeds = {name: x for name, x in self._drawn.items() if name.startswith("grad_")}
         self.given = example_inputs(self.forward, self.dims) | seeds
-
-    def set(self, **values):
-        for name, value in values.items():
-            if isinstance(self.given[name], np.ndarray):
-                self.given[name][...] = value
-            else:
-                self.given[name] = value
-        return self
 
     def arguments(self):
         with np.errstate(all="ignore"):

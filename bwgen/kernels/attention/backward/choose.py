@@ -15,7 +15,7 @@ from bwgen.kernels.attention.backward.formulas import Formulas
 from bwgen.kernels.attention.backward.plan import GROUPS, Plan, Room
 from bwgen.kernels.attention.backward.program import declare
 from bwgen.kernels.attention.choose import check_budgets, first_that_fits
-from bwgen.kernels.attention.heuristics import is_uniform
+from bwgen.kernels.attention.heuristics import is_uniform, up
 from bwgen.kernels.attention.plan import Load, Schedule
 from bwgen.kernels.common.matrices import matrix_of
 from bwgen.signature import Call, Size
@@ -37,14 +37,10 @@ def plan_backward(problem: Backward, target: Target, call: Call, wanted: Mapping
     return first_that_fits(planner.plan, planner.candidates(wanted), wanted)
 
 
-def _up(number: int, multiple: int) -> int:
-    return tile.ceil_div(max(number, 1), multiple) * multiple
-
-
 class _Planner:
     def __init__(self, problem: Backward, target: Target, call: Call) -> None:
         self.problem, self.target, self.call = problem, target, call
-        self.columns = _up(max((call.size(each.operand.columns) for each in problem.sums), default=0), _DEPTH)
+        self.columns = up(max((call.size(each.operand.columns) for each in problem.sums), default=0), _DEPTH)
 
     def candidates(self, wanted: Mapping[str, Any]) -> Iterator[tuple[Schedule, Room]]:
         """From the fastest."""
@@ -128,7 +124,7 @@ class _Planner:
             raise tile.ProgramError("attention's scheduler is static or dynamic", code="scheduler")
 
     def _limited(self, size: Size, multiple: int) -> int:
-        self.arguments.limit(size, padded := _up(self.call.size(size), multiple))
+        self.arguments.limit(size, padded := up(self.call.size(size), multiple))
         return padded
 
     def _rows_of(self, total: Weighted) -> int:
@@ -156,8 +152,8 @@ class _Planner:
     def _load(self, number: int, operand: Operand) -> Load:
         read, sums = operand.read, [each for each in self.problem.sums if each.operand == operand]
         widths = [self.value_tiles * self._width(each) for each in sums]
-        columns = max([_up(self.call.size(operand.columns), _DEPTH), *widths])
-        columns = _up(columns, _PANEL) if columns > _PANEL else 1 << (columns - 1).bit_length()
+        columns = max([up(self.call.size(operand.columns), _DEPTH), *widths])
+        columns = up(columns, _PANEL) if columns > _PANEL else 1 << (columns - 1).bit_length()
         halves = (self._width(each) // GROUPS for each in sums if self._abreast(each) > 1)
         rows, swizzle = self.schedule.tile[Axis.K in read.axes], 2 * gcd(_PANEL, *halves)
         layout = tile.SharedLayout.of(read.tensor.format, rows, columns, swizzle=swizzle)
