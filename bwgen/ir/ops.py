@@ -337,9 +337,11 @@ class LoadBox(Op, family="copy"):
     multicast: Mask | None = None
     cta_group: CtaGroup = 1
     policy: Wide | None = None
+    gathers: bool = False  # the coordinates are then a column and four rows
 
     def verify(self) -> None:
         _check_coordinates(self.coordinates)
+        require(not self.gathers or len(self.coordinates) == 5, "a gather takes a column and four rows")
 
 
 class StoreBox(Op, family="copy"):

@@ -59,6 +59,8 @@ _SWEEPS = {
         "gemm tile=128x256x64 cta_group=1 accumulators=1",
         "gemm tile=128x128x64 cta_group=1 a_source=tmem",
         f"linear_gelu {_PAIR}",
+        f"moe {_PAIR}",
+        f"moe {_PAIR} gather=threads",
         "residual_norm tile=64x128x64 cta_group=1",
         "fast_f32 tile=256x128x32 cta_group=2",
         "fp8_blockwise tile=256x128x128 cta_group=2",

@@ -18,6 +18,7 @@ from bwgen.kernels.gemm.plan import Plan
 from bwgen.lang.settings import key_of
 from bwgen.measure.subject import Figures, Keys, Subject, WrongResult
 from bwgen.measure.timing import Effort
+from bwgen.tile import Gather
 
 AnyPlan = Plan | AttentionPlan
 Variation = Callable[[Any], Iterator[Keys]]  # changes to a plan of one family
@@ -82,6 +83,8 @@ def _details(plan: Plan) -> Iterator[Keys]:
         "edge": ("fill", "cut"),
     }
     yield from ({key: value} for key, options in values.items() for value in options)
+    if any(isinstance(load.via, Gather) for load in plan.loads):
+        yield {"gather": "threads"}
     yield from (_FITTED | {"slice": columns} for columns in (16, 32, 64))
     yield from (_FITTED | {"a_source": source} for source in ("smem", "tmem", "registers"))
 

@@ -64,6 +64,7 @@ from bwgen.tile.functions import (
     tanh,
     where,
 )
+from bwgen.tile.gathers import look_up
 from bwgen.tile.layouts import Layout, Mode
 from bwgen.tile.loads import access_of, load, load_registers, prepare_load
 from bwgen.tile.merges import (
@@ -133,7 +134,17 @@ from bwgen.tile.teams import Partial, Team
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk, Window, extent
 from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
-from bwgen.tile.transports import CpAsync, Elements, Tma, Transport, lines_cut, plan_block_load, plan_load
+from bwgen.tile.transports import (
+    CpAsync,
+    Elements,
+    Gather,
+    Tma,
+    Transport,
+    lines_cut,
+    plan_block_load,
+    plan_gather,
+    plan_load,
+)
 from bwgen.tile.transposing import reordered, transpose_reordered
 from bwgen.tile.twins import set_twin, twin_index
 from bwgen.tile.widening import widened
@@ -185,6 +196,7 @@ __all__ = [
     "Definition",
     "Elements",
     "Format",
+    "Gather",
     "GlobalTensor",
     "Int",
     "LastWave",
@@ -277,6 +289,7 @@ __all__ = [
     "load_registers",
     "log",
     "log2",
+    "look_up",
     "loop",
     "maximum",
     "minimum",
@@ -290,6 +303,7 @@ __all__ = [
     "packed_fma",
     "packed_multiply",
     "plan_block_load",
+    "plan_gather",
     "plan_load",
     "power_dividing",
     "prepare_load",

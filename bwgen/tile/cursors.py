@@ -117,10 +117,10 @@ class Cursor:
 
     def expect(self, slot: Int, size: Int) -> None:
         end = self.ends[0]
-        if end.reach is Reach.EVERY:
+        if end.reach is Reach.EVERY or end.warps > 1:
             self._arrive(end, slot, size)
             return
-        both = end.reach is Reach.LEADER and self.ring.is_remote(end)
+        both = end.expects_for_pair and self.ring.is_remote(end)
         with self.b.elected():
             barrier, guard = at(self._barrier("full", slot)), self.t.cta.is_leader if both else True
             self.b.emit(ops.Arrive(barrier, expect=size * 2 if both else size, guard=guard))

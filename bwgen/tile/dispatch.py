@@ -12,7 +12,7 @@ from bwgen.tile.pipelines import Pipeline
 from bwgen.tile.regions import Region, Space
 from bwgen.tile.rings import End, Reach, Ring, Signal, Touch
 from bwgen.tile.roles import Role
-from bwgen.tile.scalars import integer
+from bwgen.tile.scalars import integer, most
 from bwgen.tile.trace import trace
 
 _RESPONSE_BYTES = 16
@@ -71,16 +71,21 @@ class WorkQueue(Ring):
             with t.b.when(t.b.all(t.cta.rank == 0, t.twin_index == 0), "throttle"):
                 wanted.release(wanted.acquire())
 
-    def next_unit(self, x: Reg, y: Reg) -> Condition:
-        """Sets the CTA of the grid that names it, and says whether there is one."""
+    def next_unit(self, x: Reg, y: Reg, found: Int | None) -> Condition:
+        """Sets the CTA of the grid that names it, and says whether there is one.
+
+        If only the GPU knows how many units there are, a counter stops at the number `found`.
+        """
         t = trace()
         if self._is_late:
             self._want_next()
-        if t.role is self.role:
-            (self._cancel if self._units is None else self._count)(self._requests())
+        if t.role is self.role and self._units is None:
+            self._cancel(self._requests())
+        elif t.role is self.role:
+            self._count(self._requests(), found)
         responses = cursor(self, [end for end in self.consumers if end.role is t.role], "full", "empty")
         slot = responses.acquire()
-        more = self._read(self._response(slot), x, y)
+        more = self._read(self._response(slot), x, y, found)
         responses.release(slot)
         return more
 
@@ -94,13 +99,21 @@ class WorkQueue(Ring):
     def _response(self, slot: Int) -> Reg:
         return trace().address(self._responses) + slot * _RESPONSE_BYTES
 
-    def _read(self, response: Reg, x: Reg, y: Reg) -> Condition:
+    def _limit(self, found: Int | None) -> Int:
+        """Every cluster starts with a unit, even one that is past the last."""
+        t = trace()
+        assert self._units is not None
+        if found is None:
+            return integer(self._units, "units")
+        return most(found, t.b.special("nctaid.x") // t.program.cluster.x)
+
+    def _read(self, response: Reg, x: Reg, y: Reg, found: Int | None) -> Condition:
         t = trace()
         b = t.b
         if self._units is not None:
             unit = b.shuffle("idx", b.load("shared", response)[0], 0)
             x.set(unit * t.program.cluster.x)
-            return unit < integer(self._units, "units")
+            return unit < self._limit(found)
         cancelled, first_x, first_y = b.register(Type.PRED, "cancelled"), *b.registers(2, Type.I32)
         b.emit(
             ops.ReadResponse((b.register(Type.B128, "response"), cancelled, first_x, first_y), at(response))
@@ -115,11 +128,10 @@ class WorkQueue(Ring):
         with b.elected():
             b.emit(ops.CancelCluster(at(self._response(slot)), at(requests.filling(slot)[0])))
 
-    def _count(self, requests: Cursor) -> None:
+    def _count(self, requests: Cursor, found: Int | None) -> None:
         """Each cluster is refused once, so a launch counts to its number of units, and there it wraps."""
         t, slot = trace(), requests.acquire()
         b, cluster, by_bytes = t.b, t.program.cluster, self.producers[0].signal is Signal.BYTES
-        assert self._units is not None
         counter, taken = (
             t.for_role("work counter", lambda: t.workspace("counters", 4)),
             b.variable("taken", 0),
@@ -127,7 +139,7 @@ class WorkQueue(Ring):
         if by_bytes:
             requests.expect(slot, 4)
         with b.when(t.lane == 0, "count"):
-            b.emit(ops.CountUp((taken,), at(counter), integer(self._units, "units") - 1, "relaxed"))
+            b.emit(ops.CountUp((taken,), at(counter), self._limit(found) - 1, "relaxed"))
         unit = b.shuffle("idx", taken, 0) + b.special("nctaid.x") // cluster.x
         with b.when(t.lane < cluster.size, "announce"):
             if by_bytes:

@@ -10,6 +10,7 @@ from bwgen.ir.values import Condition, Int, Reg, Type, at, split
 from bwgen.tile import codec
 from bwgen.tile.blocks import BlockLayout, BlockTile
 from bwgen.tile.cluster import Side
+from bwgen.tile.gathers import gather_boxes, lines_of_warp
 from bwgen.tile.layouts import Layout
 from bwgen.tile.origin import check_kind, misuse
 from bwgen.tile.places import Access, Place
@@ -24,9 +25,11 @@ from bwgen.tile.trace import trace
 from bwgen.tile.transports import (
     CpAsync,
     Elements,
+    Gather,
     Tma,
     Transport,
     plan_block_load,
+    plan_gather,
     plan_load,
     plan_thread_load,
 )
@@ -35,7 +38,9 @@ _UNROLLED_COPIES = 16  # beyond this many, their addresses would not stay in reg
 
 
 def access_of(transport: Transport) -> Access:
-    return {Tma: Access.TMA, CpAsync: Access.CP_ASYNC, Elements: Access.THREADS}[type(transport)]
+    return {Tma: Access.TMA, Gather: Access.TMA, CpAsync: Access.CP_ASYNC, Elements: Access.THREADS}[
+        type(transport)
+    ]
 
 
 def load(
@@ -86,6 +91,8 @@ def load(
     trace().b.needs_warp("a load by threads")
     if isinstance(layout, BlockLayout):
         (_copy_scales if isinstance(via, CpAsync) else _scales)(place.address, layout, source)
+    elif isinstance(via, Gather):
+        gather_boxes(place, layout, source, via)
     elif isinstance(via, CpAsync):
         lines = None
         if waits and isinstance(destination, SharedTile) and not layout.transposed:
@@ -107,6 +114,8 @@ def prepare_load(name: str, layout: SharedLayout | BlockLayout, source: Window, 
     if isinstance(layout, BlockLayout):
         if isinstance(via, Tma):
             block_coordinates(name, source, via)
+    elif isinstance(via, Gather):
+        lines_of_warp(layout, source)
     elif isinstance(via, CpAsync) and _unrolls(layout, via.size):
         for line, _ in _pieces(layout, via.size):
             if not layout.transposed:
@@ -125,6 +134,12 @@ def _fastest(place: Place, layout: SharedLayout | BlockLayout, source: Window) -
         if isinstance(layout, BlockLayout):
             options.append(plan_block_load(matrix.tensor, layout))
         else:
+            if (
+                place.lease
+                and trace().program.target.has_tmem
+                and (gather := plan_gather(matrix, layout, place.lease.warps))
+            ):
+                options.append(gather)
             options.append(plan_load(matrix, layout, sharers=sharers))
     if Access.CP_ASYNC in allowed and isinstance(layout, SharedLayout) and source.is_aligned:
         options.append(plan_thread_load(matrix, layout))

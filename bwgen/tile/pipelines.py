@@ -93,8 +93,6 @@ class Pipeline(Ring):
                         f"`{role.name}` cannot be among the {name} by {access}",
                         fix=f"use {ways}",
                     )
-                if Access.TMA in access and role.warps > 1 and not _feeds_itself(producers, consumers):
-                    raise misuse("bad-value", f"one thread issues TMA, so `{role.name}` must have one warp")
 
     def _notifier(self, laps: Callable[[], Iterable[object]] | None) -> End:
         if laps is None:
@@ -128,7 +126,7 @@ class Pipeline(Ring):
         if self.copies > 1:
             reach = Reach.OWN
         if Access.TMA in access:
-            yield End(role, Signal.BYTES, reach, Touch.ASYNC)
+            yield End(role, Signal.BYTES, reach, Touch.ASYNC, warps)
         if Access.CP_ASYNC in access:
             yield End(role, Signal.COPIES, reach, Touch.THREADS, warps)
         if Access.MMA in access and self.program.target.has_tmem:
@@ -187,7 +185,13 @@ class Pipeline(Ring):
 
         access = self._access[waits_on][t.role]
         lease = Lease(
-            self.name, access, t.b.scope, waits_on == "empty", give_back, lambda: slots.filling(index)
+            self.name,
+            access,
+            t.b.scope,
+            waits_on == "empty",
+            give_back,
+            lambda: slots.filling(index),
+            slots.ends[0].warps,
         )
         t.leases.append(lease)
         yield Slot(self.slots, index, lease)

@@ -35,6 +35,7 @@ class Lease:
     barrier: Callable[
         [], tuple[Reg, ops.CtaGroup]
     ]  # on which TMA counts its bytes, and that copy's CTA group
+    warps: int  # that hold it together
     open: bool = True
     loaded: dict[str, int] = field(default_factory=dict)  # the bytes that TMA brings into each buffer
     bytes: int = 0
@@ -60,7 +61,9 @@ class Lease:
             )
 
     def expect(self, name: str, size: int) -> None:
+        """Each warp brings an equal share, and expects that."""
         b, self.loaded[name] = trace().b, self.loaded.get(name, 0) + size
+        size //= self.warps
         if b.scope is self.scope:
             self.bytes += size
             return

@@ -18,7 +18,7 @@ from bwgen.tile.trace import trace
 class Signal(Enum):
     """How a role says that it is done with a slot."""
 
-    BYTES = "one arrival that expects the bytes"
+    BYTES = "one arrival from each warp, which expects its bytes"
     COPIES = "every thread, when its cp.async copies land"
     WARP = "one lane of each warp"
     COMMIT = "tcgen05.commit"
@@ -51,6 +51,11 @@ class End:
     reach: Reach
     touch: Touch
     warps: int = 1
+
+    @property
+    def expects_for_pair(self) -> bool:
+        """A pair's leader expects the bytes of both, unless whole warps wait and so must arrive."""
+        return self.signal is Signal.BYTES and self.reach is Reach.LEADER and self.warps == 1
 
 
 class Ring(Part):
@@ -86,7 +91,7 @@ class Ring(Part):
     def senders(self, end: End, cluster: Cluster) -> int:
         """The CTAs from which one barrier hears of this end."""
         return {
-            Reach.LEADER: 1 if end.signal is Signal.BYTES else cluster.cta_group,
+            Reach.LEADER: 1 if end.expects_for_pair else cluster.cta_group,
             Reach.NEIGHBOURS: cluster.neighbours(self.multicast),
             Reach.FIRST: cluster.size // (cluster.cta_group if end.role.ctas == "leader" else 1),
         }.get(end.reach, 1)

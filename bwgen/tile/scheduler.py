@@ -43,9 +43,9 @@ class Source(Enum):
     LAUNCH_CONTROL = "a cluster cancels one that has not started, and does its unit"
 
     @staticmethod
-    def of(kind: str, target: Target, max_sms: int | None) -> Source:
-        """Launch control needs the whole grid launched, and the GPU would then fill every SM."""
-        dynamic = Source.LAUNCH_CONTROL if target.has_tmem and not max_sms else Source.COUNTER
+    def of(kind: str, target: Target, counts: bool) -> Source:
+        """Launch control needs the whole grid, which fills every SM, and with runs is an upper bound."""
+        dynamic = Source.LAUNCH_CONTROL if target.has_tmem and not counts else Source.COUNTER
         sources = {"static": Source.STRIDED, "dynamic": dynamic, "stream_k": Source.STREAM_K}
         if kind not in sources:
             raise misuse(
@@ -125,7 +125,9 @@ class Scheduler(Part):
             check_count(name, count, 1 << 20)
         if max_sms and max_sms < cluster.size:
             raise misuse("max-sms", f"one cluster takes {cluster.size} SMs, more than `max_sms = {max_sms}`")
-        self.source = Source.of(kind, self.program.target, max_sms)
+        self.source = Source.of(
+            kind, self.program.target, bool(max_sms or (runs and not self.program.fallback))
+        )
         if self.source is Source.COUNTER and self.program.fallback:
             message = "a dynamic scheduler cannot have both `max_sms` and `fallback_cluster`"
             cause = (
@@ -204,7 +206,9 @@ class Scheduler(Part):
                 with b.when(has_steps, "part"):
                     yield work
             if queue:
-                b.leave(done, b.negation(queue.next_unit(x, y)))
+                b.leave(
+                    done, b.negation(queue.next_unit(x, y, decoder.division.limit if self.runs else None))
+                )
             else:
                 x.set(column + b.special("nctaid.x"))
 

@@ -375,6 +375,7 @@ class Window:
     end: tuple[Int, Int] | None = None  # if it stops short of the matrix's
     is_aligned: bool = True  # what only the GPU knows of its corner is a multiple of 16 bytes
     first_column: Int | None = None  # of the matrix, if a load is to take those before it for zeros
+    found: Reg | None = None  # where this lane's gathered line is, if that was looked up ahead
 
     def moved(self, down: Index = 0, across: Index = 0) -> Window:
         return replace(self, corner=(self.corner[0] + integer(down), self.corner[1] + integer(across)))
@@ -400,6 +401,10 @@ class Window:
         """Its row r is row `rows[r]` of the tensor: a gather for a load, and a scatter for a store."""
         matrix = replace(self.matrix, walks=(Walk(rows.declared.shape[0]), self.matrix.walks[1]))
         return replace(self, matrix=matrix, lookup=lambda row, column: self.indices(rows[row], column))
+
+    def looked_up(self, found: Reg) -> Window:
+        """With what `look_up` gave for it earlier, as in the step before."""
+        return replace(self, found=found)
 
     def indices(self, row: Int, column: Int) -> Sequence[Int]:
         if self.lookup:

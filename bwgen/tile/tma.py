@@ -9,6 +9,7 @@ from bwgen.ir.launch import TensorMap
 from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.tile.blocks import BlockLayout
 from bwgen.tile.cluster import Side
+from bwgen.tile.origin import misuse
 from bwgen.tile.places import Place
 from bwgen.tile.scalars import integer, least, most
 from bwgen.tile.shared_layouts import SharedLayout
@@ -32,6 +33,8 @@ def load_boxes(
 ) -> None:
     t, lease = trace(), place.lease
     assert lease
+    if lease.warps > 1:
+        raise misuse("bad-value", f"one thread issues a tile's TMA, so `{t.role.name}` must have one warp")
     side = place.multicast if tma.multicast else None
     mask = None
     if side is not None:

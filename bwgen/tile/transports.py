@@ -12,13 +12,14 @@ from bwgen.tile.arguments import stored_extent
 from bwgen.tile.blocks import BlockLayout
 from bwgen.tile.cluster import Side
 from bwgen.tile.shared_layouts import SharedLayout
-from bwgen.tile.tensors import GlobalTensor, Matrix
+from bwgen.tile.tensors import GlobalTensor, Matrix, Walk
 
 N = TypeVar("N", bound=Term)
 # What a tile has past the last row: zeros; anything, if all of a box lies there; anything at all.
 Edge = Literal["zeros", "skip", "cut"]
 
 STORED_PIECE = 16  # bytes: a TMA store writes all of one that a line ends in
+GATHERED = 4  # lines, by one instruction
 _LEAST_SAVED, _MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor
 _MAX_RANK, _MAX_BOX = 5, 256
 # CUtensorMapDataType: unsigned integers by their bits, 4- and 6-bit types padded to a byte, and what adds.
@@ -46,6 +47,17 @@ class Tma:
         return "TMA multicast" if self.multicast else "TMA"
 
 
+@dataclass(frozen=True)
+class Gather:
+    """The map has all the tensor's lines, and its box is one."""
+
+    map: TensorMap
+    packing: int = 1
+
+    def __str__(self) -> str:
+        return "TMA gather4"
+
+
 @dataclass(frozen=True, slots=True)
 class CpAsync:
     size: int  # bytes at a time
@@ -64,7 +76,7 @@ class Elements:
         return "plain loads"
 
 
-Transport = Tma | CpAsync | Elements
+Transport = Tma | Gather | CpAsync | Elements
 
 
 def lines_cut(size: N, lines: int) -> N:
@@ -131,6 +143,35 @@ def _starting_late(tma: Tma) -> Tma:
         box=(along, lines, 1, *outer),
     )
     return replace(tma, map=doubled, starts_late=True)
+
+
+def plan_gather(
+    matrix: Matrix, layout: SharedLayout, warps: int, rounds: bool = False, l2_promotion: int = 128
+) -> Gather | None:
+    """For Blackwell, if the lines of a tensor of two axes are looked up. A lane looks up one at most."""
+    declared, along, across = (
+        matrix.tensor.declared,
+        matrix.walks[layout.along],
+        matrix.walks[layout.along.other],
+    )
+    if (
+        len(declared.shape) != 2
+        or matrix.outer
+        or across.axis is not None
+        or along.axis is None
+        or along.shifted
+    ):
+        return None
+    if layout.lines % (GATHERED * warps) or layout.lines > 32 * warps or layout.swizzle is not Swizzle.B128:
+        return None
+    every = Walk(declared.shape[1 - along.axis], 1 - along.axis)
+    whole = replace(matrix, walks=(along, every) if layout.transposed else (every, along))
+    tma = _tma(whole, layout, 1, rounds, _PROMOTIONS[l2_promotion])
+    return (
+        Gather(tma.map, tma.packing)
+        if tma and layout.bits == layout.format.bits and not declared.sparse
+        else None
+    )
 
 
 def plan_thread_load(matrix: Matrix, layout: SharedLayout, rounds: bool = False) -> CpAsync | Elements:

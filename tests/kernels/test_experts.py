@@ -5,6 +5,7 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
+import bwgen
 from tests.support.exact import sample, spec_of
 
 
@@ -18,6 +19,17 @@ def with_runs(machine, runs, rows, schedule):
 @pytest.mark.parametrize("scheduler", ["static", "dynamic", "stream_k"])
 def test_no_cluster_spans_two_runs(machine, scheduler):
     with_runs(machine, [384, 128], 512, machine.two_ctas() | {"scheduler": scheduler})
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])
+def test_a_dynamic_scheduler_hands_out_no_tile_past_the_last_run(arch):
+    """The host must allow for a tile more in each run. A role waits for the queue after each tile."""
+    dims, schedule = {"M": 200, "N": 8, "K": 8, "E": 30}, {"tile": (64, 16, 16), "scheduler": "dynamic"}
+    kernel = bwgen.build(sample("moe"), arch, "sim", schedule, dims, sms=2)
+    inputs = kernel.example_inputs() | {"ends": np.full(30, 200, np.int32)}
+    report = kernel.simulation(**inputs, y=np.zeros((200, 8), inputs["x"].dtype)).run(trace=True)
+    waits = [x for events in report.events.values() for x in events if x.kind == "wait"]
+    assert sum(x.label.startswith("load_wait_work_full") for x in waits) == 4
 
 
 @pytest.mark.parametrize(

@@ -224,6 +224,7 @@ SUBJECTS = {
     ),
     **{f"weight_grad-{arch}": plain("weight_grad", arch, split_k=2) for arch in TARGETS},  # so that sums meet
     **{f"{sample}-sm_100a-pair": paired(sample) for sample in ("fast_f32", "moe", "mxfp8")},
+    "moe-sm_100a-threads": paired("moe", gather="threads"),
     **{f"gemm-{arch}-split_k": gemm(arch, 2, DEEP, split_k=2) for arch in TARGETS},
     **{f"gemm-{arch}-stream_k": gemm(arch, 2, WAVES, scheduler="stream_k") for arch in TARGETS},
     "gemm-sm_90a-dynamic": gemm(

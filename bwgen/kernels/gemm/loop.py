@@ -41,8 +41,13 @@ def steps_of(plan: Plan, work: Work, segment: int) -> Iterator[Int]:
     """Those of this unit's steps that lie in a segment."""
     if not plan.problem.addends:
         return work.steps
-    start, stop = (_start(plan, number) for number in (segment, segment + 1))
-    return tile.loop(most(work.split.first, start), least(work.split.end, stop), name="step")
+    return tile.loop(
+        first_step(plan, work, segment), least(work.split.end, _start(plan, segment + 1)), name="step"
+    )
+
+
+def first_step(plan: Plan, work: Work, segment: int) -> Int:
+    return most(work.split.first, _start(plan, segment)) if plan.problem.addends else work.split.first
 
 
 def _start(plan: Plan, segment: int) -> Int:

@@ -62,8 +62,10 @@ class Load:
 
     @property
     def gathers_steps(self) -> bool:
-        """Whether cp.async brings its lines from places along K that must be looked up."""
-        return isinstance(self.via, tile.CpAsync) and self.matrix.walks[Side.COLUMNS].axis is None
+        """Whether its lines come whole from places along K that must be looked up."""
+        return (
+            isinstance(self.via, tile.CpAsync | tile.Gather) and self.matrix.walks[Side.COLUMNS].axis is None
+        )
 
     def row(self, work: tile.Work) -> tile.Int:
         return (
@@ -139,6 +141,7 @@ class OperandPlanner:
         self.problem, self.tensors, self.target, self.mma = problem, tensors, target, mma
         self.geometry, self.schedule = geometry, schedule
         self.cluster = tile.Cluster(*schedule.cluster, geometry.cta_group)
+        self._lines_left = 32 * tile.WARPGROUP
 
     def plan(self) -> tuple[Operand, ...]:
         """Each A, and then B by product and by part."""
@@ -308,15 +311,18 @@ class OperandPlanner:
         return replace(own.load, buffer=Buffer(name, layout))
 
     def _carried(self, load: Load, type: OperandType, only_starts: bool) -> Load:
-        read, exact = load.read, self.problem.exact_bounds
+        read, exact, layout = load.read, self.problem.exact_bounds, load.buffer.layout
+        # Rounding on the way in would also round what a reduction along K reads.
+        rounds = type.format is TF32 and not any(r.over is Axis.K for r in self.problem.reductions)
+        if (layout.transposed or not exact) and (gather := self._gather(load, rounds)):
+            return replace(load, via=gather)
         plan = partial(
             tile.plan_load,
             load.matrix,
-            load.buffer.layout,
+            layout,
             sharers=self.cluster.sharers(load.side),
             edge="cut" if self.schedule.edge == "cut" and not self._has_runs(load.side) else "skip",
-            # Rounding on the way in would also round what a reduction along K reads.
-            rounds=type.format is TF32 and not any(r.over is Axis.K for r in self.problem.reductions),
+            rounds=rounds,
             l2_promotion=self.schedule.promotion_bytes,
         )
         if only_starts and isinstance(via := plan(since=True), tile.Tma):
@@ -329,6 +335,15 @@ class OperandPlanner:
             )
         needs_threads = isinstance(via, tile.Tma) and (exact or self._overruns(load.matrix))
         return replace(load, via=via, partial_via=plan(until=True) if needs_threads else None)
+
+    def _gather(self, load: Load, rounds: bool) -> tile.Gather | None:
+        """A warp holds its lines' indices for all of a tile, and has registers for those of 32."""
+        layout = load.buffer.layout
+        if self.schedule.gather == "threads" or not self.target.has_tmem or layout.lines > self._lines_left:
+            return None
+        gather = tile.plan_gather(load.matrix, layout, tile.WARPGROUP, rounds, self.schedule.promotion_bytes)
+        self._lines_left -= layout.lines * bool(gather)
+        return gather
 
     def _overruns(self, matrix: Matrix) -> bool:
         """Whether TMA would fill the last step with what follows K in the tensor."""

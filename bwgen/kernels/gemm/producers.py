@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
-from bwgen.kernels.gemm.loop import Place, Stretch, steps_of
+from bwgen.kernels.gemm.loop import Place, Stretch, first_step, steps_of
 from bwgen.kernels.gemm.operands import AXES, Load
 from bwgen.kernels.gemm.plan import Plan
 
@@ -50,7 +50,7 @@ def further_addresses(plan: Plan) -> int:
 
 
 def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: tile.Pipeline) -> None:
-    """One thread issues the loads if they are TMA's, and a warpgroup if they are not."""
+    """One thread issues TMA's whole boxes, and a warpgroup all other loads."""
     hints = {duty: by_tma and _is_read_once(plan, duty.load, scheduler) for duty in _duties(plan, by_tma)}
     for work in scheduler:
         with tile.elected() if by_tma else nullcontext():
@@ -63,12 +63,24 @@ def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: t
                     [duty for duty in own if duty not in gathers],
                     Place(dict.fromkeys(plan.problem.outer_axes, 0), 0),
                 )
+                ahead = {
+                    duty: tile.variable(_look_up(stretch, duty, first_step(plan, work, segment)), "next_line")
+                    for duty in gathers
+                    if isinstance(duty.via, tile.Gather)
+                }
                 for step in steps_of(plan, work, segment):
-                    if gathers:  # so that their indices travel while the role waits for a stage
-                        _prepare(stretch, gathers, stretch.place(step))
+                    found = {duty: tile.held(line) for duty, line in ahead.items()}
+                    for duty, line in ahead.items():  # so that its indices travel for a whole step
+                        line.set(_look_up(stretch, duty, step + 1))
+                    if waiting := [duty for duty in gathers if duty not in ahead]:  # or while the role waits
+                        _prepare(stretch, waiting, stretch.place(step))
                     with operands.produce() as stage:
                         for duty, hint in own.items():
-                            _load(stretch, duty, step, stage, hint)
+                            _load(stretch, duty, step, stage, hint, found.get(duty))
+
+
+def _look_up(stretch: Stretch, duty: Duty, step: tile.Int) -> tile.Reg:
+    return tile.look_up(duty.load.buffer.layout, _window(stretch, duty.load, stretch.place(step)))
 
 
 def _prepare(stretch: Stretch, duties: Iterable[Duty], place: Place) -> None:
@@ -76,7 +88,14 @@ def _prepare(stretch: Stretch, duties: Iterable[Duty], place: Place) -> None:
         tile.prepare_load(load.buffer.name, load.buffer.layout, _window(stretch, load, place), load.via)
 
 
-def _load(stretch: Stretch, duty: Duty, step: tile.Int, stage: tile.Slot, hint: tile.Condition) -> None:
+def _load(
+    stretch: Stretch,
+    duty: Duty,
+    step: tile.Int,
+    stage: tile.Slot,
+    hint: tile.Condition,
+    found: tile.Reg | None,
+) -> None:
     load, due = duty.load, duty.load.is_due(stretch.work, step)
     if load.partial_via:
         whole = stretch.is_whole(stretch.place(step).depth)
@@ -87,7 +106,12 @@ def _load(stretch: Stretch, duty: Duty, step: tile.Int, stage: tile.Slot, hint: 
             width = load.buffer.layout.columns
             place = replace(place, depth=step * stretch.k // (load.block * width) * width)
         source = _window(stretch, load, place)
-        tile.load(load.tile_in(stage), source, duty.via, evict_first=hint)
+        tile.load(
+            load.tile_in(stage),
+            source if found is None else source.looked_up(found),
+            duty.via,
+            evict_first=hint,
+        )
 
 
 def _window(stretch: Stretch, load: Load, place: Place) -> tile.Window:

@@ -33,6 +33,7 @@ class Schedule:
     edge: str | None = None
     l2_promotion: int | None = None
     l2_hint: str | None = None
+    gather: str | None = None
 
     @property
     def promotion_bytes(self) -> int:
@@ -87,6 +88,7 @@ KEYS = {
     "edge": Key("fill", ("fill", "cut")),
     "l2_promotion": Key(128, (0, 64, 128, 256)),
     "l2_hint": Key("none", ("none", "streaming")),
+    "gather": Key("threads", ("tma", "threads")),
 }
 DETERMINISTIC = "deterministic"  # a key of the whole spec, which decides its passes and so reaches no plan
 
