@@ -91,6 +91,7 @@ from bwgen.tile.multiply import (
 )
 from bwgen.tile.packed import exp2_by_polynomial, packed_add, packed_fma, packed_multiply
 from bwgen.tile.padding import clear_padding
+from bwgen.tile.pairing import Pairing
 from bwgen.tile.pipelines import Pipeline
 from bwgen.tile.places import Access
 from bwgen.tile.program import Program, role, set_cluster, set_grid
@@ -205,6 +206,7 @@ __all__ = [
     "Merge",
     "Mode",
     "Output",
+    "Pairing",
     "Partial",
     "Pipeline",
     "Program",

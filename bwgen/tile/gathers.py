@@ -34,7 +34,7 @@ def lines_of_warp(layout: SharedLayout, source: Window) -> list[Reg]:
     t, line = trace(), _own_line(layout, source)
     has_begun = source.first_column is None or line >= source.first_column
     inside = t.b.all(t.b.within(line, source.limit(layout.along.other)), has_begun)
-    own = t.b.select(inside, look_up(layout, source) if source.found is None else source.found, _OUTSIDE)
+    own: Int = t.b.select(inside, look_up(layout, source) if source.found is None else source.found, _OUTSIDE)
     lanes = range(layout.lines // t.role.width)
     return t.b.once(("lines", own, len(lanes)), lambda: [t.b.shuffle("idx", own, lane) for lane in lanes])
 

@@ -26,12 +26,12 @@ def _in_pairs(opcode: str, x: RegisterTile, *others: Operand) -> RegisterTile:
     ]
     results: list[Reg] = []
     for first in range(0, count, 2):
-        pairs = (_paired(column[first : first + 2]) for column in columns)
+        pairs = (paired(column[first : first + 2]) for column in columns)
         results += b.halves(b.compute(f"{opcode}.f32x2", Type.I64, *pairs), Type.F32)
     return RegisterTile.of(x.layout, results)
 
 
-def _paired(values: Sequence[Reg]) -> Reg:
+def paired(values: Sequence[Reg]) -> Reg:
     b = trace().b
     pair: Reg | None = b.recalled(("whole", *values))
     return b.compute("mov.b64", Type.I64, tuple(values)) if pair is None else pair

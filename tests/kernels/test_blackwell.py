@@ -159,3 +159,18 @@ def test_a_default_schedule_keeps_most_sms_busy(sizes):
     sides = sizes[1::-1] if schedule.swap else sizes[:2]
     ctas = np.prod(np.ceil(np.divide(sides, schedule.tile[:2]))) * schedule.cta_group * schedule.split_k
     assert schedule.scheduler == "stream_k" or ctas / (np.ceil(ctas / 148) * 148) > 0.8
+
+
+def test_an_epilogue_computes_two_cells_at_once_and_gets_hopper_s_bits():
+    spec = spec_of(
+        "in a: bf16[M, K]; in b: bf16[N, K]; in s: f32[M]; in c: f32[N]; out d: f32[M, N]",
+        "let h[m, n] = sum(k, a[m, k] * b[n, k]) * s[m] + c[n]",
+        "d[m, n] = where(n % 3 == 0, h[m, n] - 0.1, gelu(h[m, n]))",
+        dims="M = 20, N = 24, K = 1",
+    )
+    packed, plain = (bwgen.build(spec, arch, "sim") for arch in ("sm_100a", "sm_90a"))
+    inputs, ptx = plain.example_inputs(), packed.compiled.ptx
+    assert packed(**inputs).tobytes() == plain(**inputs).tobytes()
+    assert "fma.rn.f32x2" in ptx and "fma.rn.f32 " not in ptx
+    products = re.findall(r"mul\.rn\.f32x2 (%\w+)", ptx)  # which some versions of ptxas would fuse
+    assert products and not any(re.search(rf"(add|sub)\.rn\.f32x2 .*{each}\b", ptx) for each in products)

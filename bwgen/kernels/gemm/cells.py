@@ -31,7 +31,7 @@ class Cells:
         self.origin, self.corner = plan.origin(work), corner
         self.points: dict[tuple[int, int], _Cell] = {}
         self._reduced: dict[tuple[Across, int, int], Reg] = {}
-        self.pairs = dict(fetched)
+        self.pairs, self._pairing = dict(fetched), tile.Pairing()
         for number, (row, column) in enumerate(tile.coordinates(layout, *corner)):
             # Past the end of a run, or of an axis that a tensor lacks, lie elements that others write.
             insides = tile.within(row, work.end[0]), tile.within(column, work.end[1])
@@ -50,7 +50,9 @@ class Cells:
         return tile.lane_index() % 4
 
     def evaluated(self, formula: Expr) -> RegisterTile:
-        return RegisterTile.of(self.layout, [point.value(formula) for point in self.points.values()])
+        values = [point.value(formula) for point in self.points.values()]
+        # In a block, cells read each other's values, which would then be computed both ways.
+        return RegisterTile.of(self.layout, self._pairing.packed(values) if self.block == 1 else values)
 
     def write(self, store: Store) -> None:
         """One value for several columns, from the thread that holds the first of them."""
