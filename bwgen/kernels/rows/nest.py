@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from bwgen.fuse.rows import Rows
 from bwgen.lang.conditions import guarded, stretch_of
@@ -104,6 +104,14 @@ class Nest:
         self.reads = [expr for expr in values if isinstance(expr, Read) and expr.indices]
         self.reductions = [expr for expr in values if isinstance(expr, Reduction)]
         self.outputs_read = {x.tensor for x in values if isinstance(x, Read) and x.tensor.role != "in"}
+
+    @cached_property
+    def chase(self) -> int:
+        """The most loads of which each needs the one before it for its address."""
+        depth: Callable[[Expr], int] = cache(
+            lambda expr: isinstance(expr, Read) + max(map(depth, expr.children), default=0)
+        )
+        return max(map(depth, self.reads), default=0)
 
     @cached_property
     def revisited(self) -> list[Loop]:

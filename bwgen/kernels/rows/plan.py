@@ -23,6 +23,9 @@ _HELD_BITS = 64 * 32  # that a thread loads before it uses any
 _OPERATIONS = 8192  # on all of a thread's points, beyond which the code would not stay in cache
 _FEW_POINTS = 4096  # for each SM. The time is then one thread's, so each takes a single vector.
 _LOADS = 16  # of one tensor in a lap, each of which may need an address of its own
+_LONG_CHASE = (
+    6  # loads, as in a bisection. ptxas runs one point's after another's, so only more warps hide them.
+)
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
 _CTAS_PER_SM = 8  # enough to even out, however they are placed
 
@@ -115,6 +118,8 @@ class _Planner:
             r.tensor.format.bits for reads in self.streams.values() for r in reads if r in nest.reads
         )
         self.points = _power_below(min(_POINTS, _HELD_BITS // max(bits, 1), _OPERATIONS // nest.operations))
+        if nest.chase > _LONG_CHASE:
+            self.points = min(self.points, 4)
         most = max(prod(self._length(each) for each in loop.path) for loop in nest.loops)
         self.usual_points = self.points // 4 * (1 if most <= call.sms * _FEW_POINTS else 3)
         self.vectors.choose(self.points)
