@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from bwgen.fuse.chunks import in_chunks
 from bwgen.fuse.cutting import Cutter
+from bwgen.fuse.lets import with_stored_lets
 from bwgen.fuse.passes import Pass, Passes
 from bwgen.fuse.problems import problem_of, transposed_of
 from bwgen.fuse.products import MOST_RECOMPUTED
 from bwgen.fuse.questions import Questions
+from bwgen.fuse.temporaries import Temporaries
 from bwgen.isa.targets import SM_100A, Target
 from bwgen.lang import Spec
 from bwgen.signature import Call
@@ -25,11 +29,11 @@ def passes_of(spec: Spec, call: Call, deterministic: bool = False, target: Targe
     questions = Questions(call)
 
     def cut(part: Spec) -> Passes:
-        plain = Cutter(part, questions, deterministic, target).passes()
-        if not (
-            plain.passes[1:] and (stored := Cutter(part, questions, deterministic, target).with_stored_lets())
-        ):
+        cutter = partial(Cutter, part, questions=questions, deterministic=deterministic, target=target)
+        plain, temporaries = cutter(Temporaries(part.mathematics)).passes(), Temporaries(part.mathematics)
+        if not (plain.passes[1:] and (equations := with_stored_lets(part.mathematics, temporaries))):
             return plain
+        stored = cutter(temporaries).cut(equations)
         repeats = questions.ask(lambda call: sum(plain.work(call)) > MOST_RECOMPUTED * sum(stored.work(call)))
         return stored if repeats else plain
 

@@ -44,6 +44,8 @@ def contraction_of(total: Reduce) -> Contraction:
         nest.append(inner)
     if len(nest) > 1 + len(OUTER_AXES) or any(each.function != "sum" for each in nest):
         raise not_an_output(total)
+    if outermost_reductions(nest[-1].body):
+        raise not_an_output(total)
     condition, term = guarded(nest[-1])
     summed = {each.index: each.size for each in nest}
     factors = factors_of(replace(nest[-1], body=term), formulas=True)
@@ -51,10 +53,8 @@ def contraction_of(total: Reduce) -> Contraction:
     if index != nest[-1].index:
         factors = factors_of(replace(nest[-1], index=index, body=term), formulas=True)
     outer = {other: size for other, size in summed.items() if other != index}
-    if (
-        any(not outer.keys() <= positions_in(operand.read) for operand in factors.operands)
-        or any(free_indices(each) & outer.keys() for each in (*factors.multipliers, *factors.divisors))
-        or (condition and outermost_reductions(condition))
+    if any(not outer.keys() <= positions_in(operand.read) for operand in factors.operands) or any(
+        free_indices(each) & outer.keys() for each in (*factors.multipliers, *factors.divisors)
     ):
         raise not_an_output(total)
     return Contraction(index, summed[index], outer, condition, factors)

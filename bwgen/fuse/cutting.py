@@ -12,7 +12,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bwgen.fuse.attention import Attention
@@ -21,13 +21,13 @@ from bwgen.fuse.backward.sweeps import Sweeps
 from bwgen.fuse.chains import Chains
 from bwgen.fuse.copies import Copies
 from bwgen.fuse.folding import folded
-from bwgen.fuse.lets import Lets
 from bwgen.fuse.moved_rows import with_outer_row
 from bwgen.fuse.operands import Operands
 from bwgen.fuse.passes import Pass, Passes, part_of
 from bwgen.fuse.placing import attention_of
 from bwgen.fuse.products import Products, Use
 from bwgen.fuse.questions import Questions
+from bwgen.fuse.routing import choice_of
 from bwgen.fuse.rows import Arranger, name_of
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.slow_paths import SlowPaths
@@ -64,11 +64,11 @@ class _Draft:
 
 
 class Cutter:
-    def __init__(self, spec: Spec, questions: Questions, deterministic: bool, target: Target) -> None:
-        self.spec, self.mathematics = spec, spec.mathematics
-        self.equations = [*spec.mathematics.equations]
-        self.temporaries = temporaries = Temporaries(spec.mathematics)
-        self.graph, self.scatters = temporaries.graph, Scatters(temporaries, deterministic)
+    def __init__(
+        self, spec: Spec, temporaries: Temporaries, questions: Questions, deterministic: bool, target: Target
+    ) -> None:
+        self.spec, self.mathematics, self.temporaries = spec, spec.mathematics, temporaries
+        self.graph, self.scatters = temporaries.graph, Scatters(temporaries, questions, deterministic)
         self.products = Products(spec.mathematics, temporaries, questions)
         self.arranger = Arranger(temporaries, questions)
         self.slow = SlowPaths()
@@ -78,19 +78,16 @@ class Cutter:
         self._stored: dict[int, tuple[tuple[int, ...], str]] = {}  # by kind: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those
 
-    def with_stored_lets(self) -> Passes | None:
-        self.equations = Lets(self.mathematics, self.temporaries).rewritten() or []
-        return self._cut() if self.equations else None
-
     def passes(self) -> Passes:
         if self._is_one_gemm():
             whole = Pass(self.spec, None, self.mathematics.equations[0].tensor.name, "")
             return Passes((whole,), (), (*self.slow.texts,))
-        return self._cut()
+        return self.cut(self.mathematics.equations)
 
-    def _cut(self) -> Passes:
+    def cut(self, written: Sequence[Equation]) -> Passes:
+        """These equations in place of the spec's. They may read its temporaries."""
         self.products.start_cutting()
-        equations = self._with_stored_operands()
+        equations = self._with_stored_operands(written)
         uses = self.products.uses(equations)
         while True:
             try:
@@ -111,13 +108,18 @@ class Cutter:
             and all(side.operand for product in found if product for side in product.sides)
             and all(tensor.role != "out" for tensor in tensors_read(equations))
             and self.products.fit(equations)
-            and not any(map(self._wants_copy, self.products.uses(equations)))
+            and not any(map(self._wants_passes, self.products.uses(equations)))
             and not folded(self.products, equations)
         )
 
-    def _wants_copy(self, use: Use) -> bool:
+    def _wants_passes(self, use: Use) -> bool:
         product = product_of(use.total, self.products.tf32)
-        return bool(product and self.copies.wanted(product, use.scope))
+        return bool(
+            product
+            and (
+                choice_of(self.scatters.sorter, product, use.scope) or self.copies.wanted(product, use.scope)
+            )
+        )
 
     def _reached(self, equations: list[Equation], lower: Callable[[Equation], Equation]) -> list[Equation]:
         """These, and the equations of the temporaries that they come to read, each lowered."""
@@ -130,9 +132,9 @@ class Cutter:
                 written.add(tensor)
         return lowered
 
-    def _with_stored_operands(self) -> list[Equation]:
+    def _with_stored_operands(self, written: Sequence[Equation]) -> list[Equation]:
         equations, operands = (
-            self.sweeps.rewritten(self.equations),
+            self.sweeps.rewritten([*written]),
             Operands(self.scatters, self.products, self.copies, self.chains.value),
         )
         writes = [

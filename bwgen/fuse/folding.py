@@ -8,10 +8,11 @@ from functools import reduce
 
 from bwgen.fuse.products import Products, Use
 from bwgen.fuse.questions import volume
+from bwgen.fuse.temporaries import Scope
 from bwgen.lang.conditions import applied
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Equation, Group, Index, free_indices, positions_in
+from bwgen.lang.terms import Equation, Graph, Group, Index, Substitution, free_indices, positions_in
 from bwgen.signature import LARGEST_I32, Call, Compound, Size
 
 _TILE = 128  # rows
@@ -68,14 +69,19 @@ def _pays(products: Products, equation: Equation, use: Use, operand: Expr, rows:
     return bool(order) and products.questions.ask(question)
 
 
-def _joined(products: Products, equation: Equation, rows: dict[Index, Size]) -> Equation:
-    graph, span, (first, *others) = products.temporaries.graph, equation.span, rows
-    own, places = graph.fresh("r"), dict[Index, Expr]()
-    rest: Expr = graph.position(own, span)
+def as_one(graph: Graph, rows: Scope, place: Expr) -> tuple[Size, Substitution]:
+    """The size of one index that stands for all of these, and what they are where it is `place`."""
+    (first, *others), span, places = rows, place.span, dict[Index, Expr]()
     for index in reversed(others):
         extent = graph.extent(rows[index], span)
-        places[index], rest = (applied(graph, span, function, rest, extent) for function in ("%", "//"))
-    size = reduce(lambda x, y: Size(Compound("*", x, y)), rows.values())
+        places[index], place = (applied(graph, span, function, place, extent) for function in ("%", "//"))
+    return reduce(lambda x, y: Size(Compound("*", x, y)), rows.values()), (*places.items(), (first, place))
+
+
+def _joined(products: Products, equation: Equation, rows: dict[Index, Size]) -> Equation:
+    graph, (first, *others) = products.temporaries.graph, rows
+    own = graph.fresh("r")
+    size, places = as_one(graph, rows, graph.position(own, equation.span))
     kept = ((own, size) if index == first else (index, x) for index, x in equation.indices.items())
-    equation = equation.with_roots(lambda root: graph.substitute(root, (*places.items(), (first, rest))))
+    equation = equation.with_roots(lambda root: graph.substitute(root, places))
     return replace(equation, indices={index: x for index, x in kept if index not in others}, is_folded=True)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from functools import partial
 from typing import NamedTuple
 
-from bwgen.fuse.temporaries import Scope, Temporaries
+from bwgen.fuse.temporaries import Scope, Temporaries, tensors_read
 from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import applied
-from bwgen.lang.expressions import Let
-from bwgen.lang.nodes import Apply, Expr, Extent, Number, Read
-from bwgen.lang.terms import Equation, Group, Index, Position, outermost_reductions, scaled
+from bwgen.lang.nodes import Apply, Expr, Extent, Number
+from bwgen.lang.patterns import subscripts_of
+from bwgen.lang.terms import Equation, Index, Position, free_indices, outermost_reductions, scaled
 from bwgen.signature import Compound, Size
 
 _REASON = "It is read at several places, each of which would compute it again."
@@ -25,77 +26,71 @@ class _Reach(NamedTuple):
 
 
 class _Use(NamedTuple):
-    let: Let
-    subscripts: list[Expr]
-    reaches: list[_Reach]
+    subscripts: dict[Index, Expr]  # for each index of the `let`
+    reaches: dict[Index, _Reach]
 
     @property
-    def shape(self) -> tuple[Size, ...]:
-        return tuple(reach.size for reach in self.reaches)
+    def shape(self) -> frozenset[tuple[Index, Size]]:
+        return frozenset((index, reach.size) for index, reach in self.reaches.items())
 
 
-class Lets:
-    def __init__(self, mathematics: Mathematics, temporaries: Temporaries) -> None:
-        self.temporaries, self.graph, self.equations = temporaries, temporaries.graph, mathematics.equations
-        self._readings = {
-            temporaries.patterns.of(each.value).pattern: each
-            for each in mathematics.readings
-            if each.subscripts and outermost_reductions(each.value) and not _may_round(each.let.value)
-        }
-        self._uses: dict[tuple[object, ...], list[_Use]] = defaultdict(list)
+def with_stored_lets(mathematics: Mathematics, temporaries: Temporaries) -> list[Equation] | None:
+    """The equations, if any `let` can be stored so. The last goes first, as it may read the others."""
+    equations = [*mathematics.equations]
+    for _, value in reversed(mathematics.lets):
+        if outermost_reductions(value):
+            let, groups = _Let(value, temporaries), [equations, *temporaries.equations.values()]
+            for equation in (equation for group in groups for equation in group):
+                temporaries.rewritten(equation, let.note)
+            for group in groups if any(map(_is_moved, let.uses.values())) else ():
+                group[:] = map(let.rewritten, group)
+    return equations if temporaries.equations else None
 
-    def rewritten(self) -> list[Equation] | None:
-        """The equations, if any `let` can be stored so."""
-        for equation in self.equations:
-            self.temporaries.rewritten(equation, self._note)
-        if not any(map(_is_moved, self._uses.values())):
-            return None
-        return [self.temporaries.rewritten(equation, self._read) for equation in self.equations]
+
+class _Let:
+    def __init__(self, value: Expr, temporaries: Temporaries) -> None:
+        self.value, self.temporaries, self.graph = value, temporaries, temporaries.graph
+        self.uses: dict[object, list[_Use]] = defaultdict(list)  # by shape
 
     def _use(self, expr: Expr, scope: Scope) -> _Use | None:
-        pattern, free = self.temporaries.patterns.of(expr)
-        if not (reading := self._readings.get(pattern)):
-            return None
-        written = self.temporaries.patterns.of(reading.value).indices
-        names = tuple(
-            (old, self.graph.position(new, expr.span)) for old, new in zip(written, free, strict=True)
-        )
-        subscripts = [self.graph.substitute(each, names) for each in reading.subscripts]
-        reaches = [reach for each in subscripts if (reach := _reach(each, scope))]
-        return _Use(reading.let, subscripts, reaches) if len(reaches) == len(subscripts) else None
+        subscripts = subscripts_of(self.value, expr, self.temporaries.patterns) or {}
+        reaches = {index: reach for index, each in subscripts.items() if (reach := _reach(each, scope))}
+        return _Use(subscripts, reaches) if reaches and len(reaches) == len(subscripts) else None
 
-    def _note(self, expr: Expr, scope: Scope) -> Expr | None:
+    def note(self, expr: Expr, scope: Scope) -> Expr | None:
         if use := self._use(expr, scope):
-            self._uses[use.let.value, use.shape].append(use)
+            self.uses[use.shape].append(use)
         return use and expr
 
+    def rewritten(self, equation: Equation) -> Equation:
+        """A later `let` that only moves this one may be the very value that is to be stored."""
+        new = self.temporaries.rewritten(equation, self._read)
+        return equation if equation.tensor.role == "out" and equation.tensor in tensors_read([new]) else new
+
     def _read(self, expr: Expr, scope: Scope) -> Expr | None:
-        if not (use := self._use(expr, scope)) or not _is_moved(uses := self._uses[use.let.value, use.shape]):
+        if not (use := self._use(expr, scope)) or not _is_moved(uses := self.uses[use.shape]):
             return use and expr
         graph, span, axes = self.graph, expr.span, dict[Index, Size]()
         inward, outward = list[tuple[Index, Expr]](), list[tuple[Index, Expr]]()
-        for number, (index, size) in enumerate(zip(use.let.indices, use.shape, strict=True)):
-            below = max(each.reaches[number].below for each in uses)
-            above = max(each.reaches[number].above for each in uses)
-            own, subscript = graph.position(graph.fresh(index.name), span), use.subscripts[number]
+        of, order = partial(applied, graph, span), [*scope]
+        for index, subscript in sorted(use.subscripts.items(), key=lambda x: _last_in(x[1], order)):
+            size, own = use.reaches[index].size, graph.position(graph.fresh(index.name), span)
+            below = max(each.reaches[index].below for each in uses)
+            above = max(each.reaches[index].above for each in uses)
             axes[own.index] = Size(Compound("+", size, Size(None, below + above))) if below + above else size
-            inward.append((index, applied(graph, span, "-", own, below) if below else own))
-            outward.append((own.index, applied(graph, span, "+", subscript, below) if below else subscript))
-        value = graph.substitute(use.let.value, tuple(inward))
-        read = self.temporaries.store(value, axes, "value", _REASON, whole=True, like=use.let.value)
+            inward.append((index, of("-", own, below) if below else own))
+            outward.append((own.index, of("+", subscript, below) if below else subscript))
+        value = graph.substitute(self.value, tuple(inward))
+        read = self.temporaries.store(value, axes, "value", _REASON, whole=True, like=self.value)
         return graph.substitute(read, tuple(outward))
 
 
-def _may_round(value: Expr) -> bool:
-    """Experts' narrow weights are rounded with their scales, but not where a moved row's run is looked up."""
-    formats = {
-        x.tensor.format.bits <= 8 for x in value.walk() if isinstance(x, Read) and x.tensor.format.bits < 32
-    }
-    return len(formats) > 1 and any(isinstance(x, Group) for x in value.walk())
+def _last_in(subscript: Expr, order: list[Index]) -> int:
+    return max((order.index(x) for x in free_indices(subscript)), default=0)
 
 
 def _is_moved(uses: list[_Use]) -> bool:
-    return len(uses) > 1 and any(each.children for use in uses for each in use.subscripts)
+    return len(uses) > 1 and any(each.children for use in uses for each in use.subscripts.values())
 
 
 def _reach(subscript: Expr, scope: Scope) -> _Reach | None:
@@ -105,24 +100,33 @@ def _reach(subscript: Expr, scope: Scope) -> _Reach | None:
         return _Reach(inner.size) if inner and getattr(divisor, "size", None) == inner.size else None
     terms = _linear(subscript)
     plus = terms.pop(None, 0)
-    indices = sorted((x for x in terms if isinstance(x, Index) and x in scope), key=terms.__getitem__)
-    if not indices:
+    ranges = {x: scope[x] for x in terms if isinstance(x, Index) and x in scope}
+    if not ranges:
         return None
-    size, block = scope[indices[-1]], terms[indices[-1]]
-    if terms == {indices[0]: -1, size: 1}:
-        plus += 1
-    elif (
-        indices[1:] and terms == {indices[0]: 1, indices[1]: block} and scope[indices[0]] == Size(None, block)
-    ):
-        whole = scaled(size, block, 1)
-        return (
-            _Reach(whole, max(-plus, 0), max(plus, 0) + block - 1)
-            if scaled(whole, 1, block) == size
-            else None
-        )
-    elif terms != {indices[0]: 1}:
+    inner_index, *_, outer = [*sorted(ranges, key=lambda x: abs(terms[x]))] * 2
+    (size, margin), step = _without_margin(ranges[outer]), terms.pop(outer)
+    low, high = 0, margin  # how far past the ends of `size` it goes
+    if outer != inner_index:
+        whole, block = scaled(size, abs(step), 1), Size(None, abs(step))
+        if margin or terms.pop(inner_index) * abs(step) != step or ranges[inner_index] != block:
+            return None
+        if scaled(whole, 1, abs(step)) != size:
+            return None
+        size, high = whole, abs(step) - 1
+    elif abs(step) != 1:
         return None
-    return _Reach(size, max(-plus, 0), max(plus, 0))
+    if terms != ({size: 1} if step < 0 else {}):
+        return None
+    if step < 0:
+        low, high, plus = high, 0, plus + 1
+    return _Reach(size, max(low - plus, 0), max(high + plus, 0))
+
+
+def _without_margin(size: Size) -> tuple[Size, int]:
+    match size:
+        case Size(Compound("+", whole, Size(None, margin)), 1, 1):
+            return whole, margin
+    return size, 0
 
 
 def _linear(expr: Expr, times: int = 1) -> Counter[object]:

@@ -52,7 +52,7 @@ def _unmoved(products: Products, use: Unmoved, subscript: Expr, size: Size) -> U
         return None
     if used != [size] and products.questions.ask(lambda call: volume(call, used) < call.size(size)):
         return None
-    factors = (x for side in use.product.sides for x in _factors(graph.replaced(side.value, {})))
+    factors = (x for side in use.product.sides for x in vanishing_with(graph.replaced(side.value, {})))
     is_zero_outside = any(isinstance(x, Read) and (subscript, size) in _of_read(x) for x in factors)
     stays_inside = getattr(subscript, "function", "") == "%" and [size_of(subscript.children[1])] == used == [
         size
@@ -83,7 +83,7 @@ def _subscripts(value: Expr) -> Iterator[tuple[Expr, Size]]:
     return (each for x in value.walk() if isinstance(x, Read) for each in _of_read(x))
 
 
-def _factors(value: Expr) -> list[Expr]:
+def vanishing_with(value: Expr) -> list[Expr]:
     """The parts that make it 0 if they are."""
     found = [value]
     for x in found:

@@ -13,6 +13,7 @@ from bwgen.fuse.copies import Copies
 from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.products import Products
+from bwgen.fuse.routing import routed
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope, quotient_of
 from bwgen.isa.formats import BF16, Format
@@ -71,6 +72,8 @@ class Operands:
             inner[-1], {**scope, **{x.index: x.size for x in nest_of(total)}}
         )
         product = None if is_attention else product_of(total, self.tf32)
+        if product and (value := routed(self.scatters.sorter, total, product, scope, self._rewrite)):
+            return value
         if product and (value := self._product(total, product, scope)):
             return value
         if product and self.products.is_large(product, scope):

@@ -17,7 +17,7 @@ from bwgen.lang import Spec
 from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import guarded, stretch_of
 from bwgen.lang.nodes import Expr, Read
-from bwgen.lang.terms import Equation, free_indices, outermost_reductions
+from bwgen.lang.terms import Equation, Group, free_indices, outermost_reductions
 from bwgen.signature import Call, Chunks, Size, Tensor
 
 
@@ -103,6 +103,8 @@ def part_of(
     @cache
     def rewrite(expr: Expr) -> Expr:
         expr = expr.with_children(rewrite)
+        if isinstance(expr, Group):
+            return replace(expr, ends=roles[expr.ends])
         return replace(expr, tensor=roles[expr.tensor]) if isinstance(expr, Read) else expr
 
     own = (replace(each.with_roots(rewrite), tensor=roles[each.tensor]) for each in equations)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bwgen.fuse.questions import Questions
+from bwgen.fuse.sorting import Sorter
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
 from bwgen.isa.formats import F32, I32
-from bwgen.lang.conditions import all_of, conjuncts, guarded, stretch_of
+from bwgen.lang.conditions import all_of, applied, conjuncts, guarded, stretch_of
 from bwgen.lang.nodes import Apply, Expr, Kind, Read
 from bwgen.lang.products import nest_of, product_of
 from bwgen.lang.reductions import arriving
@@ -19,8 +21,9 @@ _SORTED = "Sorting the places makes the terms of each one a stretch, which is su
 
 
 class Scatters:
-    def __init__(self, temporaries: Temporaries, deterministic: bool) -> None:
+    def __init__(self, temporaries: Temporaries, questions: Questions, deterministic: bool) -> None:
         self.temporaries, self.graph, self.deterministic = temporaries, temporaries.graph, deterministic
+        self.sorter = Sorter(temporaries, questions)
 
     def writes(self, tensor: Tensor, equations: list[Equation], gathers: bool = False) -> list[Equation]:
         """One tensor's equations, as kernels can carry them out: they clear nothing and round no total.
@@ -80,8 +83,11 @@ class Scatters:
         if is_apart and not is_product and not (self.deterministic and total.kind == "f32"):
             return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
         part, (key, place) = next(iter(keyed.items()))
-        if free_indices(total) <= free_indices(part):
-            return None  # sorting would compare as often
+        along = max((x for x in nest if x.index in free_indices(key)), key=lambda each: bool(each.size.dim))
+        if free_indices(total) <= free_indices(part) and not self.sorter.pays(
+            along.size, own_scope(place, scope)
+        ):
+            return None
         if (
             free_indices(term).isdisjoint(free_indices(place))
             and outermost_reductions(term)
@@ -90,7 +96,6 @@ class Scatters:
             term = self.temporaries.store(
                 term, {**summed, **scope}, "terms", "They are summed in another order."
             )
-        along = max((x for x in nest if x.index in free_indices(key)), key=lambda each: bool(each.size.dim))
         body = self.graph.masked(all_of(other for other in parts if other is not part), term)
         result = self._sorted(replace(along, body=body), key, place, {**scope, **summed})
         for each in reversed([each for each in nest if each is not along]):
@@ -127,30 +132,15 @@ class Scatters:
         return graph.read(tensor, *places, span=span)
 
     def _sorted(self, total: Reduce, key: Expr, place: Expr, scope: Scope) -> Expr:
-        """A term's place in the order is the count of those before it, so this is quadratic in the terms."""
-        graph, span, temporaries = self.graph, total.span, self.temporaries
-        scope, own, other = inside(scope, total), graph.position(total.index, span), graph.fresh("j")
-        key = key if isinstance(key, Read) else temporaries.store(key, scope, "keys", _SORTED)
-        others = graph.substitute(key, ((total.index, graph.position(other, span)),))
-
-        def compared(relation: str, left: Expr, right: Expr) -> Expr:
-            return graph.apply(relation, left, right, kind="bool", span=span)
-
-        def counted(condition: Expr, name: str) -> Read:
-            count = replace(total, kind="i32", index=other, body=graph.convert(condition, "i32"))
-            return temporaries.store(graph.add(count), scope, name, _SORTED)
-
-        ties = compared("and", compared("==", others, key), compared("<", graph.position(other, span), own))
-        rank = counted(compared("or", compared("<", others, key), ties), "ranks")
-        axes = own_scope(key, scope)
-        order = temporaries.declare("order", I32, axes.values(), span, _SORTED)
-        places = [graph.position(each, span) for each in axes]
-        subscripts = tuple(rank if each is own else each for each in places)
-        temporaries.equations[order].append(Equation(order, axes, own, span, subscripts))
-        first, end = (counted(compared(r, others, place), n) for r, n in (("<", "firsts"), ("<=", "lasts")))
-        condition, term = guarded(total)
-        moved = ((total.index, graph.read(order, *places, span=span)),)
-        parts = [compared("<=", first, own), compared("<", own, end)]
+        """Over the stretch of the sorted keys that equal the place."""
+        graph, span = self.graph, total.span
+        runs, own = (
+            self.sorter.sorted(key, total.index, inside(scope, total), _SORTED),
+            graph.position(total.index, span),
+        )
+        moved, (condition, term) = ((total.index, runs.order()),), guarded(total)
+        first, end = runs.count("<", place, "firsts"), runs.count("<=", place, "lasts")
+        parts = [applied(graph, span, "<=", first, own), applied(graph, span, "<", own, end)]
         parts += [graph.substitute(part, moved) for part in conjuncts(condition)]
         return graph.add(replace(total, body=graph.masked(all_of(parts), graph.substitute(term, moved))))
 

@@ -74,7 +74,8 @@ class _Rewriter:
         height = self._height(expr)
         inside = {**names, expr.index: Index(f"k{height}", height)}
         with contextlib.suppress(SpecError):  # it is no matrix product
-            return self._product(expr, factors_of(expr), inside)
+            if height == 1:
+                return self._product(expr, factors_of(expr), inside)
         return replace(expr, index=inside[expr.index], body=self._rewrite(expr.body, inside))
 
     def _affine(self, form: Affine, span: Span) -> Expr:

@@ -10,7 +10,7 @@ from bwgen.errors import Label, Span
 from bwgen.lang import limits
 from bwgen.lang.calls import REDUCTIONS
 from bwgen.lang.declarations import Declarations
-from bwgen.lang.expressions import BoundedGraph, Let, Reading, Statement, check_rank
+from bwgen.lang.expressions import BoundedGraph, Let, Statement, check_rank
 from bwgen.lang.folding import without_idle_casts
 from bwgen.lang.nodes import Cast, Expr, Kind, Read
 from bwgen.lang.reductions import arriving
@@ -28,11 +28,10 @@ class Mathematics:
     tensors: tuple[Tensor, ...]
     options: dict[str, tuple[str, Span]]  # `precision` and `accumulate`, where they are set
     equations: tuple[Equation, ...]
-    lets: tuple[tuple[str, Expr], ...] = ()  # only to name values by
+    lets: tuple[tuple[str, Expr], ...] = ()  # to name values by, and to store
     masked: frozenset[str] = (
         frozenset()
     )  # in a pass, operands that are 0 where their product's condition fails
-    readings: tuple[Reading, ...] = ()  # so that a `let` can be stored
 
 
 def check(kernel: Node, needs_equations: bool) -> Mathematics:
@@ -48,8 +47,7 @@ def check(kernel: Node, needs_equations: bool) -> Mathematics:
     _check_outputs(declared, equations if equations or needs_equations else None, name.span)
     _check_order(equations)
     lets = tuple((word, let.value) for word, let in definitions.lets.items())
-    parts = name.text, name.span, declared.dims, tensors, declared.options, tuple(equations), lets
-    return Mathematics(*parts, readings=tuple(definitions.readings))
+    return Mathematics(name.text, name.span, declared.dims, tensors, declared.options, tuple(equations), lets)
 
 
 def _declarations(items: list[Node]) -> Declarations:
@@ -93,7 +91,6 @@ class _Definitions:
         self.declared, self.graph = declared, BoundedGraph()
         self.equations: list[Equation] = []
         self.lets: dict[str, Let] = {}
-        self.readings: list[Reading] = []
         self._lets_read: set[str] = set()
 
     def add(self, item: Node) -> None:
@@ -105,7 +102,6 @@ class _Definitions:
         else:
             self.lets[left.parts[0].text] = (self._total if _adds(item) else self._let)(item, statement)
         self._lets_read |= statement.lets_read
-        self.readings += statement.readings
 
     def _let(self, item: Node, statement: Statement) -> Let:
         left, right = item.parts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 from bwgen.diagnostics import quoted, suggest
 from bwgen.errors import Label, Span, SpecError
@@ -31,14 +31,6 @@ class Let:
     indices: dict[Index, Size | None]
     value: Expr
     span: Span
-
-
-class Reading(NamedTuple):
-    """A use of a `let`, and its value there."""
-
-    let: Let
-    subscripts: tuple[Expr, ...]
-    value: Expr
 
 
 class BoundedGraph(Graph):
@@ -74,7 +66,6 @@ class Statement:
         self.node, self.declared, self.lets, self.graph = node, declared, lets, graph
         self.ranges = Ranges()
         self.lets_read: set[str] = set()
-        self.readings: list[Reading] = []
         self._scope: dict[str, Index] = {}
         self._sizes: dict[Index, Size] = {}
         self._awaited: dict[Index, Span] = {}  # by a softmax
@@ -292,9 +283,7 @@ class Statement:
             subscripts = self.subscripts(node, list(let.indices.values()), let.span, depth)
             pairs = zip(let.indices, subscripts, strict=True)
             changed = tuple((i, x) for i, x in pairs if not (isinstance(x, Position) and x.index == i))
-            value = self.graph.substitute(let.value, changed) if changed else let.value
-            self.readings.append(Reading(let, tuple(subscripts), value))
-            return value
+            return self.graph.substitute(let.value, changed) if changed else let.value
         if (tensor := self.declared.tensors.get(name.text)) is None:
             raise self._unknown_name(name)
         subscripts = self.subscripts(node, list(tensor.shape), tensor.span, depth)

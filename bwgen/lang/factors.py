@@ -12,7 +12,7 @@ from bwgen.lang import limits
 from bwgen.lang.folding import constant
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.refusal import refusal
-from bwgen.lang.terms import Group, Index, Reduce, affine, indices_in, positions_in
+from bwgen.lang.terms import Group, Index, Reduce, affine, free_indices, positions_in
 from bwgen.signature import Tensor
 
 _PRODUCT = "`sum(k, a[m, k] * b[n, k])`"
@@ -73,8 +73,12 @@ def is_lookup(read: Read) -> bool:
 
 
 def factors_of(total: Reduce, formulas: bool = False) -> Factors:
-    """Raises SpecError unless the reduction is a matrix product. With `formulas`, a weight may be one."""
-    _check_is_innermost_sum(total)
+    """Raises SpecError unless the reduction is a matrix product. With `formulas`, a weight may be one.
+
+    A subscript or a multiplier may hold a reduction, so that storing it does not change what is rounded.
+    """
+    if total.function != "sum":
+        raise not_an_output(total)
     found = _Flattened(total, formulas)
     found.add(total.body)
     reads = sorted(found.reads, key=lambda read: _operand_rank(read, total.index), reverse=True)
@@ -82,7 +86,7 @@ def factors_of(total: Reduce, formulas: bool = False) -> Factors:
         raise not_an_output(total)
     first = reads.pop(0)
     whole = [read for read in reads if block_of(read, total.index) in (None, 1)]
-    second = next((read for read in whole if indices_in(read) - indices_in(first)), reads[0])
+    second = next((read for read in whole if positions_in(read) - positions_in(first)), reads[0])
     reads.remove(second)
     operands = [Operand(read) for read in sorted((first, second), key=found.reads.index)]
     for weight, formula in found.weights:
@@ -111,11 +115,6 @@ def not_an_output(total: Reduce) -> SpecError:
         fix=f"make it a whole equation, as in `r[m] = {total.function}(n, ...)`, with any factor inside it; "
         "use the result in the next kernel",
     )
-
-
-def _check_is_innermost_sum(total: Reduce) -> None:
-    if total.function != "sum" or any(isinstance(node, Reduce) for node in total.body.walk()):
-        raise not_an_output(total)
 
 
 @dataclass
@@ -155,7 +154,7 @@ class _Flattened:
                 raise self.not_a_factor(expr)
 
     def _varies(self, expr: Expr) -> bool:
-        return any(getattr(node, "index", None) == self.total.index for node in expr.walk())
+        return self.total.index in free_indices(expr)
 
     def not_a_factor(self, expr: Expr) -> SpecError:
         fix = "compute it beforehand and pass it as a tensor, or apply it outside the sum"
@@ -253,7 +252,7 @@ def _can_widen(weight: Operand, formula: Expr, other: Read) -> bool:
 
 def block_of(read: Read, along: Index) -> int | None:
     """32 for a read whose one use of k is `k / 32`, 0 for a read without k, and None for any other use."""
-    forms = [affine(subscript) for subscript in read.indices if along in indices_in(subscript)]
+    forms = [affine(subscript) for subscript in read.indices if along in positions_in(subscript)]
     if len(forms) == 1 and forms[0] and (forms[0].times, forms[0].plus) == (1, 0):
         return forms[0].over
     return None if forms else 0
@@ -262,11 +261,16 @@ def block_of(read: Read, along: Index) -> int | None:
 def _operand_rank(read: Read, along: Index) -> tuple[bool, bool, int, int]:
     """Larger for a read that is more likely an operand than a scale."""
     format = read.tensor.format
-    return block_of(read, along) in (None, 1), format not in (E8M0, I32), len(indices_in(read)), -format.bits
+    return (
+        block_of(read, along) in (None, 1),
+        format not in (E8M0, I32),
+        len(positions_in(read)),
+        -format.bits,
+    )
 
 
 def _belongs(scale: Read, own: Read, other: Read) -> bool:
-    return not indices_in(scale) & (indices_in(other) - indices_in(own))
+    return not positions_in(scale) & (positions_in(other) - positions_in(own))
 
 
 def _attach(operands: list[Operand], scale: Read, along: Index) -> None:
@@ -310,7 +314,7 @@ def _attach_to_weight(operands: list[Operand], factor: Expr) -> bool:
     if not (isinstance(factor, Read) and factor.tensor.format.is_float):
         return False
     for side, (own, other) in enumerate((operands, operands[::-1])):
-        by_row = indices_in(factor) & (indices_in(own.read) - indices_in(other.read))
+        by_row = positions_in(factor) & (positions_in(own.read) - positions_in(other.read))
         unscaled = own.scale is None and not own.offset and is_widened(own.read, other.read)
         if unscaled and by_row and _belongs(factor, own.read, other.read):
             operands[side] = replace(own, scale=factor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -58,6 +58,14 @@ def nest_of(total: Reduce) -> list[Reduce]:
     """A sum, and those that are its whole term."""
     inner = total.body
     return [total, *(nest_of(inner) if isinstance(inner, Reduce) and inner.function == "sum" else ())]
+
+
+def choices_in(read: Read, summed: Collection[Index]) -> Iterator[tuple[Expr, Size]]:
+    """The subscripts that are looked up for each row, as `expert[m]` is, and the sizes of their axes."""
+    for subscript, size in zip(read.indices, read.tensor.shape, strict=True):
+        is_by_row = positions_in(subscript) and free_indices(subscript).isdisjoint(summed)
+        if is_by_row and any(isinstance(x, Read) for x in subscript.walk()):
+            yield subscript, size
 
 
 def multiplies(a: Format, b: Format) -> bool:
@@ -188,6 +196,10 @@ class _Factors:
         )
 
 
+_Indices = Callable[[Expr], frozenset[Index]]  # those that count as a factor's
+_Split = tuple[_Factors, _Factors, list[Expr]]  # two sides, and the conditions that they share
+
+
 class _Term:
     """A sum's term, taken apart into factors and shared out between two sides."""
 
@@ -238,8 +250,8 @@ class _Term:
 
     def product(self, tf32: bool) -> MatrixProduct | None:
         rows = sorted(self.inside.indices - self.summed.keys())
-        splits = [split for pair in itertools.combinations(rows, 2) if (split := self._split(*pair))]
-        if not (splits := splits or [*self._as_attention()]):
+        splits = self._splits(rows, positions_in) or [*self._as_attention()]
+        if not (splits := splits or self._splits(rows, self._own_indices)):
             return None
         x, y, shared = max(splits, key=lambda split: len(split[0].indices ^ split[1].indices))
         x, y = sorted((x, y), key=lambda side: min(map(self._written.index, side.factors + side.divisors)))
@@ -251,7 +263,19 @@ class _Term:
         outside = tuple(self.outside.factors), tuple(self.outside.divisors)
         return MatrixProduct(self.summed, sides, *outside, all_of(shared))
 
-    def _as_attention(self) -> Iterator[tuple[_Factors, _Factors, list[Expr]]]:
+    def _splits(self, rows: list[Index], indices: _Indices) -> list[_Split]:
+        return [split for pair in itertools.combinations(rows, 2) if (split := self._split(*pair, indices))]
+
+    def _own_indices(self, factor: Expr) -> frozenset[Index]:
+        """Without the rows that only choose which matrix it is of, as `group` does."""
+        if any(map(self._varies, outermost_reductions(factor))):
+            return positions_in(factor)
+        graph, reads = Graph(), (x for x in factor.walk() if isinstance(x, Read) and self._varies(x))
+        keys = {key: graph.number(0, key.span) for read in reads for key, _ in choices_in(read, self.summed)}
+        own = positions_in(graph.replaced(factor, keys) if keys else factor)
+        return own if own - self.summed.keys() else positions_in(factor)
+
+    def _as_attention(self) -> Iterator[_Split]:
         """A softmax of a product by its keys' values, with one query or with the heads along the columns."""
         key, inside = self.total.index, self.inside
         for values in (x for x in inside.factors if isinstance(x, Read) and x.tensor.format.bits <= 16):
@@ -275,12 +299,12 @@ class _Term:
             inside.sort(key=self._written.index)
             outside[:] = [x for x in outside if x not in inside]
 
-    def _split(self, m: Index, n: Index) -> tuple[_Factors, _Factors, list[Expr]] | None:
+    def _split(self, m: Index, n: Index, indices: _Indices) -> _Split | None:
         """With `m` on one side alone and `n` on the other."""
         x, y = _Factors(), _Factors()
         every = [(each, False) for each in self.inside.factors] + [(e, True) for e in self.inside.divisors]
-        for expr, divides in sorted(every, key=lambda each: positions_in(each[0]).isdisjoint((m, n))):
-            has = positions_in(expr)
+        for expr, divides in sorted(every, key=lambda each: indices(each[0]).isdisjoint((m, n))):
+            has = indices(expr)
             if {m, n} <= has:
                 return None
             side = max(
@@ -288,6 +312,10 @@ class _Term:
                 key=lambda s: ((m if s is x else n) in has, -len(has - s.indices), not s.is_one_read),
             )
             (side.divisors if divides else side.factors).append(expr)
+        if not all(
+            any(i in indices(each) for each in (*s.factors, *s.divisors)) for i, s in ((m, x), (n, y))
+        ):
+            return None
         own_x, own_y, shared = x.indices - y.indices, y.indices - x.indices, list[Expr]()
         for condition in self.inside.conditions:
             in_x, in_y = (not free_indices(condition).isdisjoint(own) for own in (own_x, own_y))

@@ -1,7 +1,5 @@
 """Random specs from the whole grammar, cut into passes and printed, with the reference for a machine."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 
@@ -19,21 +17,16 @@ from tests.support.random_layers import LARGE, random_layer
 BATCHES = [
     range(0, 20),
     pytest.param(range(20, 50), marks=pytest.mark.exhaustive),
-    (122, 213, 381, 899, 1135),  # each reads a `let` at several places
+    (122, 381, 872, 899, 1135),  # each reads a `let` at several places
     *(pytest.param(range(n, n + 50), marks=pytest.mark.exhaustive) for n in range(50, 2000, 50)),
 ]
-
-# Most read a product with `group` at moved rows, a limit that the manual states. Three repeat a reduction.
-KNOWN_FAILURES = {"check_values": (872, 1790), "check_work": (547, 1137, 1314, 1369, 1455, 1656, 1822)}
 
 
 def each_layer(seeds, check):
     for seed in seeds:
         layer = random_layer(seed, ("sm_90a", "sm_100a")[seed % 2])
-        is_known = seed in KNOWN_FAILURES.get(check.__name__, ())
         try:
-            with pytest.raises(AssertionError) if is_known else nullcontext():
-                check(layer, load(layer.text), seed)
+            check(layer, load(layer.text), seed)
         except Exception as error:
             error.add_note(f"seed {seed}: {layer.schedule}\n{layer.text}")
             raise
