@@ -117,6 +117,13 @@ class Builder(Emitter):
 
         return make() if value.mutable else self.once(("halves", value), make)
 
+    def bytes_of(self, word: Reg) -> tuple[Reg, ...]:
+        def make() -> tuple[Reg, ...]:
+            self.emit(ops.Compute("mov.b32", results := self.registers(4, Type.B8), (word,)))
+            return results
+
+        return make() if word.mutable else self.once(("bytes", word), make)
+
     def binary(self, name: str, left: Value, right: Value) -> Reg:
         type = type_of(left, right)
         return self.compute(f"{name}.{type.value}", type, as_type(type, left), as_type(type, right))

@@ -22,7 +22,7 @@ _TAKEN = re.compile(
     r"(r[dsq]?|fd?|p|SPL?|pm|envreg|n?(t|lane|warp|cta|sm|grid|cluster)id)\d*"
     r"|(clock|lanemask_|globaltimer|cluster_n?cta|is_explicit_|reserved_smem|current_graph)\w*|\w+_smem_size"
 )
-_TEMPORARIES = {"pred": "c", "b16": "h", "b32": "t", "b64": "d", "b128": "q"}
+_TEMPORARIES = {"pred": "c", "b8": "byte", "b16": "h", "b32": "t", "b64": "d", "b128": "q"}
 _INDENT = "  "
 _UNLISTED = ("results", "body", "reads")
 

@@ -15,6 +15,7 @@ from bwgen.ir.launch import Formula
 
 class Type(Enum):
     PRED = "pred"
+    B8 = "b8"
     B16 = "b16"
     I32 = "s32"
     F32 = "f32"

@@ -82,6 +82,7 @@ _ACCEPTS: dict[str, _Accepted] = {
     **dict.fromkeys(("s32", "u32", "f16x2", "bf16x2"), _INTEGER),
     **dict.fromkeys(("s64", "u64", "b64", "f32x2"), _WIDE),
     **dict.fromkeys(("b16", "u16", "f16", "e4m3x2", "e5m2x2"), _HALF),
+    **dict.fromkeys(("b8", "e2m1x2"), frozenset({Type.B8})),
 }
 # The result, then the operands. T is the opcode's last type, D its first, P a predicate and I an i32.
 _FORMS = {
@@ -134,6 +135,8 @@ def _narrow_numbers(opcode: str, results: int, kinds: tuple[Any, ...]) -> list[i
     if opcode in _HALVES and len(kinds) == 3:  # it unpacks, or packs
         halves = _HALVES[opcode], _HALVES[opcode]
         form = (*halves, form[1]) if results == 2 else (form[0], *halves)
+    elif opcode == "mov.b32" and results == 4:
+        form = (*[_ACCEPTS["b8"]] * 4, form[1])
     elif opcode == "mov.u32" and kinds[1:] == (str,):  # a special register
         form = (form[0], frozenset({str}))
     require(len(kinds) == len(form), f"`{opcode}` takes {len(form) - 1} operands")
