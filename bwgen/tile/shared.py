@@ -139,6 +139,13 @@ class SharedTile:
         t.hold(len(words), lasting=False)
         return RegisterTile(layout, self.format, words, shared.bits)
 
+    def prepare(self, layout: Layout) -> None:
+        """Works out the offsets of a `load` ahead of the role's loops, which ptxas would not."""
+        if all(isinstance(start, int) for start in self.corner):
+            with trace().hoisted():
+                row, column = warp_corner(layout)
+                self._vectors(layout, (self.corner[0] + row, self.corner[1] + column))
+
     def store(self, tile: RegisterTile) -> None:
         """Rounds to the buffer's format."""
         check_kind("what is stored", tile, RegisterTile)

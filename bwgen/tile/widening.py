@@ -9,10 +9,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from bwgen.ir.values import Int, Reg, Type, Value
-from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, Format
+from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, U8, Format
 from bwgen.tile import codec
 from bwgen.tile.cluster import Side
 from bwgen.tile.layouts import Layout, Mode
@@ -41,18 +42,26 @@ class _Element(NamedTuple):
     def half(self) -> int:
         return self.shift // self.format.bits % 2 if self.format.bits >= 8 else 0
 
+    def under(self, upper: int) -> Reg:
+        """Its byte and its neighbour's, each under that one."""
+        return _prmt(self.word, upper, 0x4140 + self.shift // 16 * 0x0202)
+
     def with_neighbour(self, format: Format, keeps_nan: bool = True) -> Reg:
         """As a pair in a format that holds them, of which it is that `half`. NaN may become an infinity."""
         first = self._replace(shift=self.shift - self.half * self.format.bits)
         if self.format is format:
             return self.word
         if self.format is E8M0:
-            both = _packed(
-                "max", BF16, _prmt(self.word, 0, 0x4140 + first.shift // 8 * 0x0101) << 7, 2.0**-127
-            )
+            both = _packed("max", BF16, self.under(0) << 7, 2.0**-127)
             return _packed("fma", BF16, both, 0.0, both) if keeps_nan else both
         second = first._replace(shift=first.shift + 8) if self.format.bits == 8 else first
         return _pair(format, *(codec.to_float(trace().b, each.value) for each in (first, second)))
+
+    def spread(self, both: Reg) -> Reg:
+        """Its half, twice. A factor is prepared with its neighbour, and ptxas picks a half at no cost."""
+        b = trace().b
+        half = b.halves(both)[self.half]
+        return b.compute("mov.b32", Type.I32, (half, half))
 
 
 class _Codes(NamedTuple):
@@ -91,6 +100,9 @@ class _Factor:
         }
         return _Factor(tile.format, span, [own[row, column // span] for row, column in layout.cells])
 
+    def part(self, cells: Sequence[int]) -> _Factor:
+        return replace(self, elements=[self.elements[cell] for cell in cells])
+
 
 def widened(
     source: SharedTile,
@@ -109,16 +121,44 @@ def widened(
     Each factor has the layout `layout.coarsened(span)`. The scale and the offset are 0 unless `where` holds.
     With `subtracts`, the offset is subtracted.
     """
+    factors: dict[str, Any] = {"zero": zero, "scale": scale, "offset": offset, "where": where}
+    return next(
+        widened_parts(source, layout, format, layout.shape[1], table=table, subtracts=subtracts, **factors)
+    )
+
+
+def widened_parts(
+    source: SharedTile,
+    layout: Layout,
+    format: Format,
+    columns: int,
+    *,
+    table: GlobalTensor | None = None,
+    zero: RegisterTile | float = 0,
+    scale: RegisterTile | None = None,
+    offset: RegisterTile | None = None,
+    subtracts: bool = False,
+    where: RegisterTile | None = None,
+) -> Iterator[RegisterTile]:
+    """As `widened`, so many of each warp's columns at a time. A part is loaded while the last is widened.
+
+    ptxas lifts no load above a `wgmma.fence`, so a warp would otherwise wait for every part.
+    """
     if table and (source.format is not U4 or len(table.shape) != 1):
         raise misuse("format", "a table has one axis, and u4 elements index it")
     zeros = zero if isinstance(zero, int | float) else _Factor.of(zero, layout)
     factors = (None if each is None else _Factor.of(each, layout) for each in (scale, offset, where))
-    weights = _Weights(source, layout, zeros, subtracts, *factors)
-    if format in (E4M3, I8) and weights.is_bare and not table and (words := weights.in_bytes(format)):
-        return RegisterTile(layout, format, words)
-    if not table and weights.suits_pairs(format) and (words := weights.in_pairs(format)):
-        return RegisterTile(layout, format, words)
-    return RegisterTile.of(layout, weights.one_by_one(table)).to(format)
+    whole = _Weights(source, layout, zeros, subtracts, *factors)
+    width = layout.of_warp.shape[1]
+    parts = (
+        [whole.part(first, first + columns) for first in range(0, width, columns)]
+        if columns < width
+        else [whole]
+    )
+    for number, part in enumerate(parts):
+        for each in parts[number : number + 2]:
+            each.loaded  # noqa: B018
+        yield part.to(format, table)
 
 
 @dataclass(frozen=True)
@@ -137,27 +177,50 @@ class _Weights:
         is_centred = self.source.format is U4 and self.zero == 8
         return not (self.scale or self.offset) and (is_centred or not self.zero)
 
-    def codes(self, count: int) -> list[_Codes]:
-        """For each `count` cells, if those are adjacent in memory. None otherwise.
+    def part(self, first: int, stop: int) -> _Weights:
+        own, cells = self.layout.of_warp.sliced(Side.COLUMNS, first, stop)
+        layout = replace(own, warps=self.layout.warps)
+        zero = self.zero.part(cells) if isinstance(self.zero, _Factor) else self.zero
+        factors = (each and each.part(cells) for each in (self.scale, self.offset, self.where))
+        return _Weights(
+            self.source[:, first : first + layout.shape[1]], layout, zero, self.subtracts, *factors
+        )
+
+    def to(self, format: Format, table: GlobalTensor | None) -> RegisterTile:
+        if format in (E4M3, I8) and self.is_bare and not table and (words := self.in_bytes(format)):
+            return RegisterTile(self.layout, format, words)
+        if not table and self.suits_pairs(format) and (words := self.in_pairs(format)):
+            return RegisterTile(self.layout, format, words)
+        return RegisterTile.of(self.layout, self.one_by_one(table)).to(format)
+
+    @cached_property
+    def loaded(self) -> RegisterTile | None:
+        """The words that hold its cells, unless those are apart in memory.
 
         A fragment has a quarter of each few bytes of a row, so its four lanes all load all of them.
         """
-        shared, layout, bits = self.source.layout, self.layout, self.source.format.bits
-        if shared.transposed or shared.bits != bits or layout.adjacent(Side.COLUMNS, count) < count:
-            return []
-        size, whole = count * bits // 8, layout
-        if is_shared := layout.fragment_vector == count and not any(mode.across for mode in layout.warps):
+        shared, layout = self.source.layout, self.layout
+        if shared.transposed or shared.bits != shared.format.bits or layout.adjacent(Side.COLUMNS, 2) < 2:
+            return None
+        if layout.fragment_vector and not any(mode.across for mode in layout.warps):
             rows = dict.fromkeys(row for row, _ in layout.cells)
             cells = tuple((row, column) for row in rows for column in range(layout.shape[1]))
-            whole = replace(layout, cells=cells, lanes=(Mode(4, 0, 0), *layout.lanes[1:]))
-        loaded, numbers = self.source.load(whole), {cell: n for n, cell in enumerate(whole.cells)}
-        words, places = (
-            loaded.registers,
-            (divmod(numbers[c], loaded.per_register) for c in layout.cells[::count]),
-        )
+            layout = replace(layout, cells=cells, lanes=(Mode(4, 0, 0), *layout.lanes[1:]))
+        self.source.prepare(layout)
+        return self.source.load(layout)
+
+    def codes(self, count: int) -> list[_Codes]:
+        """For each `count` cells, if those are adjacent in memory. Empty otherwise."""
+        loaded, layout, bits = self.loaded, self.layout, self.source.format.bits
+        if loaded is None or layout.adjacent(Side.COLUMNS, count) < count:
+            return []
+        lane = layout.fragment_vector * bits // 8 if loaded.layout != layout else 0
+        if lane and layout.fragment_vector != count:
+            return []
+        words, numbers = loaded.registers, {cell: n for n, cell in enumerate(loaded.layout.cells)}
+        places = (divmod(numbers[cell], loaded.per_register) for cell in layout.cells[::count])
         return [
-            _Codes(words[word], words[word + (is_shared and size > 1)], place * bits // 8, size * is_shared)
-            for word, place in places
+            _Codes(words[word], words[word + (lane > 1)], place * bits // 8, lane) for word, place in places
         ]
 
     def in_bytes(self, format: Format) -> list[Reg]:
@@ -204,14 +267,21 @@ class _Weights:
         if stored not in (E2M1, E4M3, E5M2) and stored.is_float:
             return [], 0, 1
         codes = self.codes(2)
+        if stored is E2M1 and b.target.has_tmem and not any(each.lane for each in codes):
+            exact = [b.compute("cvt.rn.f16x2.e2m1x2", Type.I32, b.bytes_of(x.low)[x.byte]) for x in codes]
+            if format is F16:
+                return exact, 0, 1
+            # 3.125 in f16 has the bits of 48 in bf16, whose last place is 2 ** 7 times as large.
+            return [_packed("fma", F16, pair, 2.0**-7, 3.125) for pair in exact], 48, 1
         if stored is E2M1:
             return [*_e2m1_pairs(codes, format)], 48 if format is BF16 else 272, 1
         if stored.is_float:
             halves = (b.halves(each.picked(0x10))[0] for each in codes)
             return [b.compute(f"cvt.rn.f16x2.{stored}x2", Type.I32, half) for half in halves], 0, 1
-        zeros: Sequence[Value] = [self.zero if centred else 0] * len(codes)  # type: ignore[list-item]
-        if centred and isinstance(self.zero, _Factor):
-            zeros = [codec.to_float(b, each.value) for each in self.zero.elements[::2]]
+        zero = self.zero if centred else 0
+        zeros: Sequence[_Element | float] = (
+            zero.elements[::2] if isinstance(zero, _Factor) else [zero] * len(codes)
+        )
         pairs = [_integer_pair(each, stored, format, zero) for each, zero in zip(codes, zeros, strict=False)]
         return pairs, 0, _GAIN if format is BF16 else 1
 
@@ -224,11 +294,9 @@ class _Weights:
             return _packed(name, format, *operands)
 
         def spread(both: Reg, element: _Element) -> Reg:
-            """A factor is prepared together with its neighbour. ptxas then picks a half at no cost."""
-            half = b.halves(both)[element.half]
-            return self._masked(b.compute("mov.b32", Type.I32, (half, half)), cell)
+            return self._masked(element.spread(both), cell)
 
-        b, own = trace().b, self.scale.elements[cell] if self.scale else None
+        own = self.scale.elements[cell] if self.scale else None
         if bias and own and format is BF16 and own.format in (E8M0, E4M3) and not self.offset:
             # Such a scale has so few bits that its product with the bias is exact.
             both = own.with_neighbour(format, keeps_nan=False)
@@ -320,22 +388,50 @@ def _split(scale: Reg) -> tuple[Reg, Reg]:
     return _pair(BF16, high, high), _pair(BF16, low, low)
 
 
-def _integer_pair(codes: _Codes, stored: Format, format: Format, zero: Value) -> Reg:
+def _integer_pair(codes: _Codes, stored: Format, format: Format, zero: _Element | float) -> Reg:
     """A code stays where it lies in its byte, as the low bits of a float whose last place suits it.
 
     In f16 that float is 1024, or 64 for an upper nibble. bf16 has only seven such bits, but its subnormals
     and its first binade are evenly spaced together, which makes eight.
     """
-    b, (least, _), upper = trace().b, _ends(stored), 16 if stored.bits == 4 else 1
-    word, places = codes.picked(0 if stored.bits == 4 else 0x1100), 1 + (upper << 16)
-    mask, flip = ((1 << stored.bits) - 1) * places, -least * places
+    upper = 16 if stored.bits == 4 else 1
+    word, centre = _placed(codes, stored, format), _centre(zero, -_ends(stored)[0], upper, format)
     if format is F16:
-        floats = 0x6400 + ((0x5400 if stored.bits == 4 else 0x6400) << 16)
-        word = b.compute("lop3.b32", Type.I32, word, mask, flip | floats, _AND_XOR)
-        return _packed("sub", F16, word, _pair(F16, zero + (1024 - least), zero + (1024 // upper - least)))
-    word = b.compute("lop3.b32", Type.I32, word, mask, flip, _AND_XOR) if flip else word & mask
-    centre = (zero - least if least else zero) * (-1 / _GAIN)
-    return _packed("fma", BF16, word, _pair(BF16, 2.0**127, 2.0**127 / upper), _pair(BF16, centre, centre))
+        return _packed("sub", F16, word, centre)
+    return _packed("fma", BF16, word, _pair(BF16, 2.0**127, 2.0**127 / upper), centre)
+
+
+def _placed(codes: _Codes, stored: Format, format: Format) -> Reg:
+    """Two codes in those floats. A signed one has its top bit flipped, which makes it count from 0."""
+    flip, full, every = -_ends(stored)[0], (1 << stored.bits) - 1, 0x0101_0101
+    if not codes.lane and stored.bits == 8:
+        return _prmt(codes.low ^ flip * every, 0x64 * (format is F16), 0x4140 + codes.byte * 0x0101)
+    if not codes.lane and format is BF16:  # two masks serve a word, and a lower nibble's sign is a 0 byte
+        low, high = (_flipped(codes.low, full * every << n, flip * every << n) for n in (0, 4))
+        return _prmt(low, high, 0x8480 + codes.byte * 0x0101)
+    picks, places, floats = (
+        (0, 0x10_0001, 0x5400_6400) if stored.bits == 4 else (0x1100, 0x1_0001, 0x6400_6400)
+    )
+    return _flipped(codes.picked(picks), full * places, flip * places | floats * (format is F16))
+
+
+def _flipped(word: Reg, mask: int, bits: int) -> Reg:
+    return trace().b.compute("lop3.b32", Type.I32, word, mask, bits, _AND_XOR) if bits else word & mask
+
+
+def _centre(zero: _Element | float, flip: int, upper: int, format: Format) -> Reg:
+    """What `_integer_pair` subtracts in f16, and adds in bf16. A u8 is made a float as the codes are."""
+    if isinstance(zero, _Element) and zero.format is U8:
+        if format is F16:
+            return _packed(
+                "add", F16, zero.spread(zero.under(0x64)), _pair(F16, flip, 1024 // upper - 1024 + flip)
+            )
+        return zero.spread(_packed("fma", BF16, zero.under(0), -(2.0**127), -flip / _GAIN))
+    value = codec.to_float(trace().b, zero.value) if isinstance(zero, _Element) else zero
+    if format is F16:
+        return _pair(F16, value + (1024 + flip), value + (1024 // upper + flip))
+    centre = (value + flip if flip else value) * (-1 / _GAIN)
+    return _pair(BF16, centre, centre)
 
 
 def _kept(word: int) -> Reg:

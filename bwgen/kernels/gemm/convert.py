@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from itertools import count
 from math import gcd
 from typing import Any
 
@@ -14,6 +18,8 @@ from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import Int, Layout, RegisterTile, SharedTile
 
 WIDENED_TOGETHER = 64  # columns
+_STORED_TOGETHER = 32  # columns of a warp, which go to tensor memory while it widens the next
+_MOST_STRETCH, _MOST_FACTORS = 256, 8  # columns whose factors are loaded at once; of those in a row
 
 
 class Converter:
@@ -27,7 +33,7 @@ class Converter:
         """Each piece is what the ones before left over. The subtraction is exact."""
         type, source = self.operand.type, self.stage[self.operand.load.buffer][cut]
         if type.conversion is Conversion.WIDEN:
-            return [self._widened(source, layout)]
+            return [*self._widened(source, layout, layout.shape[1])]
         loaded = source.load(layout)
         if type.conversion is Conversion.KEEP:
             return [loaded.to(loaded.format)]
@@ -43,7 +49,16 @@ class Converter:
             pieces.append(values.to(type.format))
         return pieces
 
-    def _widened(self, source: SharedTile, layout: Layout) -> RegisterTile:
+    def parts(
+        self, rows: range, layout_of: Callable[[int], Layout], columns: int
+    ) -> Iterator[tuple[int, RegisterTile]]:
+        """Of a weight, widened so many of each warp's columns at a time, with the first of each."""
+        source, width = self.stage[self.operand.load.buffer], _stretch(self.plan, self.operand)
+        for first in range(0, source.shape[1], width):
+            own = source[rows.start : rows.stop, first : first + width]
+            yield from zip(count(first, columns), self._widened(own, layout_of(width), columns))
+
+    def _widened(self, source: SharedTile, layout: Layout, columns: int) -> Iterator[RegisterTile]:
         operand, weight = self.operand, self.operand.weight
         factors: dict[str, Any] = {
             name: self._factor(factor, source, layout) for name, factor in weight.factors.items()
@@ -55,7 +70,9 @@ class Converter:
             factors["where"] = RegisterTile.of(coarse, inside)
         table = self.plan.tensors[weight.table.name] if weight.table else None
         format = operand.type.format
-        return tile.widened(source, layout, format, table=table, subtracts=weight.subtracts, **factors)
+        return tile.widened_parts(
+            source, layout, format, columns, table=table, subtracts=weight.subtracts, **factors
+        )
 
     def _factor(self, factor: Expr, source: SharedTile, layout: Layout) -> RegisterTile | float:
         if isinstance(factor, Number):
@@ -73,13 +90,27 @@ class Converter:
         (row, column), k, width = source.corner, self.plan.geometry.k, load.buffer.layout.columns
         coarse, _ = _coarsened(layout, load.block)
         own = 0 if load.block >= k else column // load.block
-        first = own if k // load.block == width else self.step * k // load.block % width + own
+        first = own if k // load.block == width else _place(self.step, k, load.block, width) + own
         (rows, columns), key = coarse.shape, (load.buffer, row, own, coarse)
         if key not in self._loaded or not layout.lanes:
             self._loaded[key] = self.stage[load.buffer][row : row + rows, first : first + columns].load(
                 coarse
             )
         return self._loaded[key]
+
+
+def _place(step: Int, k: int, block: int, width: int) -> Int:
+    """Of a step's first factor, in a buffer of that width."""
+    if block >= k:
+        return step // (block // k) % width
+    return step % (width * block // k) * (k // block)
+
+
+def _stretch(plan: Plan, operand: Operand) -> int:
+    """The columns of a weight whose factors a thread loads together, and prepares in pairs."""
+    blocks = [block_along_k(factor) for factor in operand.weight.factors.values()]
+    finest = gcd(_MOST_STRETCH, operand.ends_within, *blocks)
+    return gcd(plan.geometry.k, _MOST_STRETCH, max(_MOST_FACTORS * finest, WIDENED_TOGETHER))
 
 
 def _coarsened(layout: Layout, block: int) -> tuple[Layout, int]:
@@ -116,41 +147,50 @@ def rewrite(
         for operand in (each for each in rewritten if each.home is Home.TMEM_STORED and each.weight.factors):
             read_ahead(plan, work, operand, operand.pieces[0].layout.spread(True, plan.converting_warps))
         for step in work.steps:
-            with operands.consume() as stage, converted.produce() as slot:
+            with operands.consume() as stage, ExitStack() as held:
+                slot = cache(lambda: held.enter_context(converted.produce()))
                 for operand in rewritten:
-                    homes = [slot[piece] for piece in operand.pieces]
-                    tile.comment(f"{operand.load.buffer.name}, {operand.type.conversion.value}")
-                    converter, is_shared = (
-                        Converter(plan, operand, work, step, stage),
-                        operand.home is Home.SHARED,
-                    )
-                    for cut, layout in _chunks(plan, homes[0]) if is_shared else _blocks(plan, homes[0]):
-                        for home, piece in zip(homes, converter.pieces(cut, layout), strict=True):
-                            home[cut].store(piece)
+                    _fill(Converter(plan, operand, work, step, stage), slot)
 
 
-def _blocks(plan: Plan, home: tile.TmemTile) -> Iterator[tuple[tuple[slice, slice], Layout]]:
-    """What one instruction reads, or a few if they are widened, with a row to each thread."""
-    widens = plan.mma.a.conversion is Conversion.WIDEN
-    width = gcd(home.shape[1], WIDENED_TOGETHER) if widens else plan.mma.kind.k
-    for first in range(0, home.shape[1], width):
-        cut = slice(None), slice(first, first + width)
-        yield cut, home[cut].by_row()
+def _fill(converter: Converter, slot: Callable[[], tile.Slot]) -> None:
+    """The slot is taken only once there is something to store, so that it is held for less time."""
+    plan, operand, warps = converter.plan, converter.operand, converter.plan.converting_warps
+    home = operand.pieces[0].layout
+
+    def by_row(columns: int) -> Layout:
+        layout: Layout = replace(home, columns=columns).spread(True, warps)
+        return layout
+
+    homes = [slot()[piece] for piece in operand.pieces if operand.home is Home.SHARED]
+    tile.comment(f"{operand.load.buffer.name}, {operand.type.conversion.value}")
+    if homes:
+        for cut, layout in _chunks(plan, homes[0]):
+            for own, piece in zip(homes, converter.pieces(cut, layout), strict=True):
+                own[cut].store(piece)
+    elif operand.type.conversion is Conversion.WIDEN:
+        for first, part in converter.parts(range(home.rows), by_row, _STORED_TOGETHER):
+            slot()[operand.pieces[0]][:, first : first + part.shape[1]].store(part)
+    else:
+        width = gcd(home.columns, plan.mma.kind.k * warps // tile.WARPGROUP)
+        for cut in ((slice(None), slice(n, n + width)) for n in range(0, home.columns, width)):
+            for buffer, piece in zip(operand.pieces, converter.pieces(cut, by_row(width)), strict=True):
+                slot()[buffer][cut].store(piece)
 
 
 def _chunks(plan: Plan, home: SharedTile) -> Iterator[tuple[tuple[slice, slice], Layout]]:
     """Neighbouring threads take 16 bytes of neighbouring lines, which the swizzle puts in different banks."""
     member, lines, chunks = tile.thread_index(), home.layout.lines, home.layout.line_bytes // 16
     threads = 32 * plan.converting_warps
-    count, abreast = 128 // home.layout.bits, threads // lines if threads % lines == 0 else 1
+    length, abreast = 128 // home.layout.bits, threads // lines if threads % lines == 0 else 1
     for first_line in range(0, lines, threads):
         line = member % lines if abreast > 1 else member + first_line
         with tile.when(abreast > 1 or first_line + threads <= lines or line < lines, "has_line"):
             for first in range(0, chunks, abreast):
                 chunk = member // lines + first if abreast > 1 else first
                 with tile.when(first + abreast <= chunks or chunk < chunks, "has_chunk"):
-                    across, along = slice(line, line + 1), slice(chunk * count, chunk * count + count)
+                    across, along = slice(line, line + 1), slice(chunk * length, chunk * length + length)
                     yield (
                         (along, across) if home.layout.transposed else (across, along),
-                        Layout.vector(count, home.layout.along),
+                        Layout.vector(length, home.layout.along),
                     )

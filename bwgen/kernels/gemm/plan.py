@@ -15,6 +15,8 @@ from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.operands import Home, Load, Operand, ends_with_a_step
 from bwgen.kernels.gemm.schedule import Schedule
 
+_FEW_TOTALS = 32  # registers of a thread that promotes, which leave enough for another warpgroup
+
 
 @dataclass(frozen=True)
 class Input:
@@ -78,9 +80,10 @@ class Plan:
 
     @property
     def converting_warps(self) -> int:
-        """One warp to each scheduler cannot widen weights as fast as a B200's memory brings them."""
-        widens = self.a.home is Home.TMEM_STORED and self.a.type.conversion is Conversion.WIDEN
-        return tile.WARPGROUP * (2 if widens and not self.geometry.promote_every else 1)
+        """One warp to each scheduler cannot convert weights as fast as a B200's memory brings them."""
+        converts = self.a.home is Home.TMEM_STORED and self.a.type.conversion is not Conversion.KEEP
+        totals = self.geometry.registers * len(self.problem.products) if self.geometry.promote_every else 0
+        return tile.WARPGROUP * (2 if converts and totals <= _FEW_TOTALS else 1)
 
     @property
     def loads(self) -> list[Load]:

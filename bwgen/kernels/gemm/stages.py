@@ -80,6 +80,7 @@ class Stage:
             Home.TMEM_COPIED: copies,
         }
         self._fragments: dict[tuple[str, range, range], dict[int, list[RegisterTile]]] = {}
+        self._parts: dict[tuple[str, range], Iterator[tuple[int, RegisterTile]]] = {}
         self._converters = {
             a.load.buffer.name: Converter(plan, a, work, step, loaded) for a in plan.along(tile.ROWS)
         }
@@ -128,12 +129,20 @@ class Stage:
                 for block, cut in columns.items()
             }
         if (key := (a.load.buffer.name, batch.k_blocks, batch.rows)) not in self._fragments:
-            widens, self._fragments[key] = a.type.conversion is Conversion.WIDEN, {}
+            converter, self._fragments[key] = self._converters[a.load.buffer.name], {}
+            widens = a.type.conversion is Conversion.WIDEN
             count = gcd(len(columns), WIDENED_TOGETHER // depth) if widens else 1
-            layout = tile.fragment_layout(len(batch.rows), count * depth, a.type.format)
+
+            def layout_of(width: int) -> tile.Layout:
+                return tile.fragment_layout(len(batch.rows), width, a.type.format)
+
+            parts = self._parts.setdefault(
+                (key[0], batch.rows), converter.parts(batch.rows, layout_of, count * depth)
+            )
             for first in batch.k_blocks[::count]:
-                cut = rows, slice(first * depth, (first + count) * depth)
-                pieces = self._converters[a.load.buffer.name].pieces(cut, layout)
+                pieces = (
+                    [next(parts)[1]] if widens else converter.pieces((rows, columns[first]), layout_of(depth))
+                )
                 for n in range(count):
                     self._fragments[key][first + n] = [x[:, n * depth : (n + 1) * depth] for x in pieces]
         return self._fragments[key]
