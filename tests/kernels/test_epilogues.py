@@ -96,6 +96,16 @@ def test_a_bias_gradient_is_summed_from_the_loads_that_the_tensor_cores_read(mac
     assert "reduce" in [end.role.name for end in rings_of(compiled)["operands"].consumers]
 
 
+@pytest.mark.parametrize(
+    ("order", "rows"),
+    [("C", 16), *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in (("C", 8), ("F", 8), ("F", 16)))],
+)
+def test_lanes_that_few_rows_leave_idle_share_their_sum_along_k(machine, order, rows):
+    dy = np.random.default_rng(0).integers(-3, 4, (200, 24)).astype(ml_dtypes.bfloat16, order)
+    schedule = {"swap": 1, "tile": (64, rows, 64)}
+    machine.exact(sample("weight_grad"), schedule, {"T": 200, "N": 24, "K": 8}, inputs={"dy": dy})
+
+
 def test_an_e8m0_read_outside_its_tensor_is_zero_though_the_format_has_none(machine):
     spec = spec_of(
         "in a: bf16[M, K]; in b: bf16[N, K]; in s: e8m0[M]; out d: f32[M, N]",

@@ -43,7 +43,7 @@ def along_k(plan: Plan, scheduler: tile.Scheduler, operands: tile.Pipeline) -> N
         for step in work.steps:
             with operands.consume() as stage:
                 for each, now in zip(reducers, due, strict=True):
-                    with tile.when(tile.all_of(now, each.has_rows), "add"):
+                    with tile.when(tile.all_of(now, each.has_work), "add"):
                         each.add(work, step, stage[each.load.buffer])
         for each, now in zip(reducers, due, strict=True):
             with tile.when(now, "finish"):
@@ -54,7 +54,7 @@ class _Rows:
     """Up to 128 rows of one operand.
 
     A thread loads 16 bytes at a time: of one row along K, or, from a transposed tile, of `width` rows, whose
-    K it then shares with as many lanes.
+    K it then shares with as many lanes. Lanes that few rows leave idle take `shares` of K too.
     """
 
     def __init__(
@@ -70,6 +70,9 @@ class _Rows:
         self.member, self.count = tile.thread_index(), 128 // layout.bits
         self.width = self.count if layout.transposed else 1
         self.has_rows = layout.rows - first >= _THREADS or self.member < layout.rows - first
+        is_few = 32 % layout.rows == 0 and layout.columns % (self.count * 32 // layout.rows) == 0
+        self.shares = 32 // layout.rows if is_few else 1
+        self.has_work = self.has_rows if self.shares == 1 else self.member < 32
         self.warps = plan.geometry.cta_group * tile.WARPGROUP
         groups = tile.product(scheduler.batches) * scheduler.tiles_along(load.side) * self.warps
         self.tree = tile.Tree(groups, scheduler.parts, 32, *rule_of(reduction))
@@ -81,17 +84,18 @@ class _Rows:
 
     def add(self, work: Work, step: Int, source: tile.SharedTile) -> None:
         plan, load, merge, origin = self.plan, self.load, self.tree.merge, self.plan.origin(work)
-        row, layout = (
-            self.member // self.width * self.width + self.first,
-            tile.Layout.vector(self.count, source.layout.along),
-        )
-        loads = source.shape[1] // self.count
+        share: Int = 0
+        member, stride = self.member, self.count * self.shares
+        if self.shares > 1:
+            member, share = member % source.shape[0], member // source.shape[0] * self.count
+        row = member // self.width * self.width + self.first
+        layout, loads = tile.Layout.vector(self.count, source.layout.along), source.shape[1] // stride
         together = max(n for n in range(1, _UNROLLED_LOADS + 1) if loads % n == 0)
         # Past the end of K a stage holds zeros, which a plain sum does not mind.
         plain = self.reduction.value is load.read and merge is tile.ADD
-        for start in tile.loop(0, source.shape[1], together * self.count, name="column"):
+        for start in tile.loop(0, source.shape[1], together * stride, name="column"):
             for column in (
-                start + self.member % self.width + number * self.count for number in range(together)
+                start + member % self.width + share + number * stride for number in range(together)
             ):
                 elements = source[row : row + layout.shape[0], column : column + layout.shape[1]].load(layout)
                 for (down, across), element in zip(layout.cells, elements.values, strict=True):
@@ -107,6 +111,7 @@ class _Rows:
 
     def finish(self, work: Work) -> None:
         side, distances = self.load.side, [1 << bit for bit in range(self.width.bit_length() - 1)]
+        distances += [32 >> bit for bit in range(1, self.shares.bit_length())]
         own, *others = (tile.across_lanes([total], distances, self.tree.merge)[0] for total in self.totals)
         for number, other in enumerate(others, 1):
             own = tile.where(self.member % self.width == number, other, own)
