@@ -50,6 +50,24 @@ def test_a_large_product_is_bound_by_the_tensor_cores_and_a_flat_one_by_dram():
     assert large.limits[TMEM] > 0 and large.tensor_use > 0.9
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("sample", "dims"),
+    [
+        ("mxfp4_experts", {"T": 16, "M": 16}),
+        ("fp8_blockwise", {"M": 16}),
+        ("weight_grad", {"T": 8192, "N": 16}),
+    ],
+)
+def test_threads_that_convert_promote_or_reduce_keep_up_with_dram(sample, dims):
+    assert sample_of(compiled(sample, "sm_100a", {"N": 8192, "K": 8192} | dims)).budget().bound == DRAM
+
+
+@pytest.mark.exhaustive
+def test_promotion_leaves_the_tensor_cores_busy():
+    assert sample_of(compiled("fp8_blockwise", "sm_100a", CUBE)).budget().tensor_use > 0.9
+
+
 @pytest.mark.parametrize(("key", "pipeline"), [("accumulators", "accumulators"), ("stages", "operands")])
 def test_a_pipeline_of_one_slot_is_named_as_the_bound(key, pipeline):
     budget = sample_of(compiled("gemm", "sm_100a", CUBE | {"K": 1024}, **{key: 1})).budget()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 
 from bwgen.fuse.columns import Moved, Periodic
 from bwgen.fuse.problem import Apply, Axis, Expr, Operand, Problem, Read
@@ -25,7 +25,8 @@ _THIN = 16
 _TAIL_PARTS = 4
 _WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
-_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (26, 48), 100  # weights, on each chip; for each stage
+_HANDOVER_CYCLES = 380  # the least for a scaled partial result in tensor memory, as its budget predicts
+_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (26, 58), 100  # weights, on each chip; for each stage
 _UNHIDDEN = 0.3  # of the shorter of widening and multiplying, where Hopper's warpgroups do both
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
@@ -244,6 +245,8 @@ class Estimate:
         if promotes and not load.in_tmem:
             alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
             cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
+        if mma.promoted_blocks and load.in_tmem:
+            cycles = max(cycles, _HANDOVER_CYCLES * k / gcd(k, *mma.promoted_blocks))
         if mma.a.conversion is Conversion.WIDEN:
             widening = rows * load.counts[0] * k / _WIDENED_PER_CYCLE[load.in_tmem]
             if load.in_tmem:

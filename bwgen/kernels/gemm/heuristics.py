@@ -145,6 +145,8 @@ def _schedule(
 ) -> Schedule:
     # Promoted totals stay in registers, and converting warps leave too few for the widest tile.
     width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
+    if _splits(mma) and target.has_tmem and width <= 16:
+        depth = 2  # so that the converting warps wait half as often
     share = 1 << (len(problem.products) - 1).bit_length()
     n = max(width // share // 8 * 8, 64 if mma.hardware_scale else min(width, 16))
     n = max(n // problem.block, 1) * problem.block

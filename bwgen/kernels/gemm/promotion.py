@@ -138,19 +138,14 @@ def _factor(operands: Sequence[Operand], point: Point) -> Reg | float:
 
 def take_factors(plan: Plan, factors: tile.Pipeline) -> list[Reg]:
     """This thread's, for each slice of each product."""
-    slicing, shared = tile.slicing_of(plan.geometry.layout, _slice_columns(plan)), _factor_columns(plan)
-    taken, loaded = [], dict[int, Reg]()
+    whole, shared = plan.geometry.layout, _factor_columns(plan)
+    layout, count = whole.coarsened(shared), plan.geometry.n // shared
+    firsts = (whole.cells[cells[0]] for cells in tile.slicing_of(whole, _slice_columns(plan)).cells)
+    numbers, taken = [layout.cells.index((row, column // shared)) for row, column in firsts], []
     with factors.consume() as (slot,):
         for product in range(len(plan.mma.promoted_scales)):
-            for row, column in map(slicing.corner, range(len(slicing))):
-                own, fixed = tile.split(column)
-                number = (product * plan.geometry.n + fixed) // shared
-                if number not in loaded:
-                    first = own // shared + number
-                    (loaded[number],) = (
-                        slot[row : row + 32, first : first + 1].load(tile.Layout.by_row(1)).values
-                    )
-                taken.append(loaded[number])
+            values = slot[:, product * count : (product + 1) * count].load(layout).values
+            taken += [values[number] for number in numbers]
     return taken
 
 
