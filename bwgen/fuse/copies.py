@@ -12,6 +12,7 @@ from bwgen.fuse.reshaping import remainders, size_of
 from bwgen.fuse.slow_paths import SlowPaths
 from bwgen.fuse.temporaries import Scope, Temporaries
 from bwgen.isa.formats import F32
+from bwgen.isa.mma import kinds_for
 from bwgen.isa.targets import Target
 from bwgen.lang.factors import block_of, has_weight_formula, is_lookup
 from bwgen.lang.nodes import Read
@@ -23,6 +24,8 @@ _WHOLE = 16  # bytes, that TMA's addresses are multiples of
 _TILE = 128  # rows of the other operand, that share one load
 _FEWEST_LOADS = 1 << 18  # of elements, that take longer than a further kernel does to start
 _LEAST_READS = {1: 2, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
+# Rows of each operand, and multiplications of 8 bits, from which blocking their scales is predicted to pay.
+_WIDE, _FEWEST_SCALED = 512, 1 << 36
 _LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a copy's time count, and not
 
 
@@ -80,10 +83,39 @@ class Copies:
             for reads, pays in (
                 (_streamed(side, index), self._pays),
                 (_factors(side, other, index), self._aligning_pays),
+                (self._block_scales(side, other), self._blocking_pays),
             )
             for read in reads
             if not (read.tensor.sparse or read.tensor.blocked) and pays(read, other, summed, within)
         ]
+
+    def takes_blocks(self, read: Read, side: Side, other: Side) -> bool:
+        """Whether a copy of it is to be `blocked`."""
+        return any(read.tensor is scale.tensor for scale in self._block_scales(side, other))
+
+    def _block_scales(self, side: Side, other: Side) -> list[Read]:
+        """Those that the tensor cores apply, if TMA could bring them. A run's rows start in mid-block."""
+        own, others = side.operand, other.operand
+        if not (self.target.has_tmem and own and own.scale and others and others.scale):
+            return []
+        scale, is_sparse = own.scale, own.read.tensor.sparse or others.read.tensor.sparse
+        is_taken = kinds_for(side.format, other.format, (scale.tensor.format.name, own.block), is_sparse)
+        *outer, rows, _ = map(positions_in, (scale, *scale.indices))
+        is_plain = len(rows) == 1 and len(outer) == len(positions_in(scale)) - 1
+        has_runs = any(isinstance(x, Group) for each in (side, other) for x in each.value.walk())
+        return [scale] if is_taken and is_plain and not (has_runs or rows & positions_in(other.value)) else []
+
+    def _blocking_pays(self, scale: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
+        """Threads take a cycle of L1 for each row's few bytes, which only a narrow tile has to spare."""
+        own, others = positions_in(scale), positions_in(other.value)
+        sides = [[scope[index] for index in each] for each in (own - others, others - own)]
+        sizes, bits = [scope[index] for index in own | others], other.format.bits
+        return self.questions.ask(
+            lambda call: (
+                min(volume(call, rows) for rows in sides) >= _WIDE
+                and volume(call, sizes) * bits >= 8 * _FEWEST_SCALED
+            )
+        )
 
     def _aligning_pays(self, factor: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
         """Threads wait in each step for factors that cp.async cannot bring, which slows a wide tile."""

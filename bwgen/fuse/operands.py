@@ -29,6 +29,7 @@ from bwgen.signature import Size
 
 _FORMULA = "It is an operand of a matrix product, and the tensor cores multiply what is stored."
 _COPY = "The tensor cores cannot take this operand as it lies."
+_BLOCKED = "TMA brings the tensor cores their scales only in blocks."
 _WIDENED = "It is narrow, and widening it once is faster here than doing so in each tile."
 _REPEATS = "Neighbours use the same element of it, which is multiplied once."
 
@@ -158,7 +159,7 @@ class Operands:
             for copies in ((False, False), (True, False), (False, True), (True, True)):
                 sides = zip(product.sides, product.sides[::-1], copies, strict=True)
                 reads = [
-                    self._relaid(read, wanted, other, index, scope)
+                    self._relaid(read, wanted, side, other, index, scope)
                     for side, other, copy in sides
                     for read in self._stored(side, other, copy, mask, index, scope)
                 ]
@@ -202,12 +203,17 @@ class Operands:
             self.products.masked.add(read.tensor.name)
         return [read, *scale]
 
-    def _relaid(self, operand: Expr, reads: Sequence[Read], other: Side, index: Index, scope: Scope) -> Expr:
+    def _relaid(
+        self, operand: Expr, reads: Sequence[Read], side: Side, other: Side, index: Index, scope: Scope
+    ) -> Expr:
         """With copies in place of these, if it still reads them."""
         graph, copies = self.graph, dict[Expr, Expr]()
         for read in reads:
             operand, own = (graph.replaced(x, {}) for x in (operand, self._settled(read, scope)))
-            if own in operand.walk():
+            if own in operand.walk() and self.copies.takes_blocks(read, side, other):
+                axes, format = as_read(own, own_scope(own, scope)), read.tensor.format
+                copies[own] = self.temporaries.store(own, axes, "scales", _BLOCKED, format, blocked=True)
+            elif own in operand.walk():
                 whole = (block_of(read, index) or 0) < LEAST_BLOCK  # or else a factor of blocks
                 copies[own] = self._store(own, read.tensor.format, own, _COPY, other, scope, whole)
         return graph.replaced(operand, copies) if copies else operand

@@ -100,9 +100,13 @@ class Temporaries:
         rewrite = self.rewriter(rule)
         return equation.with_roots(lambda root: rewrite(root, equation.indices))
 
-    def declare(self, name: str, format: Format, shape: Iterable[Size], span: Span, reason: str) -> Tensor:
+    def declare(
+        self, name: str, format: Format, shape: Iterable[Size], span: Span, reason: str, blocked: bool = False
+    ) -> Tensor:
         names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        tensor = Tensor(next(n for n in names if n not in self._taken), "out", format, tuple(shape), span)
+        tensor = Tensor(
+            next(n for n in names if n not in self._taken), "out", format, tuple(shape), span, blocked=blocked
+        )
         self._taken.add(tensor.name)
         self.equations[tensor], self.reasons[tensor] = [], reason
         return tensor
@@ -122,6 +126,7 @@ class Temporaries:
         *,
         whole: bool = False,
         like: Expr | None = None,
+        blocked: bool = False,
     ) -> Read:
         """A read of the value, which an earlier pass stores once, with its axes in the order of the scope.
 
@@ -138,7 +143,7 @@ class Temporaries:
                 axes[index], places[index] = scaled(size, 1, block), quotients[0]
         pattern, free = self.patterns.of(value)
         sizes = [axes[index] for index in free]
-        key: tuple[object, ...] = pattern, format, *sizes
+        key: tuple[object, ...] = pattern, (format, blocked), *sizes
         longer = (
             (*key[:n], Size(Compound("+", size, Size(None))), *key[n + 1 :])
             for n, size in enumerate(sizes, 2)
@@ -147,7 +152,7 @@ class Temporaries:
             (each for each in (key, *longer) if each in self._stored), key
         )  # a further row does no harm
         if key not in self._stored:
-            tensor = self.declare(name, format, axes.values(), span, reason)
+            tensor = self.declare(name, format, axes.values(), span, reason, blocked)
             self.equations[tensor].append(self.define(tensor, axes, value))
             self._stored[key] = tensor, [free.index(index) for index in axes]
         tensor, order = self._stored[key]
@@ -156,7 +161,7 @@ class Temporaries:
     def stored(self, value: Expr, scope: Scope, format: Format) -> Read | None:
         """A read of the value, if it is stored whole in that type already."""
         pattern, free = self.patterns.of(value)
-        is_known = (pattern, format, *(scope[index] for index in free)) in self._stored
+        is_known = (pattern, (format, False), *(scope[index] for index in free)) in self._stored
         return self.store(value, scope, "", "", format, whole=True) if is_known else None
 
     def renamed(self, equation: Equation, names: Mapping[Index, Index]) -> Equation:

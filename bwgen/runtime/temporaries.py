@@ -26,8 +26,10 @@ class Temporary:
 
     @cached_property
     def shape(self) -> list[Term]:
-        """As it is stored: the last axis is in bytes if it is packed."""
+        """As it is stored: the last axis is in bytes if it is packed or blocked."""
         shape, bits = [extent(size) for size in self.tensor.shape], self.tensor.format.bits
+        if self.tensor.blocked:
+            return [*shape[:-2], ceiling(shape[-2], 128), ceiling(shape[-1], 4) * 512]
         return [*shape[:-1], ceiling(shape[-1] * bits, 8)] if shape and bits < 8 else shape
 
     @property

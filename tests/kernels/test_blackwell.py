@@ -174,3 +174,26 @@ def test_an_epilogue_computes_two_cells_at_once_and_gets_hopper_s_bits():
     assert "fma.rn.f32x2" in ptx and "fma.rn.f32 " not in ptx
     products = re.findall(r"mul\.rn\.f32x2 (%\w+)", ptx)  # which some versions of ptxas would fuse
     assert products and not any(re.search(rf"(add|sub)\.rn\.f32x2 .*{each}\b", ptx) for each in products)
+
+
+@pytest.mark.parametrize(
+    "format, scale, block, batch",
+    [("e4m3", "e8m0", 32, ""), ("e2m1", "e4m3", 16, "l, ")],
+    ids=["mxfp8", "nvfp4"],
+)
+def test_a_large_product_s_plain_scales_are_blocked_first(
+    blackwell, monkeypatch, format, scale, block, batch
+):
+    axes = batch.upper()
+    spec = spec_of(
+        f"in a: {format}[{axes}M, K]; in sa: {scale}[{axes}M, K / {block}]; out d: f32[{axes}M, N]",
+        f"in b: {format}[N, K]; in sb: {scale}[N, K / {block}]",
+        f"d[{batch}m, n] = sum(k, a[{batch}m, k] * sa[{batch}m, k / {block}] * b[n, k] * sb[n, k / {block}])",
+        dims="L = 2, " * bool(batch) + "M = 130, N = 24, K = 160",
+    )
+    assert len(bwgen.compile(spec, dims={"M": 2048, "N": 2048, "K": 2048}).passes) == 1
+    assert len(bwgen.compile(spec, dims={"M": 8192, "N": 8192, "K": 8192}).passes) == 3
+    monkeypatch.setattr("bwgen.fuse.copies._WIDE", 1)
+    monkeypatch.setattr("bwgen.fuse.copies._FEWEST_SCALED", 1)
+    compiled = blackwell.judged(spec, {"tile": (128, 64, 256)})
+    assert len(compiled.passes) == 3 and "copy" not in [role.name for role in compiled.built.program.roles]
