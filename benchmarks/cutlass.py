@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
+from math import prod
 from pathlib import Path
 
 from bwgen.budget.chips import BLACKWELL
@@ -16,6 +17,7 @@ from bwgen.budget.sass import Code, disassemble
 from bwgen.budget.walk import Walker
 from bwgen.isa.formats import BF16, E2M1, E4M3, E8M0, F32, I8, I32
 from bwgen.isa.targets import SM_100A
+from bwgen.runtime.formulas import ELEMENT_BITS
 from tests.witnesses.cache import generated
 from tests.witnesses.from_cutlass import NVFP4, TWO, Cutlass, CutlassAttention, gemm
 from tests.witnesses.problems import Attention, Heads
@@ -25,17 +27,17 @@ _MANY_ROLES = 4
 _K_OFFSET = 12  # in a kernel's parameters, which start with a mode and then M, N and K
 
 
-def _pair(tile, schedule, *formats, epilogue="", **options):
-    return Cutlass(gemm(*formats, size=_CUBE, **options), tile, _PAIR, schedule, epilogue)
+def _pair(tile, schedule, *formats, cluster=_PAIR, **options):
+    return Cutlass(gemm(*formats, size=_CUBE, **options), tile, cluster, schedule)
 
 
 KERNELS = {
     "gemm": _pair((256, 256, 64), f"{TWO}Sm100", BF16, BF16, BF16),
-    "nvfp4": _pair((256, 256, 256), f"{TWO}Nvf4Sm100", E2M1, E2M1, BF16, **NVFP4),
+    "nvfp4": _pair((256, 256, 256), f"{TWO}Nvf4Sm100", E2M1, E2M1, BF16, cluster=(4, 1), **NVFP4),
     "attention": CutlassAttention(Attention(BF16, _HEADS, causal=True)),
     "attention_backward": CutlassAttention(Attention(BF16, _HEADS, causal=True, backward=True)),
     "mxfp8": _pair((256, 256, 128), f"{TWO}Mxf8f6f4Sm100", E4M3, E4M3, BF16, scale=E8M0),
-    "sparse": _pair((256, 256, 128), f"Sparse{TWO}Sm100", BF16, BF16, BF16, sparse=True),
+    "sparse": _pair((256, 256, 128), f"Sparse{TWO}Sm100", BF16, BF16, BF16, cluster=(4, 1), sparse=True),
     "fast_f32": _pair((256, 128, 16), f"{TWO}FastFP32Sm100", F32, F32),
     "int8": _pair((256, 256, 128), f"{TWO}Sm100", I8, I8, I32),
 }
@@ -61,6 +63,14 @@ def budget_of(name, size):
         [],
         *_bytes(problem, size),
         is_persistent=bool(size),
+        boxes={
+            PARAMETERS[True] + int(offset): prod(field["map"]["box"])
+            * ELEMENT_BITS[field["map"]["dtype"]]
+            // 8
+            for offset, field in launch["params"][0]["fields"].items()
+            if "map" in field
+        },
+        has_fallback=launch["cluster"][0] > 2,  # as it would be launched
     )
     return Sample.of(_with_roles(job)).budget()
 
@@ -85,7 +95,7 @@ def _bytes(problem, size):
 
 def _with_roles(job):
     """Neighbours that wait on the same barriers are one role. The one that loads comes first."""
-    walker = Walker(job.code, BLACKWELL, {}, job.is_persistent)
+    walker = Walker(job.code, BLACKWELL, {}, job.is_persistent, {})
     walks = [walker.walk(job.registers(0, warp), 1) for warp in range(job.threads // 32)]
     roles, ends = [], defaultdict(lambda: (set(), set()))
     for _, group in groupby(

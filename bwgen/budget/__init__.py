@@ -22,7 +22,7 @@ from bwgen.reference.examples import example_inputs
 from bwgen.reference.reference import reference
 from bwgen.runtime.arrays.arguments import stored_form
 from bwgen.runtime.arrays.views import View, dense_strides
-from bwgen.runtime.formulas import Evaluator
+from bwgen.runtime.formulas import ELEMENT_BITS, Evaluator
 from bwgen.signature import Call, Tensor
 from bwgen.tile import WARPGROUP, Pipeline, Program, Scheduler, Source
 
@@ -89,11 +89,12 @@ def _job(kernel: Compiled, call: Call, values: Mapping[str, Any]) -> Job:
         own = (views[Address(each.name)] for each in tensors if each.role in roles and not each.by_value)
         return sum(view.size * view.itemsize for view in own)
 
+    parameters = dict(_parameters(kernel, evaluate, values))
     return Job(
         Code(disassemble(kernel.cubin)),
         kernel.target,
         call.sms,
-        dict(_parameters(kernel, evaluate, values)),
+        parameters,
         (evaluate(launch.grid[0]), evaluate(launch.grid[1]), 1),
         launch.cluster,
         launch.threads,
@@ -108,6 +109,12 @@ def _job(kernel: Compiled, call: Call, values: Mapping[str, Any]) -> Job:
             if isinstance(part, Pipeline) and part.copies == 1
         ],
         memory,
+        {
+            offset: prod(map(evaluate, each.value.box)) * ELEMENT_BITS[each.value.data_type] // 8
+            for offset, each in zip(parameters, launch.parameters, strict=True)
+            if isinstance(each.value, TensorMap)
+        },
+        launch.fallback_cluster is not None,
     )
 
 

@@ -16,7 +16,7 @@ _SM_THREADS, _SM_CTAS, _RESERVED_BYTES = 2048, 32, 1024
 _BLOCK, _GRID, _CLUSTER = {False: 0x0, True: 0x360}, {False: 0xC, True: 0x370}, {False: 0x144, True: 0x2A0}
 _RECIPROCALS, _CLUSTERS = {False: 0x150, True: 0x2B0}, {False: 0x15C, True: 0x2C0}
 _HAS_CLUSTERS, _CLUSTER_CTAS = {False: 0x140, True: 0x36C}, {False: 0x188, True: 0x2CC}
-PARAMETERS = {False: 0x210, True: 0x380}
+PARAMETERS, _PARAMETERS_ADDRESS = {False: 0x210, True: 0x380}, {False: 0x198, True: 0x348}
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ class Job:
     is_persistent: bool
     rings: Sequence[Ring] = ()
     memory: Mapping[int, Memory] = field(default_factory=dict)  # by the high bits of their addresses
+    boxes: Mapping[int, int] = field(
+        default_factory=dict
+    )  # the bytes of each map's, by its parameter's offset
+    has_fallback: bool = False  # smaller clusters fill the SMs that whole ones leave
 
     @property
     def size(self) -> int:
@@ -78,6 +82,7 @@ class Job:
         clusters = [whole // part for whole, part in zip(self.grid, cluster, strict=True)]
         place = unit % clusters[0], unit // clusters[0] % clusters[1], unit // (clusters[0] * clusters[1])
         found: Registers = {_HAS_CLUSTERS[chip]: 1, _CLUSTER_CTAS[chip]: self.size}
+        found |= {_PARAMETERS_ADDRESS[chip]: PARAMETERS[chip], _PARAMETERS_ADDRESS[chip] + 4: 0}
         for offsets, values in (
             (_BLOCK, (self.threads, 1, 1)),
             (_GRID, self.grid),

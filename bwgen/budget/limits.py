@@ -18,6 +18,7 @@ _OF_AN_SM = (SHARED, TMEM, COPIES)  # the other units are of each scheduler
 _PROBES, _SAMPLES = 4, 48  # units of work
 _GOLDEN = 0.6180339887  # steps of it fall evenly on any pattern of units
 _EVEN = 1.05
+_IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
 _LAST_LAP = 0.3  # of a unit, by which the last SM ends after the mean where units differ
 
 
@@ -69,7 +70,7 @@ class Sample:
     @staticmethod
     def of(job: Job) -> Sample:
         """The first role alone is walked for many units, to find how they differ."""
-        walker = Walker(job.code, chip_of(job.target), job.memory, job.is_persistent)
+        walker = Walker(job.code, chip_of(job.target), job.memory, job.is_persistent, job.boxes)
         spread = (int((n + 0.5) * _GOLDEN % 1 * job.units) for n in range(_SAMPLES))
         units = [*spread] if job.units > _SAMPLES else [*range(job.units)]
 
@@ -93,7 +94,7 @@ class Sample:
 
     def budget(self, chip: Chip | None = None) -> Budget:
         job, chip = self.job, chip or chip_of(self.job.target)
-        reachable = job.sms if job.size <= 2 else job.sms * 10 // 11  # a cluster lies within one GPC
+        reachable = job.sms if job.size <= 2 or job.has_fallback else int(job.sms * _IN_LARGE_CLUSTERS)
         room = max(reachable // job.size, 1)
         work = job.units * self.mean
         shared_out = work / room + _LAST_LAP if job.units > room else 0
@@ -168,6 +169,7 @@ class Sample:
         by_threads = sum(walked.loaded_bytes * warps.count for warps, walked in walks)
         loaded = by_threads + sum(walked.box_bytes * warps.count for warps, walked in walks)
         asked = by_threads + sum(walked.box_bytes * walked.box_share * warps.count for warps, walked in walks)
+        asked += (loaded - asked) * (1 - _IN_LARGE_CLUSTERS) * job.has_fallback
         written = float(job.written_bytes)
         if not any(walked.stores_boxes for _, walked in walks):
             written = min(

@@ -83,9 +83,12 @@ class Walked:
 class Walker:
     """It remembers what it has worked out about each instruction."""
 
-    def __init__(self, code: Code, chip: Chip, memory: Mapping[int, Memory], only_loops: bool) -> None:
+    def __init__(
+        self, code: Code, chip: Chip, memory: Mapping[int, Memory], only_loops: bool, boxes: Mapping[int, int]
+    ) -> None:
         """With `only_loops`, what a persistent kernel does before and after its tiles costs nothing."""
         self.code, self.chip, self.memory, self.only_loops = code, chip, memory, only_loops
+        self.boxes = boxes
         self._decoded: dict[int, tuple[Effect | None, Sequence[str], Callable[..., float] | None]] = {}
         self._conflicts: dict[int, float] = {}
 
@@ -93,13 +96,13 @@ class Walker:
         """`warps` do the same beside it, and so share the SM's ports with it."""
         self._registers, self._warps, self._walked = registers, warps, Walked()
         self._free, self._lines = defaultdict[str, float](float), set[int]()
-        self._boxes, self._is_paired, self._asked = list[float](), False, dict[str, int]()
+        self._issued, self._is_paired, self._asked = [0.0, 0.0], False, dict[str, int]()
         with np.errstate(all="ignore"):
             self._run()
         walked = self._walked
         walked.busy[ISSUE] = walked.instructions
         walked.box_bytes /= 1 + self._is_paired  # a pair's leader expects the bytes of both
-        walked.box_share = float(np.mean(self._boxes or [1]))
+        walked.box_share = self._issued[0] / self._issued[1] if self._issued[1] else 1
         return walked
 
     def _run(self) -> None:
@@ -328,7 +331,9 @@ class Walker:
                 walked.busy[unit] += cycles
         elif each.opcode == "UTMALDG":
             mask = self._known(each.operands[2]) if "MULTICAST" in each.modifiers else 1
-            self._boxes.append(1 / max(int((mask or 1) & 0xFFFF).bit_count(), 1))
+            size = self.boxes.get(self._address(each, 1), 1)
+            self._issued[0] += size  # and as much again by each other CTA that gets it
+            self._issued[1] += size * int(mask or 1).bit_count()
             self._is_paired |= "2CTA" in each.modifiers
         else:
             walked.stores_boxes = True

@@ -42,7 +42,10 @@ def prediction(compiled: Compiled, call: Call) -> Section:
         for kernel, budget in budgets.items()
         if budget.is_least
     ]
-    slow = [f"Slow path: {names[k]}{cause}." for k, budget in budgets.items() for cause in _slow(k, budget)]
+    notable = {
+        k: each for k, each in budgets.items() if each.seconds * laps.get(k, 1) >= _LEAST_SHOWN * total
+    }
+    slow = [f"Slow path: {names[k]}{cause}." for k, budget in notable.items() for cause in _slow(k, budget)]
     blocks += slow or ["There is no slow path."]
     return Section(TITLE, [*blocks, *(_table(names[kernel], budget) for kernel, budget in budgets.items())])
 

@@ -66,6 +66,8 @@ def _divisions(plan: Plan) -> Iterator[Keys]:
         yield _FITTED | {"scheduler": "static", "split_k": parts}
     for cluster in _CLUSTERS:
         yield {"cluster": cluster, "fallback_cluster": "auto"}
+        if plan.target.has_tmem and cluster[0] * cluster[1] > 2:  # such clusters leave some SMs idle
+            yield {"cluster": cluster, "fallback_cluster": (plan.geometry.cta_group, 1)}
     for accumulators in (1, 2):
         yield _FITTED | {"accumulators": accumulators}
     m, n, k = plan.schedule.tile or (128, 128, 64)

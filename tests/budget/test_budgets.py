@@ -68,6 +68,11 @@ def test_promotion_leaves_the_tensor_cores_busy():
     assert sample_of(compiled("fp8_blockwise", "sm_100a", CUBE)).budget().tensor_use > 0.9
 
 
+def test_a_cta_asks_l2_for_its_share_of_what_is_multicast():
+    kernel = compiled("gemm", "sm_90a", CUBE, tile=(128, 256, 64), cluster=(2, 1))
+    assert min(walked.box_share for walked in sample_of(kernel).walks.values()) == (128 + 128) / (128 + 256)
+
+
 @pytest.mark.parametrize(("key", "pipeline"), [("accumulators", "accumulators"), ("stages", "operands")])
 def test_a_pipeline_of_one_slot_is_named_as_the_bound(key, pipeline):
     budget = sample_of(compiled("gemm", "sm_100a", CUBE | {"K": 1024}, **{key: 1})).budget()

@@ -146,6 +146,15 @@ def test_the_warp_that_multiplies_does_not_search_for_each_tile_s_run():
     assert "copy_find_run" in ptx and "mma_find_run" not in ptx
 
 
+def test_two_pairs_share_b_where_the_tensor_cores_would_outrun_l2():
+    def clusters(name, **keys):
+        schedule = bwgen.compile(sample(name), schedule=keys, dims=dict.fromkeys("MNK", 8192)).plan.schedule
+        return schedule.cluster, schedule.fallback_cluster
+
+    assert clusters("sparse") == clusters("nvfp4") == ((4, 1), (2, 1))
+    assert clusters("gemm") == clusters("sparse", scheduler="static") == ((2, 1), None)
+
+
 def test_sparse_fp4_without_its_scales_is_refused():
     with pytest.raises(bwgen.SpecError, match="cannot be sparse"):
         bwgen.compile(gemm("e2m1").replace("[M, K]", "[M, K] sparse"))

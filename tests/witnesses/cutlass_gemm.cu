@@ -36,6 +36,7 @@ int main(int, char** argv) {
   place(in.ptr_A, 'A'), place(in.ptr_B, 'B'), place(args.epilogue.ptr_D, 'D');
   pack(in.dB, n, k), pack(args.epilogue.dD, m, n);
   args.hw_info.sm_count = 4;  // so that a persistent CTA has several tiles
+  args.hw_info.cluster_shape = dim3(PREFERRED), args.hw_info.cluster_shape_fallback = dim3(FALLBACK);
   printf("{\"layouts\": {");
 #if IS_SPARSE
   place(in.ptr_E, 'E');
@@ -53,5 +54,5 @@ int main(int, char** argv) {
 #endif
   if (!Gemm::can_implement(args) || Gemm::get_workspace_size(args)) return 1;
   printf("}, ");
-  describe<Gemm>(args, size<0>(Cluster{}), size<1>(Cluster{}));
+  describe<Gemm>(args, PREFERRED);
 }

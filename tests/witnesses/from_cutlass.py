@@ -39,6 +39,7 @@ class Cutlass(Described):
     schedule: str
     epilogue: str = ""
     arch: str = "100"
+    fallback: tuple | None = None  # with one, the kernel learns its cluster's shape on the GPU
 
     source = HERE / "cutlass_gemm.cu"
 
@@ -49,7 +50,9 @@ class Cutlass(Described):
             "ARCH": f"Sm{self.arch}",
             "OPCLASS": f"OpClass{'BlockScaled' * bool(p.scale)}{'Sparse' * p.sparse}TensorOp",
             "TILE": ",".join(f"_{size}" for size in self.tile),
-            "CLUSTER": ",".join(f"_{size}" for size in (*self.cluster, 1)),
+            "CLUSTER": "int,int,_1" if self.fallback else ",".join(f"_{size}" for size in (*self.cluster, 1)),
+            "PREFERRED": ",".join(map(str, self.cluster)),
+            "FALLBACK": ",".join(map(str, self.fallback or self.cluster)),
             "SCHEDULE": f"Kernel{self.schedule}",
             "EPILOGUE": self.epilogue or f"TmaWarpSpecialized{pair}",
             "SUM": TYPES[F32 if p.out.is_float else I32],
@@ -106,7 +109,13 @@ WITNESSES = {
     "bf16_pairs_2x2": Cutlass(gemm(), (256, 128, 64), (2, 2), f"{TWO}Sm100"),
     "int8_pair_m128": Cutlass(gemm(I8, I8, I32), (128, 128, 128), (2, 1), f"{TWO}Sm100"),
     "bf16x9_pair": Cutlass(gemm(F32, F32, error=1e-7), (256, 128, 16), (2, 1), f"{TWO}FastFP32Sm100"),
-    "nvfp4_pair": Cutlass(gemm(E2M1, E2M1, **NVFP4), (256, 256, 256), (2, 1), f"{TWO}Nvf4Sm100"),
+    "nvfp4_fallback": Cutlass(
+        gemm(E2M1, E2M1, size=(1024, 512, 512), **NVFP4),
+        (256, 256, 256),
+        (4, 1),
+        f"{TWO}Nvf4Sm100",
+        fallback=(2, 1),
+    ),
     "sparse_bf16_pair": Cutlass(gemm(sparse=True), (256, 128, 64), (2, 1), f"Sparse{TWO}Sm100"),
     "sparse_fp8": Cutlass(gemm(E4M3, E4M3, sparse=True), (128, 128, 128), (1, 2), f"Sparse{ONE}Sm100"),
     "sparse_tf32": Cutlass(gemm(TF32, TF32, sparse=True), (128, 128, 32), (1, 1), f"Sparse{ONE}Sm100"),

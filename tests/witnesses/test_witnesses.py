@@ -62,6 +62,7 @@ def right_run(name, seed, edit=str, **options):
     buffers, answers = WITNESSES[name].problem.draw(np.random.default_rng(seed), launch["layouts"])
     arguments = [argument(param, buffers) for param in launch["params"]]
     shape = {key: tuple(launch[key]) for key in ("grid", "block", "cluster")}
+    shape["fallback_cluster"] = getattr(WITNESSES[name], "fallback", None)
 
     report = sim.launch(
         edit(ptx), arguments, **shape, shared_bytes=launch["shared_bytes"], seed=seed, **options
@@ -92,6 +93,12 @@ def test_cutlass_is_right_when_clusters_steal_work_and_when_they_are_refused():
     reports = [right_run("cutlass_int8_pair_m128", seed) for seed in range(20)]
     assert any(report.steals for report in reports)
     assert any(report.refusals for report in reports)
+
+
+def test_cutlass_is_right_when_clusters_of_both_shapes_share_the_work():
+    """Its tiles make four preferred clusters, or eight of the fallback's."""
+    reports = [right_run("cutlass_nvfp4_fallback", seed) for seed in range(3, 7)]
+    assert any(report.steals and 4 < report.clusters + report.steals < 8 for report in reports)
 
 
 @pytest.mark.parametrize("name", ["deep_gemm_bf16", "deep_gemm_bf16_pair"])

@@ -207,7 +207,8 @@ class Estimate:
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
-        reachable = load.sms if self.size <= 2 else load.sms * 10 // 11  # a cluster lies within one GPC
+        fills = self.size <= 2 or schedule.fallback_cluster  # since a cluster lies within one GPC
+        reachable = load.sms if fills else load.sms * 10 // 11
         self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
         self.steps = load.steps(k)
         rows, columns = m // group, n * load.products

@@ -23,6 +23,7 @@ class Shape:
     swap: int = 0
     depth: int = 1  # of a stage, in swizzled rows of 128 bytes
     scheduler: str | None = None
+    fallback: tuple[int, int] | None = None  # with one, it is for operands whose MMAs outrun L2
     for_straddling: bool = False  # rows that are not aligned to lines of L2
     for_thin: bool = False  # a result of 16 columns or fewer
     handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
@@ -61,6 +62,7 @@ _SHAPES = {
     # What published kernels found fastest on a B200 leads. No public timing tests the order of the others.
     "tcgen05": (
         Shape(256, 256, (2, 1), cta_group=2),
+        Shape(256, 256, (4, 1), cta_group=2, scheduler="dynamic", fallback=(2, 1), handicap=0.99),
         Shape(256, 224, (2, 1), cta_group=2, handicap=1.04),
         Shape(256, 192, (2, 1), cta_group=2, handicap=1.04),
         Shape(256, 160, (2, 1), cta_group=2, handicap=1.04),
@@ -128,6 +130,9 @@ def candidates(
         for shape in shapes
         if straddles >= shape.for_straddling and (not shape.for_thin or shape.m == thin)
     ]
+    is_open = not (wanted.tile or wanted.cluster or wanted.cta_group or wanted.scheduler or problem.run)
+    if not (is_open and (mma.sparse or mma.kind.slot_bits == 4)):
+        shapes = [shape for shape in shapes if not shape.fallback]
     shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
     detour = _THROUGH_SHARED if mma.b.conversion is Conversion.WIDEN else 1
     return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
@@ -162,6 +167,7 @@ def _schedule(
         (shape.m, n, stage_depth(mma) * depth),
         group,
         cluster,
+        shape.fallback,
         accumulators=shape.accumulators,
         scheduler=shape.scheduler,
         swap=swap,
