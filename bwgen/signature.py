@@ -58,7 +58,7 @@ def spelled(size: Size) -> str:
     return f"{size.times} * " * (size.times != 1) + str(size.dim) + f" / {size.over}" * (size.over != 1)
 
 
-def _unpickle(self: Any, state: list[Any]) -> None:
+def unpickle(self: Any, state: list[Any]) -> None:
     """A field that is newer than the pickle takes its default."""
     self.__init__(*state)
 
@@ -75,7 +75,7 @@ class Tensor:
     sparse: bool = False
     is_bool: bool = False  # a kernel sees it as u8 that is 0 or 1
 
-    __setstate__ = _unpickle
+    __setstate__ = unpickle
 
     @property
     def type_name(self) -> str:
@@ -137,7 +137,7 @@ class MemoryLayout:
     alignment: int
     is_int64: bool = False
 
-    __setstate__ = _unpickle
+    __setstate__ = unpickle
 
 
 @dataclass(frozen=True)

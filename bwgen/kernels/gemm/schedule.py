@@ -9,6 +9,7 @@ from typing import Any
 from bwgen.diagnostics import closest
 from bwgen.errors import Label, ScheduleError, Span
 from bwgen.lang import Setting
+from bwgen.signature import unpickle
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class Schedule:
     l2_promotion: int | None = None
     l2_hint: str | None = None
     gather: str | None = None
+
+    __setstate__ = unpickle
 
     @property
     def promotion_bytes(self) -> int:
