@@ -7,7 +7,7 @@ from tests.support.random_cases import check_random_case
 from tests.support.sweeps import sweep
 
 ALL = 400
-SMALL = {0, 1, 4, 6, 7, 8, 10, 11, 12, 13, 15}
+SMALL = {0, 1, 4, 6, 7, 8, 10, 11}
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_90a"])

@@ -112,6 +112,7 @@ def test_every_tile_width_is_exact_over_three_tiles_or_refused(machine, name, n)
 @pytest.mark.parametrize("n", [64, 128, 192, 256])
 @pytest.mark.parametrize("name, k", [("mxfp8", 128), ("nvfp4", 256)])
 @pytest.mark.parametrize("m, group", [(128, 1), (256, 2), (128, 2)])
+@pytest.mark.each_value
 def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n, m, group):
     schedule = {"tile": (m, n, k), "cta_group": group}
     blackwell.exact(sample(name), schedule, {"M": 136, "N": 2 * n + 8, "K": k})

@@ -30,6 +30,7 @@ def in_numpy(x, name, global_scale=1.0):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.each_value
 def test_quantize_compiles_to_one_graph_with_the_same_bytes(device, name, backend):
     x, compiled = activations(device), torch.compile(formats.quantize, fullgraph=True, backend=backend)
     traced, eager = compiled(x, name), formats.quantize(x, name)
