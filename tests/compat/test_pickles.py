@@ -62,8 +62,8 @@ def test_an_old_plan_whose_schedule_no_longer_compiles_gives_way_to_the_default(
 
 def load_without_the_compilers_classes(folder):
     """The compiler keeps working on what it has imported, but a pickle can find none of it."""
-    for name in KERNELS:
-        _ = bwgen.build(bwgen.sample(name), KERNELS[name][0], "sim").compiled.ptx
+    for name, (arch, dims) in KERNELS.items():
+        _ = bwgen.build(bwgen.sample(name), arch, "sim", SCHEDULE, dims).compiled.ptx
     for path in Path(bwgen.__file__).parent.iterdir():
         if path.name not in ("plan", "kernel"):
             Path(folder, path.name).symlink_to(path)
