@@ -14,7 +14,6 @@ from bwgen.torch.functions import _autocast_type, _written
 from bwgen.torch.operators import records, run
 
 HALVES = (torch.bfloat16, torch.float16)
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.bool: "bool"}
 
 
 @contextmanager
@@ -48,16 +47,6 @@ def _constant(option: Any) -> Any:
 def kernel(name: str, *paragraphs: Sequence[str]) -> str:
     body = "\n\n  ".join(["\n  ".join(lines) for lines in paragraphs if lines])
     return "kernel " + name + " {\n  " + body + "\n}\n"
-
-
-def declare(role: str, name: str, dtype: torch.dtype | None, shape: str) -> list[str]:
-    """Nothing, for a tensor that is absent."""
-    if dtype is None:
-        return []
-    if dtype not in _TYPES:
-        message = f"`{name}` holds {dtype}, and must be bfloat16, float16 or float32"
-        raise ArgumentError(message, code="argument-type")
-    return [f"{role} {name}: {_TYPES[dtype]}[{shape}]"]
 
 
 def type_of(tensor: Tensor | None) -> torch.dtype | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from bwgen.torch.applying import declare, kernel
+from bwgen.torch.applying import kernel
+from bwgen.torch.specs import declare
 
 _DIMS = "H = 8, G = 2, S = 1024, D = 64, E = 64"
 _SIZES = {"b": "B", "h": "H", "i": "S", "j": "T"}
@@ -36,7 +37,7 @@ def batched(
         *declare("in ", "q", dtype, axes("B", "H", "S", "D")),
         *declare("in ", "k", dtype, axes("B", "G", "T", "D")),
         *declare("in ", "v", dtype, axes("B", "G", "T", "E")),
-        *declare("in ", "mask", mask, ", ".join([_SIZES[axis] for axis in mask_axes])),
+        *_mask(mask, ", ".join([_SIZES[axis] for axis in mask_axes])),
         *["in  offset: i32[]"] * (causal == "given"),
         *["in  first: i32[B, S]"] * packed,
         *["in  seed: i32[]"] * (dropout > 0),
@@ -132,3 +133,7 @@ def _equations(
     if has_sinks:
         factors += f" * sigmoid(logsumexp(j, {s}) - sinks[h])"
     return [*lines, f"{o} = sum(j, {weight} * {v}){factors}"]
+
+
+def _mask(dtype: torch.dtype | None, shape: str) -> list[str]:
+    return [f"in  mask: bool[{shape}]"] if dtype == torch.bool else declare("in ", "mask", dtype, shape)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bwgen.torch.applying import apply, declare, kernel, product_type, require
+from bwgen.torch.applying import apply, kernel, product_type, require
+from bwgen.torch.specs import declare
 
 _DIMS = ["dim T = 1024, M = 4096, K = 1024, I = 512, E = 16"]
 _ROUTES = ["in  token: i32[M]", "in  weight: f32[M]", "in  ends: i32[E]"]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bwgen.torch.applying import apply, declare, kernel, require, type_of
+from bwgen.torch.applying import apply, kernel, require, type_of
+from bwgen.torch.specs import declare
 
 
 def rms_norm(

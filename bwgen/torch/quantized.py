@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bwgen.formats import Quantized, QuantizedWeight
-from bwgen.torch.applying import HALVES, apply, declare, kernel, product_type, require, type_of
+from bwgen.torch.applying import HALVES, apply, kernel, product_type, require, type_of
+from bwgen.torch.specs import declare
 
 _USUAL_BLOCK, _MX_BLOCK = 128, 32  # as `quantize` has them
 _BYTES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}

@@ -10,8 +10,7 @@ import torch
 from bwgen.errors import DeviceError
 from bwgen.runtime.cuda import driver, nvrtc
 from bwgen.torch.operators import run
-
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+from bwgen.torch.specs import TYPES
 
 _SPEC = """kernel quantize {{
   dim M = 128, K = 128
@@ -79,11 +78,11 @@ def quantized(
     up: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The values and the scales. `global_scales` broadcasts to the shape of those."""
-    x = x if x.dtype in _TYPES else x.float()
+    x = x if x.dtype in TYPES else x.float()
     leading, count = x.shape[:-1], (x.shape[-1] + block - 1) // block
     inputs = [x.reshape(-1, x.shape[-1])]
     if global_scales is not None:
         inputs.append(global_scales.expand(*leading, count).reshape(-1, count))
-    spec = spec_of(_TYPES[x.dtype], element, largest, block, global_scales is not None, up)
+    spec = spec_of(TYPES[x.dtype], element, largest, block, global_scales is not None, up)
     values, scales = run(spec, inputs)
     return values.view(*leading, values.shape[-1]), scales.view(*leading, count)

@@ -13,7 +13,7 @@ from bwgen.compat.gradient_specs import hidden_grad, input_grad, weight_grad  # 
 from bwgen.errors import ArgumentError
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 Projection = tuple[str, torch.dtype | None]  # a weight's name, and its bias's type
 
@@ -23,13 +23,14 @@ def _kernel(name: str, dims: str, lines: list[str]) -> str:
     return "kernel " + name + " {\n  " + "\n  ".join([f"dim {sizes}", *lines]) + "\n}\n"
 
 
-def _declare(role: str, name: str, dtype: torch.dtype | None, shape: str) -> list[str]:
+def declare(role: str, name: str, dtype: torch.dtype | None, shape: str) -> list[str]:
+    """Nothing, for a tensor that is absent."""
     if dtype is None:
         return []
-    if dtype not in _TYPES:
+    if dtype not in TYPES:
         message = f"`{name}` holds {dtype}, and a layer takes bfloat16, float16 or float32"
         raise ArgumentError(message, code="argument-type")
-    return [f"{role} {name}: {_TYPES[dtype]}[{shape}]"]
+    return [f"{role} {name}: {TYPES[dtype]}[{shape}]"]
 
 
 def forward(dtype: torch.dtype, projections: Sequence[Projection], activation: str | None, keep: bool) -> str:
@@ -45,20 +46,20 @@ def mlp(
 ) -> str:
     """The hidden layer is an output, so that the backward pass reads it and need not store it again."""
     lines = _projected("hidden", dtype, projections, activation, False)
-    lines += _declare("in", "down", dtype, "D, N") + _declare("in", "down_bias", bias, "D")
-    lines += _declare("out", "y", dtype, "M, D")
+    lines += declare("in", "down", dtype, "D, N") + declare("in", "down_bias", bias, "D")
+    lines += declare("out", "y", dtype, "M, D")
     lines.append("y[m, d] = sum(n, hidden[m, n] * down[d, n])" + (" + down_bias[d]" if bias else ""))
     return _kernel("mlp", "MNKD", lines)
 
 
 def cross_entropy(dtype: torch.dtype, ignored: int, cap: float | None, keep: bool) -> str:
     """With `keep`, the logits and their logsumexp are outputs too."""
-    lines = _declare("in", "x", dtype, "M, K") + _declare("in", "w", dtype, "V, K")
+    lines = declare("in", "x", dtype, "M, K") + declare("in", "w", dtype, "V, K")
     lines += ["in label: i32[M]", "out loss: f32[M]"]
     logit, lse = "sum(k, x[m, k] * w[v, k])", "logsumexp(v, logit[m, v])"
     logit = logit if cap is None else f"{cap!r} * tanh({logit} / {cap!r})"
     if keep:
-        lines += [*_declare("out", "logit", dtype, "M, V"), "out lse: f32[M]"]
+        lines += [*declare("out", "logit", dtype, "M, V"), "out lse: f32[M]"]
     lines += [f"{'' if keep else 'let '}{each}" for each in (f"logit[m, v] = {logit}", f"lse[m] = {lse}")]
     lines.append("let own[m] = where(0 <= label[m] and label[m] < V, logit[m, label[m]], inf - inf)")
     return _kernel(
@@ -68,7 +69,7 @@ def cross_entropy(dtype: torch.dtype, ignored: int, cap: float | None, keep: boo
 
 def logit_gradient(dtype: torch.dtype, ignored: int, cap: float | None) -> str:
     """Of the sum of the losses, in the logits' own place."""
-    lines = ["in label: i32[M]", "in lse: f32[M]", *_declare("inout", "logit", dtype, "M, V")]
+    lines = ["in label: i32[M]", "in lse: f32[M]", *declare("inout", "logit", dtype, "M, V")]
     slope = "" if cap is None else f" * (1 - (logit[m, v] / {cap!r}) ** 2)"
     lines.append("let error[m, v] = exp(logit[m, v] - lse[m]) - where(label[m] == v, 1.0, 0)")
     return _kernel(
@@ -77,31 +78,31 @@ def logit_gradient(dtype: torch.dtype, ignored: int, cap: float | None) -> str:
 
 
 def product(dtype: torch.dtype, result: torch.dtype, adds: bool) -> str:
-    lines = _declare("in", "a", dtype, "M, K") + _declare("in", "b", dtype, "K, N")
-    lines += _declare("inout" if adds else "out", "d", result, "M, N")
+    lines = declare("in", "a", dtype, "M, K") + declare("in", "b", dtype, "K, N")
+    lines += declare("inout" if adds else "out", "d", result, "M, N")
     return _kernel("product", "MNK", [*lines, "d[m, n] = sum(k, a[m, k] * b[k, n])" + " + d[m, n]" * adds])
 
 
 def scaled(dtype: torch.dtype, result: torch.dtype) -> str:
     """0 stays 0: the mean of no losses has an infinite factor."""
-    lines = [*_declare("in", "x", dtype, "M, N"), "in factor: f32[]", *_declare("out", "y", result, "M, N")]
+    lines = [*declare("in", "x", dtype, "M, N"), "in factor: f32[]", *declare("out", "y", result, "M, N")]
     return _kernel("scaled", "MN", [*lines, "y[m, n] = where(x[m, n] == 0, 0, x[m, n] * factor[])"])
 
 
 def _projected(
     result: str, dtype: torch.dtype, projections: Sequence[Projection], activation: str | None, keep: bool
 ) -> list[str]:
-    lines = _declare("in", "x", dtype, "M, K")
+    lines = declare("in", "x", dtype, "M, K")
     for name, bias in projections:
-        lines += _declare("in", name, dtype, "N, K") + _declare("in", f"{name}_bias", bias, "N")
-    lines += _declare("out", result, dtype, "M, N")
+        lines += declare("in", name, dtype, "N, K") + declare("in", f"{name}_bias", bias, "N")
+    lines += declare("out", result, dtype, "M, N")
     factors = []
     for name, bias in projections:
         lines.append(
             f"let {name}_sum[m, n] = sum(k, x[m, k] * {name}[n, k])" + (f" + {name}_bias[n]" if bias else "")
         )
         if keep:
-            lines += [*_declare("out", f"{name}_pre", dtype, "M, N"), f"{name}_pre[m, n] = {name}_sum[m, n]"]
+            lines += [*declare("out", f"{name}_pre", dtype, "M, N"), f"{name}_pre[m, n] = {name}_sum[m, n]"]
         factors.append(f"{name}_sum[m, n]")
     if activation:
         factors[0] = f"{activation}({factors[0]})"
