@@ -17,6 +17,7 @@ from bwgen.autodiff.algebra import Algebra, Term
 from bwgen.autodiff.derivatives import CLAMPED, DERIVATIVES, evaluated
 from bwgen.autodiff.operands import Operands
 from bwgen.autodiff.parts import index_name
+from bwgen.autodiff.places import Arrival
 from bwgen.autodiff.sums import Sums
 from bwgen.autodiff.values import Values
 from bwgen.fuse.temporaries import Scope, inside, own_scope
@@ -202,7 +203,7 @@ class Adjoints:
     def _to_tensor(self, read: Read, scope: Scope, term: Term) -> None:
         algebra, node = self.algebra, self._tensor_node(read.tensor, read.indices)
         arrival = self.sums.places.arrival(term, scope, read.indices, node.scope)
-        gathers = not all(isinstance(key, Group) for key in arrival.keys)
+        gathers = not all(isinstance(key, Group) for key in arrival.keys) and not self._is_product(arrival)
         repeats = arrival.summed and not arrival.keys and _adds_whole_products(term, read)
         if read.tensor in self.results and (gathers or repeats):
             result = self.results[read.tensor]
@@ -211,6 +212,15 @@ class Adjoints:
             )
         else:
             node.terms.append(self.sums.summed(arrival.term, arrival.summed, node.scope))
+
+    def _is_product(self, arrival: Arrival) -> bool:
+        """As the gradient of weights that each row looks up is, which atomics would add term by term."""
+        total = self.algebra.expr(arrival.term)
+        for index, size in arrival.summed.items():
+            total = Reduce(kind="f32", function="sum", index=index, size=size, body=total, span=total.span)
+        product = product_of(total) if isinstance(total, Reduce) else None
+        x, y = (free_indices(side.value) for side in product.sides) if product else (frozenset[Index](),) * 2
+        return bool(product and product.summed == arrival.summed and x - y and y - x)
 
     def _result(self, tensor: Tensor) -> list[Equation]:
         algebra, result = self.algebra, self.results[tensor]

@@ -13,7 +13,7 @@ from functools import cached_property
 from bwgen.autodiff.algebra import Algebra
 from bwgen.autodiff.parts import Parts
 from bwgen.fuse.rows import name_of
-from bwgen.fuse.temporaries import Scope, inside, own_scope
+from bwgen.fuse.temporaries import Scope, inside, own_scope, quotient_of
 from bwgen.isa.formats import BF16, F32, I32, Format
 from bwgen.lang.check import Mathematics
 from bwgen.lang.nodes import Apply, Cast, Expr, Extent, Number, Read
@@ -25,6 +25,7 @@ from bwgen.lang.terms import (
     Reduce,
     free_indices,
     outermost_reductions,
+    scaled,
 )
 from bwgen.signature import Size, Tensor
 
@@ -131,7 +132,7 @@ class Values:
         """`is_nested` is for a sum that is part of a product over several indices."""
         key = expr, is_nested, *own_scope(expr, scope).items()
         if key not in self._done:
-            if whole := self._whole(expr, scope):
+            if whole := self._whole(expr, scope) or self._by_blocks(expr, scope):
                 new = whole
             else:
                 nests = isinstance(expr, Reduce) and isinstance(expr.body, Reduce)
@@ -194,6 +195,21 @@ class Values:
                 value.is_scores |= is_exponent and len(value.axes) > 1
                 if not isinstance(value.definition, Reduce):
                     pending.append((self.at(value, value.definition, node), is_exponent))
+
+    def _by_blocks(self, expr: Expr, scope: Scope) -> Expr | None:
+        """A reduction that neighbours share, as a group's mean is, as a read of one value for each block."""
+        if not isinstance(expr, Reduce) or self._is_product(expr):
+            return None
+        for index, size in own_scope(expr, scope).items():
+            block, quotients = quotient_of(expr, index)
+            if quotients:
+                own = self.graph.position(self.graph.fresh("g"), expr.span)
+                value = self.algebra.like(expr, self.graph.replaced(expr, dict.fromkeys(quotients, own)))
+                axes = dict(
+                    (own.index, scaled(size, 1, block)) if x == index else (x, scope[x]) for x in scope
+                )
+                return self.graph.substitute(self._rewrite(value, axes), ((own.index, quotients[0]),))
+        return None
 
     def _whole(self, expr: Expr, scope: Scope) -> Expr | None:
         """Part of a product that is used in several parts, as a read of all of it."""
