@@ -50,7 +50,8 @@ class _Operand:
             return 1
         subscript = self.read.indices[layout.axis]
         along = [index for index in positions_in(subscript) if goes_by_ones(subscript, index)]
-        if not any(index in self.summed or (may_transpose and index in self.rows) for index in along):
+        summed = self.summed if positions_in(subscript).isdisjoint(self.rows) else ()  # or it cannot be K
+        if not any(index in summed or (may_transpose and index in self.rows) for index in along):
             return 1
         offset = form.plus * tensor.format.bits // 8 if (form := affine(subscript)) else 0
         size = (addresses := layout.alignment | offset | _WHOLE) & -addresses
@@ -129,13 +130,28 @@ class Copies:
             )
         )
 
+    def note_slow(self, product: MatrixProduct, scope: Scope) -> None:
+        """Of one that a gemm computes."""
+        for side, other in (product.sides, product.sides[::-1]):
+            for read in _streamed(side, [*product.summed][-1]):
+                is_given = not (
+                    read.tensor.sparse or read.tensor.blocked or read.tensor in self.temporaries.equations
+                )
+                operand = self._operand(read, other, product.summed, {**scope, **product.summed})
+                if is_given and operand and self.questions.ask(operand.stays_slow):
+                    self.slow.layout(read.tensor)
+
     def _pays(self, read: Read, other: Side, summed: Collection[Index], scope: Scope) -> bool:
+        operand = self._operand(read, other, summed, scope)
+        return bool(operand and self.questions.ask(operand.copy_pays))
+
+    def _operand(self, read: Read, other: Side, summed: Collection[Index], scope: Scope) -> _Operand | None:
         own = positions_in(read)
         for each in remainders(read, {index: scope[index] for index in own - {*summed}}):
             (index,), period = positions_in(each), size_of(each.operands[1])
             if period and period != scope[index] and is_within(period, scope[index]):
-                return False  # the product repeats, so it is stored, and multiplied by the operand's own rows
-        operand = _Operand(
+                return None  # the product repeats, so it is stored, and multiplied by the operand's own rows
+        return _Operand(
             read,
             summed,
             own - positions_in(other.value),
@@ -144,9 +160,6 @@ class Copies:
             read.tensor in self.temporaries.equations,
             self._may_transpose(read, other),
         )
-        if not operand.is_temporary and self.questions.ask(operand.stays_slow):
-            self.slow.layout(read.tensor)
-        return self.questions.ask(operand.copy_pays)
 
     def _may_transpose(self, read: Read, other: Side) -> bool:
         """Hopper's tensor cores transpose only 16 bits, but threads that convert an operand can."""

@@ -68,8 +68,11 @@ class Cutter:
         self, spec: Spec, temporaries: Temporaries, questions: Questions, deterministic: bool, target: Target
     ) -> None:
         self.spec, self.mathematics, self.temporaries = spec, spec.mathematics, temporaries
-        self.graph, self.scatters = temporaries.graph, Scatters(temporaries, questions, deterministic)
         self.products = Products(spec.mathematics, temporaries, questions)
+        self.graph, self.scatters = (
+            temporaries.graph,
+            Scatters(temporaries, questions, deterministic, self.products.tf32),
+        )
         self.arranger = Arranger(temporaries, questions)
         self.slow = SlowPaths()
         self.copies = Copies(temporaries, questions, self.slow, target, self.products.tf32)
@@ -80,6 +83,9 @@ class Cutter:
 
     def passes(self) -> Passes:
         if self._is_one_gemm():
+            for use in self.products.uses(self.mathematics.equations):
+                if product := product_of(use.total, self.products.tf32):
+                    self.copies.note_slow(product, use.scope)
             whole = Pass(self.spec, None, self.mathematics.equations[0].tensor.name, "")
             return Passes((whole,), (), (*self.slow.texts,))
         return self.cut(self.mathematics.equations)

@@ -90,11 +90,12 @@ def _last_in(subscript: Expr, order: list[Index]) -> int:
 
 
 def _is_moved(uses: list[_Use]) -> bool:
-    return len(uses) > 1 and any(each.children for use in uses for each in use.subscripts.values())
+    subscripts = [each for use in uses for each in use.subscripts.values() if each.children]
+    return any(len(uses) > 1 or len(free_indices(each)) > 1 for each in subscripts)
 
 
 def _reach(subscript: Expr, scope: Scope) -> _Reach | None:
-    """Of `n + 4`, `N - 1 - n`, `(n + 3) % N`, and `32 * g + i`."""
+    """Of `n + 4`, `N - 1 - n`, `(n + 3) % N`, `32 * g + i`, and `n + j - 3` with `j` up to a number."""
     if isinstance(subscript, Apply) and subscript.function == "%":
         inner, divisor = _reach(subscript.operands[0], scope), subscript.operands[1]
         return _Reach(inner.size) if inner and getattr(divisor, "size", None) == inner.size else None
@@ -103,23 +104,19 @@ def _reach(subscript: Expr, scope: Scope) -> _Reach | None:
     ranges = {x: scope[x] for x in terms if isinstance(x, Index) and x in scope}
     if not ranges:
         return None
-    inner_index, *_, outer = [*sorted(ranges, key=lambda x: abs(terms[x]))] * 2
-    (size, margin), step = _without_margin(ranges[outer]), terms.pop(outer)
-    low, high = 0, margin  # how far past the ends of `size` it goes
-    if outer != inner_index:
-        whole, block = scaled(size, abs(step), 1), Size(None, abs(step))
-        if margin or terms.pop(inner_index) * abs(step) != step or ranges[inner_index] != block:
-            return None
-        if scaled(whole, 1, abs(step)) != size:
-            return None
-        size, high = whole, abs(step) - 1
-    elif abs(step) != 1:
+    *short, main = sorted(ranges, key=lambda x: (ranges[x].dim is not None, abs(terms[x]), ranges[x].times))
+    (count, margin), step = _without_margin(ranges[main]), terms.pop(main)
+    size = scaled(count, abs(step), 1)
+    if not step or scaled(size, 1, abs(step)) != count or any(ranges[x].dim for x in short):
         return None
+    offsets = [terms.pop(x) * (ranges[x].times - 1) for x in short]
     if terms != ({size: 1} if step < 0 else {}):
         return None
-    if step < 0:
-        low, high, plus = high, 0, plus + 1
-    return _Reach(size, max(low - plus, 0), max(high + plus, 0))
+    low, high = (0, margin * step) if step > 0 else (margin * step + 1, 1)  # from the axis's first and last
+    low += plus + sum(min(offset, 0) for offset in offsets)
+    high += plus + sum(max(offset, 0) for offset in offsets)
+    is_every_row = abs(step) <= 1 + sum(map(abs, offsets))
+    return _Reach(size, max(-low, 0), max(high, 0)) if is_every_row else None
 
 
 def _without_margin(size: Size) -> tuple[Size, int]:

@@ -10,10 +10,12 @@ from typing import cast
 
 from bwgen.errors import SpecError
 from bwgen.fuse.copies import Copies
+from bwgen.fuse.integers import multiplied_out
 from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.products import Products
 from bwgen.fuse.routing import routed
+from bwgen.fuse.running import by_blocks
 from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Rule, Scope, inside, own_scope, quotient_of
 from bwgen.isa.formats import BF16, Format
@@ -77,8 +79,15 @@ class Operands:
             return value
         if product and (value := self._product(total, product, scope)):
             return value
-        if product and self.products.is_large(product, scope):
-            self.copies.slow.threads(total.span)
+        if not product and (value := multiplied_out(self.graph, total)):
+            return self._rewrite(value, scope)
+        if value := by_blocks(self.temporaries, self.products.questions, total, scope):
+            return value
+        inexact = (
+            not (product or is_attention) and total.kind == "i32" and product_of(replace(total, kind="f32"))
+        )
+        if (shaped := product or inexact) and self.products.is_large(shaped, scope):
+            self.copies.slow.threads(total.span, are_integers=not product)
         within, (condition, term) = inside(scope, total), guarded(total)
         parts = self._bounds(condition, total.index, within)
         if parts != list(conjuncts(condition)) and total.function == "sum":
@@ -131,6 +140,7 @@ class Operands:
         for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}, own.copied):
             bare = self.graph.substitute(form, own.places) if own.places else form
             if self.products.takes(bare, scope):
+                self.copies.note_slow(product, scope)
                 value = self._once(bare, product, scope)
                 others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
                 return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], value), total.kind)
@@ -318,6 +328,6 @@ def as_read(value: Expr, axes: dict[Index, Size]) -> dict[Index, Size]:
     """The axes in the order of a tensor that has them all, so that storing the value transposes nothing."""
     for read in (node for node in value.walk() if isinstance(node, Read)):
         order = [index for subscript in read.indices for index in sorted(positions_in(subscript))]
-        if {*order} == axes.keys():
+        if {*order} == axes.keys() and all(len(positions_in(subscript)) < 2 for subscript in read.indices):
             return {index: axes[index] for index in order}
     return axes

@@ -17,7 +17,7 @@ from bwgen.lang.check import Mathematics
 from bwgen.lang.conditions import guarded
 from bwgen.lang.factors import block_of, is_widened
 from bwgen.lang.nodes import Expr, Read
-from bwgen.lang.products import MatrixProduct, nest_of, product_of
+from bwgen.lang.products import MatrixProduct, multiplies, nest_of, product_of
 from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
 from bwgen.signature import Call, Size, Tensor
 
@@ -42,6 +42,11 @@ class Use:
     @property
     def sizes(self) -> list[Size]:
         return [*self.scope.values(), *(each.size for each in nest_of(self.total))]
+
+    @property
+    def overlapping(self) -> list[int]:
+        """The axes along which it may take a row many times, as `s + j` does."""
+        return [number for number, row in enumerate(self.rows) if len(free_indices(row)) > 1]
 
 
 class Products:
@@ -68,6 +73,10 @@ class Products:
         """Whether it is a product that a gemm can compute as it stands."""
         product = product_of(total, self.tf32) if isinstance(total, Reduce) else None
         if not product or any(outermost_reductions(side.value) for side in product.sides):
+            return False
+        formats = (side.format for side in product.sides)
+        is_own = any(x.operand and x.operand.read.tensor in self.temporaries.equations for x in product.sides)
+        if is_own and not multiplies(*formats):  # only the spec's own tensors are refused for their types
             return False
         axes, key = own_scope(total, scope), self.temporaries.key(total, scope)
         if key not in self._taken:
@@ -147,7 +156,7 @@ class Products:
         total = graph.replaced(use.total, {x: graph.position(index, x.span) for index, x in places.items()})
         assert isinstance(total, Reduce)
         order = {index: number for number, index in enumerate(use.scope)}
-        order |= {index: max(order[i] for i in free_indices(x)) for index, x in places.items()}
+        order |= {index: min(order[i] for i in free_indices(x)) for index, x in places.items()}
         scope = {**use.scope, **{index: use.rows[x] for index, x in places.items()}}
         axes = own_scope(total, dict(sorted(scope.items(), key=lambda item: order[item[0]])))
         return replace(use, total=total, scope=axes), places
@@ -159,7 +168,8 @@ class Products:
 
     def _ways(self, alike: Sequence[Use]) -> dict[tuple[int, ...], list[list[Size]]]:
         """For each choice of axes to take whole, the most first: the sizes of the products that are left."""
-        differing, ways = self.differing(alike)[:_MOST_WIDENED], {}
+        overlapping = (number for use in alike for number in use.overlapping)
+        differing, ways = sorted({*self.differing(alike), *overlapping})[:_MOST_WIDENED], {}
         for count in range(len(differing), -1, -1):
             for numbers in combinations(differing, count):
                 wholes = (self.widened(use, numbers)[0] for use in alike)
@@ -172,8 +182,10 @@ class Products:
         """Whether products of the `spent` sizes are too much for these uses."""
         kinds = dict.fromkeys(use.kind for use in uses)
         ways = [self._ways([use for use in uses if use.kind == kind]).values() for kind in kinds]
-        if len(spent) == len(uses) == 1 and sorted(map(str, _proper(spent[0]))) == sorted(
-            map(str, _proper(uses[0].sizes))
+        if (
+            len(spent) == len(uses) == 1
+            and not uses[0].overlapping
+            and sorted(map(str, _proper(spent[0]))) == sorted(map(str, _proper(uses[0].sizes)))
         ):
             return False
 
@@ -220,10 +232,14 @@ class Products:
         return any(others for _, others in sizes) and self.questions.ask(question)
 
     def in_stored_order(self, use: Use) -> Scope:
-        """Its axes, with a short last one first, since tiles are stored along the last."""
+        """Its axes, with no batch and no short one last, since tiles are stored along the last."""
         if len(use.scope) < 3:
             return use.scope
         *others, (last, size) = use.scope.items()
+        product = product_of(use.total, self.tf32)
+        x, y = (positions_in(side.value) for side in product.sides) if product else (frozenset[Index](),) * 2
+        if last in x & y and x - y and y - x:
+            return dict(sorted(use.scope.items(), key=lambda axis: axis[0] not in x & y))
         is_short = self.questions.ask(
             lambda call: call.size(size) < _SHORT and call.size(others[-1][1]) >= _TILE
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, quotient_of
+from bwgen.fuse.windows import with_vectors
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.patterns import Instance
 from bwgen.lang.terms import (
@@ -23,6 +24,7 @@ from bwgen.lang.terms import (
 from bwgen.signature import Size, Tensor
 
 _LONG_ROW = 1 << 15  # the most that one CTA reads about as fast as a further kernel starts
+_STARVED, _LONG_INNER = 4, 4096  # values for each SM, and terms of each, that leave a warp busy for too long
 _LARGEST_BLOCK = 1024
 _MOST_ORDERS = 24
 _ONE = Size(None)
@@ -62,42 +64,64 @@ class Arranger:
     def settled(self, equation: Equation) -> Equation:
         """With each reduction stored that the kernel would evaluate many times, or with too few CTAs."""
         equation = self.temporaries.rewritten(equation, self.without_groups)
+        equation = with_vectors(self.temporaries, self.questions, equation)
         block = _block_of(equation)
-        levels = self._levels(equation, equation.indices, block)
+        levels = self._levels([equation], equation.indices, block)
         return equation.with_roots(lambda root: self._hoisted(root, equation.indices, levels, block, {}))
 
-    def _levels(self, equation: Equation, indices: Scope, block: int = 1) -> _Levels:
+    def _levels(self, equations: Sequence[Equation], indices: Scope, block: int = 1) -> _Levels:
         whole = frozenset(indices)
         if not indices or block > 1:
             return (whole,)
         *rows, column = indices
         others = [indices[index] for index in rows]
-        lengths = [indices[column]]
-        lengths += [
-            x.size for x in equation.walk() if isinstance(x, Reduce) and column not in free_indices(x)
+        by_row = [
+            x.size
+            for each in equations
+            for x in each.walk()
+            if isinstance(x, Reduce) and column not in free_indices(x)
         ]
-        is_starved = len(lengths) > 1 and self.questions.ask(
-            lambda call: volume(call, others) < call.sms and max(map(call.size, lengths)) > _LONG_ROW
+        nests = [[size] for size in (indices[column], *by_row)]
+        nests += [
+            x for each in equations for root in each.roots for x in _nests(root, column, indices[column])
+        ]
+        is_starved = bool(by_row) and self.questions.ask(
+            lambda call: volume(call, others) < call.sms and max(volume(call, x) for x in nests) > _LONG_ROW
         )
         return (whole,) if is_starved else (frozenset(rows), whole)
 
     def _hoisted(
-        self, expr: Expr, scope: Scope, levels: _Levels, block: int, done: dict[object, Expr]
+        self,
+        expr: Expr,
+        scope: Scope,
+        levels: _Levels,
+        block: int,
+        done: dict[object, Expr],
+        outer: Reduce | None = None,
     ) -> Expr:
-        """Quotients of the last index by `block` are rows of their own."""
+        """Quotients of the last index by `block` are rows of their own. It may be the term of `outer`."""
         if (expr, levels) not in done:
             nodes: dict[Expr, Expr] = {}
             for total in outermost_reductions(expr):
                 level = _level_of(total, scope, levels, block)
-                if level is None:
+                if level is None or (outer and self._is_starved(total, outer, scope, levels[level])):
                     reason = "Where it is used, it would be evaluated many times over, or by too few CTAs."
                     nodes[total] = self.temporaries.store(total, scope, name_of(total), reason)
                 else:
                     deeper = (*levels[: level + 1], levels[level] | {total.index})
-                    body = self._hoisted(total.body, inside(scope, total), deeper, block, done)
+                    body = self._hoisted(total.body, inside(scope, total), deeper, block, done, total)
                     nodes[total] = self.graph.add(replace(total, body=body))
             done[expr, levels] = self.graph.replaced(expr, nodes)
         return done[expr, levels]
+
+    def _is_starved(self, total: Reduce, outer: Reduce, scope: Scope, level: frozenset[Index]) -> bool:
+        """Only an outermost reduction is shared among CTAs, with those that are its whole term."""
+        if outer.index not in level or (total is outer.body and total.function == outer.function):
+            return False
+        others = [scope[index] for index in level]
+        return self.questions.ask(
+            lambda call: volume(call, others) < _STARVED * call.sms and call.size(total.size) > _LONG_INNER
+        )
 
     def arranged(self, statements: Sequence[Equation]) -> Rows | None:
         """The statements over one set of indices, if they go together. It has no name or tensors yet."""
@@ -123,9 +147,9 @@ class Arranger:
                 for x in each.walk()
             )
             column = (last, indices.pop(last)) if has_rows else None
+        every = self._levels(equations, frame.indices) if statements[1:] else ()
         for equation in equations if statements[1:] else ():
-            levels = self._levels(equation, frame.indices)
-            levels = tuple(level for level in levels if level <= equation.indices.keys())
+            levels = tuple(level for level in every if level <= equation.indices.keys())
             if not levels or any(self._would_store(root, frame.indices, levels) for root in equation.roots):
                 return None
         if any(
@@ -190,6 +214,14 @@ class Arranger:
 
         rewrite = self.temporaries.rewriter(shared)
         return [each.with_roots(lambda root, each=each: rewrite(root, each.indices)) for each in equations]  # type: ignore[misc]
+
+
+def _nests(expr: Expr, column: Index, length: Size) -> Iterator[list[Size]]:
+    """The sizes of each nest of loops that one row takes for a value."""
+    for total in outermost_reductions(expr):
+        yield [total.size, *[length] * (column in free_indices(total))]
+        for inner in (x for x in outermost_reductions(total.body) if total.index in free_indices(x)):
+            yield [total.size, inner.size, *[length] * (column in free_indices(inner))]
 
 
 def _can_split(equation: Equation, block: int) -> bool:

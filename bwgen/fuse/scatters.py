@@ -5,25 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bwgen.fuse.questions import Questions
+from bwgen.fuse.folding import as_one
+from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.sorting import Sorter
 from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope
-from bwgen.isa.formats import F32, I32
+from bwgen.isa.formats import BF16, F16, F32, I32
 from bwgen.lang.conditions import all_of, applied, conjuncts, guarded, stretch_of
-from bwgen.lang.nodes import Apply, Expr, Kind, Read
+from bwgen.lang.nodes import Apply, Cast, Expr, Kind, Read
 from bwgen.lang.products import nest_of, product_of
 from bwgen.lang.reductions import arriving
 from bwgen.lang.terms import Equation, Group, Index, Position, Reduce, free_indices, outermost_reductions
 from bwgen.signature import LARGEST_I32, Tensor
+
+_NARROWEST, _MANY_ATOMICS = 8, 1 << 24  # rows of each side, and terms, for a sort and a product to be faster
 
 _TOTAL = "Terms are added in 32 bits, from any CTA, and rounded once they all have been."
 _SORTED = "Sorting the places makes the terms of each one a stretch, which is summed in a fixed order."
 
 
 class Scatters:
-    def __init__(self, temporaries: Temporaries, questions: Questions, deterministic: bool) -> None:
+    def __init__(
+        self, temporaries: Temporaries, questions: Questions, deterministic: bool, tf32: bool
+    ) -> None:
         self.temporaries, self.graph, self.deterministic = temporaries, temporaries.graph, deterministic
-        self.sorter = Sorter(temporaries, questions)
+        self.sorter, self.questions, self.tf32 = Sorter(temporaries, questions), questions, tf32
 
     def writes(self, tensor: Tensor, equations: list[Equation], gathers: bool = False) -> list[Equation]:
         """One tensor's equations, as kernels can carry them out: they clear nothing and round no total.
@@ -44,7 +49,11 @@ class Scatters:
             start = graph.convert(start, kind)
             equations = [replace(each, value=graph.convert(each.value, kind)) for each in equations]
         collides = not all(replace(each, adds=False).is_plain for each in equations)
-        if adds and (not collides or gathers or (self.deterministic and kind == "f32")):
+        if adds and collides and kind == "f32" and not gathers:
+            exact, are_large = zip(*map(self._as_product, equations), strict=True)
+            gathers = self.deterministic or any(are_large)
+            equations = [*exact] if gathers else equations
+        if adds and (not collides or gathers):
             terms = [start] * (tensor.role == "inout")
             terms += [
                 arriving(graph, places, each.subscripts, each.indices, each.value) for each in equations
@@ -62,6 +71,42 @@ class Scatters:
         self.temporaries.equations[total] += [define(total, axes, start)]
         self.temporaries.equations[total] += [replace(each, tensor=total) for each in equations]
         return [define(tensor, axes, graph.read(total, *places, span=span))]
+
+    def _as_product(self, equation: Equation) -> tuple[Equation, bool]:
+        """With terms that a matrix product of them would not round, and whether there is a large one."""
+        graph, span, plain = (
+            self.graph,
+            equation.span,
+            {getattr(x, "index", None) for x in equation.subscripts},
+        )
+        if not (summed := {index: size for index, size in equation.indices.items() if index not in plain}):
+            return equation, False
+        row = graph.position(graph.fresh(min(summed).name), span)
+        size, places = as_one(graph, summed, row)
+        joined = equation.with_roots(lambda root: graph.substitute(root, places))
+        total = Reduce(kind="f32", function="sum", index=row.index, size=size, body=joined.value, span=span)
+        if not (product := product_of(total)) or len(product.summed) > 1:
+            return equation, False
+        indices = {row.index: size, **{i: each for i, each in equation.indices.items() if i in plain}}
+        halves = {x.format if x.operand and not x.operand.scale else None for x in product.sides}
+        x, y = (
+            side.value
+            if halves == {F16} or (side.operand and side.format is BF16 and not side.operand.scale)
+            else graph.add(Cast(kind="f32", format=F32, operand=side.value, span=span))
+            for side in product.sides
+        )
+        value = graph.masked(product.condition, graph.apply("*", x, y, span=span))
+        for function, others in (("*", product.multipliers), ("/", product.divisors)):
+            for other in others:
+                value = graph.apply(function, value, graph.convert(other, "f32"), span=span)
+        own = [[indices[i] for i in free_indices(a) - free_indices(b)] for a, b in ((x, y), (y, x))]
+        is_large = not self.tf32 and self.questions.ask(
+            lambda call: (
+                min(volume(call, each) for each in own) >= _NARROWEST
+                and volume(call, equation.indices.values()) >= _MANY_ATOMICS
+            )
+        )
+        return replace(joined, indices=indices, value=value), is_large
 
     def narrowed(self, total: Reduce, scope: Scope) -> Expr | None:
         """A sum over the terms whose key is some place, without trying every term for every place."""
@@ -83,7 +128,9 @@ class Scatters:
         if is_apart and not is_product and not (self.deterministic and total.kind == "f32"):
             return self._added(total, scope, summed, {index: key for index, (_, key) in keys.items()}, value)
         part, (key, place) = next(iter(keyed.items()))
-        along = max((x for x in nest if x.index in free_indices(key)), key=lambda each: bool(each.size.dim))
+        along, *others = (each for each in nest if each.index in free_indices(key))
+        if others:
+            return self._joined(nest, [along, *others], scope)
         if free_indices(total) <= free_indices(part) and not self.sorter.pays(
             along.size, own_scope(place, scope)
         ):
@@ -101,6 +148,17 @@ class Scatters:
         for each in reversed([each for each in nest if each is not along]):
             result = self.graph.add(replace(each, body=result))
         return result
+
+    def _joined(self, nest: list[Reduce], keyed: list[Reduce], scope: Scope) -> Expr | None:
+        """Narrowed, with one index for all of those that the key depends on."""
+        graph, row = self.graph, self.graph.fresh("r")
+        size, places = as_one(graph, {x.index: x.size for x in keyed}, graph.position(row, nest[0].span))
+        total = graph.add(
+            replace(nest[-1], index=row, size=size, body=graph.substitute(nest[-1].body, places))
+        )
+        for each in reversed([each for each in nest if each not in keyed]):
+            total = graph.add(replace(each, body=total))
+        return self.narrowed(total, scope)
 
     def _keys(self, part: Expr, nest: list[Reduce]) -> Iterator[tuple[Expr, Expr]]:
         """Of `key == place`, where only the key varies along the sum, in a way that cannot be solved for."""

@@ -26,11 +26,13 @@ class SlowPaths:
             "give it one product of queries and keys, and tensors of 16 bits or fewer",
         )
 
-    def threads(self, span: Span) -> None:
+    def threads(self, span: Span, are_integers: bool) -> None:
         self._note(
             f"the tensor cores cannot compute the product of line {span.line}",
             "threads multiply it, which takes ten times as long or more",
-            "index each operand by its own rows and the summed index alone",
+            "cast both of its operands to 8 bits, or one to bf16"
+            if are_integers
+            else "index each operand by its own rows and the summed index alone",
         )
 
     def _note(self, cause: str, cost: str, cure: str) -> None:

@@ -127,10 +127,12 @@ class Temporaries:
         whole: bool = False,
         like: Expr | None = None,
         blocked: bool = False,
+        in_order: bool = False,
     ) -> Read:
         """A read of the value, which an earlier pass stores once, with its axes in the order of the scope.
 
         It is named by its `let`, or by that of `like`. Unless `whole`, equal neighbours take one element.
+        Unless `in_order`, a copy that is stored already will do, whatever the order of its axes.
         """
         graph, span, axes = self.graph, value.span, own_scope(value, scope)
         format = format or (F32 if value.kind == "f32" else I32)
@@ -143,7 +145,12 @@ class Temporaries:
                 axes[index], places[index] = scaled(size, 1, block), quotients[0]
         pattern, free = self.patterns.of(value)
         sizes = [axes[index] for index in free]
-        key: tuple[object, ...] = pattern, (format, blocked), *sizes
+        key: tuple[object, ...] = (
+            pattern,
+            (format, blocked),
+            *sizes,
+            *(map(free.index, axes) if in_order else ()),
+        )
         longer = (
             (*key[:n], Size(Compound("+", size, Size(None))), *key[n + 1 :])
             for n, size in enumerate(sizes, 2)

@@ -152,6 +152,11 @@ def _ends(expr: Expr, depth: int = 4) -> tuple[int, int] | None:
     return None
 
 
+def _fits_f32(integers: Expr) -> bool:
+    ends = _ends(integers)
+    return bool(ends and max(map(abs, ends)) <= 1 << 24)
+
+
 @dataclass
 class _Factors:
     factors: list[Expr] = field(default_factory=list)
@@ -207,32 +212,39 @@ class _Term:
         self.total, self.summed = total, summed
         self.inside, self.outside = _Factors(), _Factors()
         self._written: list[Expr] = []  # the factors and divisors, in order
-        self._add(total.body)
+        self._paths: dict[Expr, str] = {}  # to each of those, from the top of the term
+        self._add(total.body, "")
 
     def _varies(self, expr: Expr) -> bool:
         return not free_indices(expr).isdisjoint(self.summed)
 
-    def _add(self, expr: Expr) -> None:
+    def _add(self, expr: Expr, path: str) -> None:
         if isinstance(expr, Cast) and expr.format is F32 and expr.operand.kind != "f32":
             expr = expr.operand if isinstance(expr.operand, Read | Cast) else expr
         self._written.append(expr)
+        self._paths.setdefault(expr, path)
         whole = len(self.inside.factors) + len(self.outside.factors) >= limits.FACTORS.most
         match expr:
             case _ if not self._varies(expr):
                 self.outside.factors.append(expr)
             case Apply(function="*", operands=(left, right)) if not whole:
-                self._add(left)
-                self._add(right)
+                self._add(left, path + "l")
+                self._add(right, path + "r")
+            case Cast(operand=Apply(function="*") as exact) if (
+                expr.format is F32 and _fits_f32(exact) and not whole
+            ):
+                self._add(exact, path)
             case Apply(function="/", operands=(left, right)):
-                self._add(left)
+                self._add(left, path + "l")
                 self._written.append(right)
+                self._paths.setdefault(right, path + "r")
                 (self.inside if self._varies(right) else self.outside).divisors.append(right)
             case Apply(function="neg", operands=(operand,)):
-                self._add(operand)
+                self._add(operand, path)
                 self.outside.factors.append(Number(kind="i32", value=-1, span=expr.span))
             case _ if len(self.inside.factors) == 0 and self._is_all(expr) and (found := selected(expr, 0)):
                 self.inside.conditions += conjuncts(found[0])
-                self._add(found[1])
+                self._add(found[1], path)
             case _:
                 self.inside.factors.append(expr)
 
@@ -309,7 +321,12 @@ class _Term:
                 return None
             side = max(
                 (x, y),
-                key=lambda s: ((m if s is x else n) in has, -len(has - s.indices), not s.is_one_read),
+                key=lambda s: (
+                    (m if s is x else n) in has,
+                    -len(has - s.indices),
+                    not s.is_one_read,
+                    self._nearness(expr, s),
+                ),
             )
             (side.divisors if divides else side.factors).append(expr)
         if not all(
@@ -323,6 +340,11 @@ class _Term:
                 return None
             (x.conditions if in_x else y.conditions if in_y else shared).append(condition)
         return x, y, shared
+
+    def _nearness(self, factor: Expr, side: _Factors) -> int:
+        """How deep the first multiplication lies that has both, so that `x * gain * w` rounds `x * gain`."""
+        own, paths = self._paths[factor], [self._paths[x] for x in (*side.factors, *side.divisors)]
+        return max((n for n in range(len(own)) if any(x.startswith(own[:n]) for x in paths)), default=0)
 
     def _sides(self, x: _Factors, y: _Factors, tf32: bool) -> tuple[Side, Side]:
         operands = [each.stored(self.total.index) for each in (x, y)]

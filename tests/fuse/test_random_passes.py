@@ -9,9 +9,8 @@ from bwgen.lang.printer import text_of
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.reference.patterns import product_or_dot
-from bwgen.runtime.launches import launch_order
-from bwgen.signature import Call, extent
-from tests.reference.layers import stored
+from bwgen.signature import Call
+from tests.reference.layers import stored, through_passes
 from tests.support.random_layers import LARGE, random_layer
 
 BATCHES = [
@@ -38,18 +37,9 @@ def cut(layer, spec, dims):
 
 
 def check_values(layer, spec, seed):
-    """What is not yet written holds NaN, or a large integer."""
     inputs = example_inputs(spec, spec.dims, seed)
     for passes in dict.fromkeys(cut(layer, spec, dims)[0] for dims in (spec.dims, LARGE)):
-        memory = {
-            t.name: np.full(
-                [extent(size, spec.dims) for size in t.shape], np.nan if t.format.is_float else 99
-            )
-            for t in (*spec.tensors, *passes.temporaries)
-        } | inputs
-        for at, lap in launch_order(range(len(passes.passes)), passes.chunks, spec.dims):
-            memory |= stored(passes.passes[at].spec, spec.dims, memory | lap)
-        verdict = judge(spec, spec.dims, inputs, memory)
+        verdict = judge(spec, spec.dims, inputs, through_passes(spec, passes, spec.dims, inputs))
         assert verdict.passed, verdict.text
 
 

@@ -5,8 +5,9 @@ import pytest
 
 from bwgen.fuse import passes_of, problem_of, routing, sorting
 from bwgen.lang import load
+from bwgen.reference.examples import example_inputs
 from bwgen.signature import Call
-from tests.reference.layers import stored
+from tests.reference.layers import through_passes
 from tests.support.exact import spec_of
 from tests.support.sweeps import sweep
 
@@ -47,10 +48,10 @@ def test_merged_runs_keep_the_terms_of_a_place_in_their_order(machine, short_run
     rng = np.random.default_rng(0)
     at = rng.integers(-2, 11, 75, dtype=np.int32)
     compiled = machine.exact(SCATTER, {"deterministic": 1}, inputs={"at": at})
-    memory, dims = {"at": at}, compiled.spec.dims
-    for each in compiled.cut.passes[:-1]:
-        memory |= {x.name: np.zeros(75, np.int32) for x in each.spec.tensors if x.role == "inout"}
-        memory |= stored(each.spec, dims, memory)
+    dims = compiled.spec.dims
+    memory = through_passes(
+        compiled.spec, compiled.cut, dims, example_inputs(compiled.spec, dims) | {"at": at}
+    )
     np.testing.assert_array_equal(memory["order_4"], np.argsort(at, kind="stable"))
 
 

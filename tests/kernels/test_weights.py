@@ -106,7 +106,7 @@ def test_each_weight_is_its_formula_rounded_once(machine, form, w, s, x):
         ("(2 * w[n, k] - 15)", "i8", "", ["rows", "gemm"]),
         ("(w[n, k] - z[n, B])", "i8", "u4", ["rows", "gemm"]),
         ("(w[n, k] + 240)", "i8", "", ["rows", "gemm"]),
-        ("(w[n, k] - z[n, B])", "i8", "u8", ["rows"]),
+        ("(w[n, k] - z[n, B])", "i8", "u8", ["rows", "rows", "gemm"]),
     ],
 )
 def test_a_formula_of_integers_that_fits_a_byte_meets_the_tensor_cores(machine, formula, x, z, families):

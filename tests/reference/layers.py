@@ -5,6 +5,8 @@ import numpy as np
 
 from bwgen.reference.numbers import rounded
 from bwgen.reference.reference import elements, reference
+from bwgen.runtime.launches import launch_order
+from bwgen.signature import extent
 
 
 def stored(spec, dims, inputs):
@@ -87,3 +89,14 @@ LAYERS = {
         swiglu_mxfp8,
     )
 }
+
+
+def through_passes(spec, passes, dims, inputs):
+    """Every tensor after the reference has run each pass. What is not yet written holds NaN, or 99."""
+    memory = {
+        t.name: np.full([extent(size, dims) for size in t.shape], np.nan if t.format.is_float else 99)
+        for t in (*spec.tensors, *passes.temporaries)
+    } | inputs
+    for at, lap in launch_order(range(len(passes.passes)), passes.chunks, dims):
+        memory |= stored(passes.passes[at].spec, dims, memory | lap)
+    return memory
