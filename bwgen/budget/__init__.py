@@ -54,8 +54,15 @@ def jobs(
     ]
     values = example_inputs(spec, call.dims, only=steering)
     values |= {name: inputs[name] for name in values if inputs and name in inputs}
+    temporaries = (
+        {x.name for x in compiled.cut.temporaries} if isinstance(compiled, CompiledPasses) else set()
+    )
     for each in compiled.cut.passes if isinstance(compiled, CompiledPasses) else ():
         tensors = each.spec.tensors
+        scattered = (x for x in tensors if x.role == "inout" and x.format is I32 and x.name not in values)
+        values |= {
+            x.name: np.zeros([*map(call.size, x.shape)], np.int32) for x in scattered if x.name in temporaries
+        }
         is_known = all(x.name in values if x.role != "out" else x.format is I32 for x in tensors)
         if is_known and each.work(call) <= _MOST_INTEGERS:
             made = reference(
