@@ -22,6 +22,7 @@ from bwgen.signature import Call, MemoryLayout, Size
 
 _WHOLE = 16  # bytes, that TMA's addresses are multiples of
 _TILE = 128  # rows of the other operand, that share one load
+_LEAST_DEPTH = 16
 _FEWEST_LOADS = 1 << 18  # of elements, that take longer than a further kernel does to start
 _LEAST_READS = {1: 2, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
 # Rows of each operand, and multiplications of 8 bits, from which blocking their scales is predicted to pay.
@@ -29,10 +30,18 @@ _WIDE, _FEWEST_SCALED = 512, 1 << 36
 _LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a copy's time count, and not
 
 
+def deep(summed: Scope, call: Call) -> tuple[Index, ...]:
+    """The indices that may be K. A filter's few taps would leave most of each instruction empty."""
+    longest = max(map(call.size, summed.values()))
+    return tuple(
+        x for x, size in summed.items() if call.size(size) >= _LEAST_DEPTH or longest < 4 * _LEAST_DEPTH
+    )
+
+
 @dataclass(frozen=True)
 class _Operand:
     read: Read
-    summed: Collection[Index]
+    summed: Scope
     rows: Collection[Index]
     sizes: list[Size]
     others: list[Size]  # of the other operand's rows
@@ -50,7 +59,8 @@ class _Operand:
             return 1
         subscript = self.read.indices[layout.axis]
         along = [index for index in positions_in(subscript) if goes_by_ones(subscript, index)]
-        summed = self.summed if positions_in(subscript).isdisjoint(self.rows) else ()  # or it cannot be K
+        may_be_k = len(self.summed) == 1 or positions_in(subscript).isdisjoint(self.rows)
+        summed = deep(self.summed, call) if may_be_k else ()
         if not any(index in summed or (may_transpose and index in self.rows) for index in along):
             return 1
         offset = form.plus * tensor.format.bits // 8 if (form := affine(subscript)) else 0
@@ -153,7 +163,7 @@ class Copies:
                 return None  # the product repeats, so it is stored, and multiplied by the operand's own rows
         return _Operand(
             read,
-            summed,
+            {index: scope[index] for index in summed},
             own - positions_in(other.value),
             [scope[index] for index in own],
             [scope[index] for index in positions_in(other.value) - own],

@@ -20,6 +20,7 @@ from bwgen.fuse.backward.problem import Backward
 from bwgen.fuse.backward.sweeps import Sweeps
 from bwgen.fuse.chains import Chains
 from bwgen.fuse.copies import Copies
+from bwgen.fuse.diagonals import in_two
 from bwgen.fuse.folding import folded
 from bwgen.fuse.moved_rows import with_outer_row
 from bwgen.fuse.operands import Operands
@@ -119,12 +120,13 @@ class Cutter:
         )
 
     def _wants_passes(self, use: Use) -> bool:
-        product = product_of(use.total, self.products.tf32)
+        """Whether it is faster with an operand sorted or copied, or its result stored in another shape."""
+        if not (product := product_of(use.total, self.products.tf32)):
+            return False
         return bool(
-            product
-            and (
-                choice_of(self.scatters.sorter, product, use.scope) or self.copies.wanted(product, use.scope)
-            )
+            choice_of(self.scatters.sorter, product, use.scope)
+            or in_two(self.products, use.total, product, use.scope)
+            or self.copies.wanted(product, use.scope)
         )
 
     def _reached(self, equations: list[Equation], lower: Callable[[Equation], Equation]) -> list[Equation]:
@@ -180,7 +182,8 @@ class Cutter:
         if self._is_attention(equation):
             return equation
         if equation.tensor not in self._holders:
-            equation = self.temporaries.rewritten(equation, self._read_if_stored)
+            reading = self.temporaries.rewritten(equation, self._read_if_stored)
+            equation = equation if equation.tensor in self._holders else reading  # it stored that already
         for trial in self._trials(equation):
             if not (uses := self.products.uses([trial])):
                 settled = self.arranger.settled(trial)  # what it stores may have been all that barred a gemm

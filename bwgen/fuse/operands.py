@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import cast
 
 from bwgen.errors import SpecError
-from bwgen.fuse.copies import Copies
+from bwgen.fuse import diagonals
+from bwgen.fuse.copies import Copies, deep
 from bwgen.fuse.integers import multiplied_out
 from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.problem import LEAST_BLOCK
@@ -135,6 +136,11 @@ class Operands:
         return value
 
     def _product(self, total: Reduce, product: MatrixProduct, scope: Scope) -> Expr | None:
+        if parts := diagonals.in_two(self.products, total, product, scope):
+            read = self.temporaries.store(parts.total, parts.scope, "product", diagonals.REASON, like=total)
+            return self.graph.substitute(read, parts.back)
+        if product.summed.keys() - {nest_of(total)[-1].index} and self.copies.wanted(product, scope):
+            total, product = self._deepest_last(total, product)
         own = by_own_rows(self.products, Unmoved(total, product, scope, self.copies.wanted(product, scope)))
         self._moved |= {index for index, _ in own.places}
         for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}, own.copied):
@@ -145,6 +151,17 @@ class Operands:
                 others = [*(("*", x) for x in product.multipliers), *(("/", x) for x in product.divisors)]
                 return self._scaled(([(f, self._rewrite(x, scope)) for f, x in others], value), total.kind)
         return None
+
+    def _deepest_last(self, total: Reduce, product: MatrixProduct) -> tuple[Reduce, MatrixProduct]:
+        """Copies have the innermost index of the sums for their last axis."""
+        nest, indices = nest_of(total), self.products.questions.ask(partial(deep, product.summed))
+        value = nest[-1].body
+        for each in sorted(nest, key=lambda each: each.index in indices)[::-1]:
+            value = turned = self.graph.add(replace(each, body=value))
+        other = product_of(turned, self.tf32)
+        is_alike = other and [x.format for x in other.sides] == [x.format for x in product.sides]
+        is_plain = all(not side.operand or not side.operand.scale for side in product.sides)
+        return (turned, other) if other and is_alike and is_plain else (total, product)
 
     def _once(self, total: Expr, product: MatrixProduct, scope: Scope) -> Expr:
         """A large product whose neighbouring rows are equal, as by `w[j / 2, k]`, is stored without those."""

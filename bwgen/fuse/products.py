@@ -22,6 +22,7 @@ from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_re
 from bwgen.signature import Call, Size, Tensor
 
 _SHORT = 64  # a K that fills less than one stage
+_TINY = 8  # rows and terms
 _MANY_ROWS = 3072  # that meet each narrow weight
 _TILE = 128  # rows
 _STORING = 1024  # multiplications that take as long as writing an f32 and reading it again
@@ -91,9 +92,19 @@ class Products:
         return self._taken[key]
 
     def _suits_threads(self, product: MatrixProduct, problem: Problem) -> bool:
-        """Matrices by vectors: a rows pass can share its reads, and batches may be short or gathered."""
-        if Size(None) not in (problem.sizes[Axis.M], problem.sizes[Axis.N]):
-            return False
+        """Matrices by vectors: a rows pass can share its reads, and batches may be short or gathered.
+
+        Many tiny matrices would each take a tile.
+        """
+        depths, sides = [*product.summed.values()], (problem.sizes[Axis.M], problem.sizes[Axis.N])
+        if Size(None) not in sides:
+            shared = [problem.sizes[axis] for axis in problem.batch_axes if problem.side_of(axis) is None]
+            return bool(shared) and self.questions.ask(
+                lambda call: (
+                    max(volume(call, depths), min(map(call.size, sides))) <= _TINY
+                    and volume(call, shared) >= call.sms * _TINY
+                )
+            )
         reads = [operand.read for operand in (problem.a, *problem.b)]
         is_by_rows = all(x.tensor.format.bits >= 16 and x.indices[-1].axes == {Axis.K} for x in reads)
         if self._is_cut and is_by_rows and any(x.axes == {Axis.K} for x in reads):
@@ -101,7 +112,6 @@ class Products:
         if not problem.batch_axes:
             return False
         gathers = (x for read in reads for index in read.indices for x in index.walk() if isinstance(x, Read))
-        depths = [*product.summed.values()]
         return any(Axis.K in x.axes for x in gathers) or self.questions.ask(
             lambda call: volume(call, depths) < _SHORT
         )

@@ -15,7 +15,7 @@ from bwgen.fuse.temporaries import Rule, Scope, own_scope
 from bwgen.lang.conditions import applied
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.products import MatrixProduct, choices_in
-from bwgen.lang.terms import Index, Reduce, free_indices, positions_in
+from bwgen.lang.terms import Reduce, free_indices, positions_in
 from bwgen.signature import LARGEST_I32, Call, Size
 
 _LEAST_SHARING = 4  # rows for each matrix
@@ -36,7 +36,7 @@ def routed(sorter: Sorter, total: Reduce, product: MatrixProduct, scope: Scope, 
     size, parts = as_one(graph, rows, place)
     chosen, end = graph.substitute(key, parts), graph.extent(count, span)
     chosen = of("where", of("<", chosen, 0), end, chosen)  # after every run, as one that is too large
-    runs = sorter.sorted(chosen, row, {row: size, run: count}, _SORTED)
+    runs = sorter.sorted(chosen, row, {row: size, run: count}, [count], _SORTED)
     ends, order = runs.count("<=", graph.position(run, span), "ends").tensor, runs.order()
 
     def by_runs(expr: Expr, within: Scope) -> Expr | None:
@@ -59,33 +59,26 @@ def routed(sorter: Sorter, total: Reduce, product: MatrixProduct, scope: Scope, 
 
 
 def choice_of(sorter: Sorter, product: MatrixProduct, scope: Scope) -> tuple[Expr, Size] | None:
-    """A subscript that alone ties one side to the other's rows, and the size of its axis, if sorting pays."""
-    graph = sorter.temporaries.graph
+    """A subscript that alone ties one side to the other's rows, and the size of its axis, if sorting pays.
+
+    That side must be 0 for a choice out of range, which no run holds.
+    """
+    graph, within = sorter.temporaries.graph, {**scope, **product.summed}
     for own, other in (product.sides, product.sides[::-1]):
-        value = graph.replaced(own.value, {})
-        reads = (
-            x for x in vanishing_with(value) if isinstance(x, Read)
-        )  # no run holds a choice out of range
+        value, others = graph.replaced(own.value, {}), free_indices(other.value)
+        reads = (x for x in vanishing_with(value) if isinstance(x, Read))
         for key, count in (each for read in reads for each in choices_in(read, product.summed)):
             rest = graph.replaced(value, {key: graph.number(0, key.span)})
-            rows, columns = free_indices(key), free_indices(rest) - free_indices(other.value)
-            if (
-                columns
-                and rows.isdisjoint(free_indices(rest))
-                and free_indices(other.value) <= rows | free_indices(rest)
-                and free_indices(rest) == positions_in(rest)
-                and _pays(sorter, rows, count, free_indices(rest), {**scope, **product.summed})
-            ):
-                return key, count
+            rows, matrix = free_indices(key), free_indices(rest)
+            if matrix - others and rows & others and not rows & matrix and matrix == positions_in(rest):
+                x, y, z = ([within[i] for i in each] for each in (rows, others - rows - matrix, matrix))
+                if sorter.questions.ask(partial(_pays, count, x, y, z)):
+                    return key, count
     return None
 
 
-def _pays(
-    sorter: Sorter, rows: frozenset[Index], count: Size, matrix: frozenset[Index], scope: Scope
-) -> bool:
-    def question(call: Call) -> bool:
-        many, few = volume(call, (scope[x] for x in rows)), volume(call, [count])
-        saved = (many - few) * volume(call, (scope[x] for x in matrix))
-        return _LEAST_SHARING * few <= many < LARGEST_I32 // 2 and saved >= _FEWEST_SAVED
-
-    return sorter.questions.ask(question)
+def _pays(count: Size, rows: list[Size], batches: list[Size], matrix: list[Size], call: Call) -> bool:
+    """Unsorted, each row reads a matrix. Sorted, each of the other side's batches reads them all."""
+    many, few = volume(call, rows), volume(call, [count, *batches])
+    saved = (many - few) * volume(call, matrix)
+    return _LEAST_SHARING * few <= many < LARGEST_I32 // 2 and saved >= _FEWEST_SAVED

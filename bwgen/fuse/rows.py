@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bwgen.fuse.questions import Questions, volume
-from bwgen.fuse.temporaries import Scope, Temporaries, inside, quotient_of
+from bwgen.fuse.temporaries import Scope, Temporaries, inside, own_scope, quotient_of
 from bwgen.fuse.windows import with_vectors
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.patterns import Instance
@@ -25,6 +25,7 @@ from bwgen.signature import Size, Tensor
 
 _LONG_ROW = 1 << 15  # the most that one CTA reads about as fast as a further kernel starts
 _STARVED, _LONG_INNER = 4, 4096  # values for each SM, and terms of each, that leave a warp busy for too long
+_MANY = 1 << 21  # terms, that take longer than a further kernel does to start
 _LARGEST_BLOCK = 1024
 _MOST_ORDERS = 24
 _ONE = Size(None)
@@ -67,7 +68,27 @@ class Arranger:
         equation = with_vectors(self.temporaries, self.questions, equation)
         block = _block_of(equation)
         levels = self._levels([equation], equation.indices, block)
+        equation = self._with_shared_stored(equation, levels, block)
         return equation.with_roots(lambda root: self._hoisted(root, equation.indices, levels, block, {}))
+
+    def _with_shared_stored(self, equation: Equation, levels: _Levels, block: int) -> Equation:
+        """With each long reduction stored that it needs both itself and inside one that is to be stored."""
+        key, scope = self.temporaries.key, equation.indices
+        totals = [total for root in equation.roots for total in outermost_reductions(root)]
+        apart = (total for total in totals if _level_of(total, scope, levels, block) is None)
+        inner = {key(x, inside(scope, total)) for total in apart for x in outermost_reductions(total.body)}
+        shared = {key(x, scope) for x in totals if key(x, scope) in inner and self._is_long(x, scope)}
+
+        def stored(expr: Expr, within: Scope) -> Expr | None:
+            if not (isinstance(expr, Reduce) and key(expr, within) in shared):
+                return None
+            return self.temporaries.store(expr, within, name_of(expr), "Two passes would each evaluate it.")
+
+        return self.temporaries.rewritten(equation, stored) if shared else equation
+
+    def _is_long(self, total: Reduce, scope: Scope) -> bool:
+        sizes = [total.size, *own_scope(total, scope).values()]
+        return self.questions.ask(lambda call: call.size(total.size) >= 16 and volume(call, sizes) >= _MANY)
 
     def _levels(self, equations: Sequence[Equation], indices: Scope, block: int = 1) -> _Levels:
         whole = frozenset(indices)

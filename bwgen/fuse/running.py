@@ -14,7 +14,7 @@ from bwgen.lang.terms import Index, Reduce, free_indices, outermost_reductions, 
 from bwgen.signature import Call, Compound, Size
 
 _JOINS = {"sum": ("+", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
-_FEWEST_TERMS = 1 << 25  # that take longer than two further kernels do to start
+_FEWEST_TERMS = 1 << 26  # that take longer than two further kernels do to start
 _REASON = "A running total is that of the whole blocks before it, and of a part of its own."
 
 

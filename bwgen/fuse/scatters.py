@@ -132,7 +132,7 @@ class Scatters:
         if others:
             return self._joined(nest, [along, *others], scope)
         if free_indices(total) <= free_indices(part) and not self.sorter.pays(
-            along.size, own_scope(place, scope)
+            along.size, [*own_scope(part, scope).values()]
         ):
             return None
         if (
@@ -191,11 +191,9 @@ class Scatters:
 
     def _sorted(self, total: Reduce, key: Expr, place: Expr, scope: Scope) -> Expr:
         """Over the stretch of the sorted keys that equal the place."""
-        graph, span = self.graph, total.span
-        runs, own = (
-            self.sorter.sorted(key, total.index, inside(scope, total), _SORTED),
-            graph.position(total.index, span),
-        )
+        graph, span, own = self.graph, total.span, self.graph.position(total.index, total.span)
+        places = [scope[index] for index in (free_indices(key) | free_indices(place)) - {total.index}]
+        runs = self.sorter.sorted(key, total.index, inside(scope, total), places, _SORTED)
         moved, (condition, term) = ((total.index, runs.order()),), guarded(total)
         first, end = runs.count("<", place, "firsts"), runs.count("<=", place, "lasts")
         parts = [applied(graph, span, "<=", first, own), applied(graph, span, "<", own, end)]

@@ -17,16 +17,17 @@ from bwgen.isa.formats import I32
 from bwgen.lang.conditions import applied
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.terms import Equation, Index, Reduce, scaled
-from bwgen.signature import Size
+from bwgen.signature import Call, Size
 
-_FEW_KEYS = 2048  # comparing each with every other takes no longer than a further kernel does to start
+_FEW_PAIRS = 1 << 22  # comparing so many takes no longer than a further kernel does to start
 _FIRST_RUN = 128
 _MERGED = 16  # runs in each later pass, and up to twice as many in the last
 
 
-def _widths(count: int) -> tuple[int, ...]:
+def _widths(keys: Size, searches: list[list[Size]], call: Call) -> tuple[int, ...]:
     """Of the runs that are made before the whole. Any of them sort any number of keys."""
-    widths = [_FIRST_RUN] * (count > _FEW_KEYS)
+    count, most = call.size(keys), max(volume(call, each) for each in searches)
+    widths = [_FIRST_RUN] * (count > 2 * _FIRST_RUN and count * most > _FEW_PAIRS)
     while widths and count > 2 * _MERGED * widths[-1]:
         widths.append(_MERGED * widths[-1])
     return tuple(widths)
@@ -37,19 +38,22 @@ class Sorter:
         self.temporaries, self.questions = temporaries, questions
         self._scattered: dict[tuple[object, ...], tuple[Read, tuple[Index, ...]]] = {}
 
-    def pays(self, keys: Size, places: Scope) -> bool:
+    def pays(self, keys: Size, places: list[Size]) -> bool:
         """Whether it is faster than comparing each key with each place."""
-        sizes = [*places.values()]
         return self.questions.ask(
-            lambda call: call.size(keys) > _FEW_KEYS and volume(call, sizes) > 4 * _FIRST_RUN
+            lambda call: bool(_widths(keys, [places], call)) and volume(call, places) > 4 * _FIRST_RUN
         )
 
-    def sorted(self, key: Expr, index: Index, scope: Scope, reason: str) -> Runs:
-        """Along the index, for each value of the key's other indices. The last merge is left to be done."""
+    def sorted(self, key: Expr, index: Index, scope: Scope, places: list[Size], reason: str) -> Runs:
+        """Along the index, for each value of the key's other indices. The last merge is left to be done.
+
+        A key will be searched for at each of the `places`.
+        """
+        searches = [places, [*own_scope(key, scope).values()]]
         key = key if isinstance(key, Read) else self.temporaries.store(key, scope, "keys", reason)
         size, own = scope[index], self.temporaries.graph.position(index, key.span)
         runs = Runs(self, key, own, 1, index, dict(scope), reason)
-        for width in self.questions.ask(lambda call: _widths(call.size(size))):
+        for width in self.questions.ask(partial(_widths, size, searches)):
             ranks = runs.ranks(width)
             keys, rows = runs.moved(runs.keys, ranks, "sorted"), runs.moved(runs.rows, ranks, "order")
             runs = Runs(self, keys, rows, width, index, runs.scope, reason)

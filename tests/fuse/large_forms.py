@@ -103,6 +103,37 @@ FORMS = {
         "200 * B * S",
         "r",
     ),
+    "softmax of long sums": (
+        "M = 16384, K = 4096",
+        "M = 9, K = 12",
+        "in x: bf16[M, K]; out y: f32[M]; y[m] = softmax(m, sum(k, tanh(x[m, k])))",
+        "1.1 * M * K",
+        "r",
+    ),
+    "tiny matrices": (
+        TALL,
+        SHORT,
+        "in x: bf16[M, 4, K]; in p: bf16[M, 4, 4]; out y: f32[M, 4, K];"
+        "y[m, i, k] = sum(j, p[m, i, j] * x[m, j, k])",
+        "16 * M * K",
+        "r",
+    ),
+    "block diagonal": (
+        TALL,
+        "M = 5, N = 1, K = 150, E = 1",
+        "in x: bf16[M, K]; in h: bf16[64, 64]; out y: f32[M, K];"
+        "y[m, k] = sum(i, x[m, 64 * (k / 64) + i] * h[k % 64, i])",
+        "70 * M * K",
+        "g",
+    ),
+    "strided convolution": (
+        TALL,
+        SHORT,
+        "in x: bf16[K, M]; in w: bf16[N, K, 3]; out y: f32[M / 2, N];"
+        "y[m, n] = sum(k, sum(j, x[k, 2 * m + j - 1] * w[n, k, j]))",
+        "1.6 * M * N * K",
+        "g",
+    ),
     "let in a let": (
         TALL,
         SHORT,

@@ -1,20 +1,24 @@
 """The passes of a large call do little more than is needed, and compute a small one rightly too."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
 from bwgen.compiler import Compiler
 from bwgen.fuse import problem_of
+from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_100A
 from bwgen.lang import load
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
-from bwgen.signature import Call
+from bwgen.signature import Call, Size, spelled
 from tests.fuse.large_forms import FORMS, INTEGERS, TALL
 from tests.reference.layers import through_passes
 from tests.support.exact import spec_of
 
 
+@cache
 def cut(statements, dims):
     spec = load(spec_of(statements, dims=dims))
     return spec, Compiler(spec, SM_100A).cut(Call(spec.dims, 132))
@@ -55,6 +59,13 @@ def test_the_long_sums_in_a_short_one_have_a_pass_of_their_own():
     statements = "in p: f32[M, E]; out y: f32[]; out z: f32[]; y[] = sum(e, mean(m, p[m, e]) ** 2);"
     _, passes = cut(statements + "z[] = mean(m, logsumexp(e, p[m, e]))", "M = 16384, E = 64")
     assert [[x.tensor.name for x in each.rows.equations] for each in passes.passes] == [["sums"], ["y", "z"]]
+
+
+@pytest.mark.parametrize(("name", "depth"), [("block diagonal", "64"), ("strided convolution", "K")])
+def test_a_product_has_whole_tiles_and_a_deep_k(name, depth):
+    passes = cut(FORMS[name][2], FORMS[name][0])[1].passes
+    (sizes,) = (problem_of(each.spec).sizes for each in passes if each.family == "gemm")
+    assert spelled(sizes[Axis.K]) == depth and Size(None) not in sizes.values()
 
 
 def test_patches_are_laid_out_as_rows():

@@ -16,7 +16,7 @@ from tests.support.random_layers import LARGE, random_layer
 BATCHES = [
     range(0, 20),
     pytest.param(range(20, 50), marks=pytest.mark.exhaustive),
-    (122, 381, 872, 899, 1135),  # each reads a `let` at several places
+    (122, 329, 872, 899, 1135),  # each reads a `let` at several places
     *(pytest.param(range(n, n + 50), marks=pytest.mark.exhaustive) for n in range(50, 2000, 50)),
 ]
 

@@ -33,7 +33,7 @@ def routed(name):
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    monkeypatch.setattr(sorting, "_FEW_KEYS", 8)
+    monkeypatch.setattr(sorting, "_FEW_PAIRS", 0)
     monkeypatch.setattr(sorting, "_FIRST_RUN", 8)
     monkeypatch.setattr(sorting, "_MERGED", 2)
     monkeypatch.setattr(routing, "_FEWEST_SAVED", 0)
@@ -44,6 +44,7 @@ def test_a_million_places_are_sorted_with_a_few_hundred_searches_each():
     assert sum(passes_of(load(SCATTER), call, deterministic=True).work(call)) < 300 * 10**6
 
 
+@pytest.mark.exhaustive
 def test_merged_runs_keep_the_terms_of_a_place_in_their_order(machine, short_runs):
     rng = np.random.default_rng(0)
     at = rng.integers(-2, 11, 75, dtype=np.int32)
@@ -55,7 +56,7 @@ def test_merged_runs_keep_the_terms_of_a_place_in_their_order(machine, short_run
     np.testing.assert_array_equal(memory["order_4"], np.argsort(at, kind="stable"))
 
 
-@pytest.mark.parametrize("name", ROUTED)
+@pytest.mark.parametrize("name", sweep(ROUTED, quick=["looked up", "greatest"]))
 def test_many_rows_that_choose_their_weights_are_multiplied_in_runs(name):
     def runs(rows):
         passes = passes_of(load(routed(name)), Call({"M": rows, "N": 2048, "K": 2048, "E": 8}, 132)).passes
@@ -64,7 +65,7 @@ def test_many_rows_that_choose_their_weights_are_multiplied_in_runs(name):
     assert runs(4096) == {True} and True not in runs(4)
 
 
-@pytest.mark.parametrize("name", sweep(ROUTED, quick=["several"]))
+@pytest.mark.parametrize("name", sweep(ROUTED, quick=["looked up"]))
 def test_rows_in_the_order_of_their_choices_give_the_same_product(machine, short_runs, name):
     chooses = {"e": np.arange(21, dtype=np.int32) * 7 % 5 - 1} if name in ("looked up", "scaled") else {}
     assert machine.judged(routed(name), inputs=chooses).plan.problem.run
