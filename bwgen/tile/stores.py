@@ -104,20 +104,34 @@ class Output:
 
 
 class Staging(Part):
-    """Each warp of a role has `depth` slots, which it fills in turn. Warps never wait for each other."""
+    """Each warp of a role has `depth` slots, which it fills in turn. Warps never wait for each other.
 
-    def __init__(self, role: Role, *outputs: Output, depth: int = 2, name: str = "outputs") -> None:
+    With `over`, it takes turns in the slots of another staging of that role and depth.
+    """
+
+    def __init__(
+        self, role: Role, *outputs: Output, depth: int = 2, name: str = "outputs", over: Staging | None = None
+    ) -> None:
         super().__init__()
         check_count("depth", depth, 8)
         self.role, self.outputs, self.depth = role, outputs, depth
-        self._slots = Slots(name, [output.buffer for output in outputs], role.warps * depth)
-        self._by_tma = any(output.tma for output in outputs)
+        if over and over.role is not role:
+            raise misuse("bad-alias", f"`{name}` cannot lie over the slots of `{over.role.name}`")
+        buffers = [output.buffer for output in outputs]
+        self._slots: Slots = Slots(name, buffers, role.warps * depth, over._slots if over else None)
+        self._sharers: list[Staging] = over._sharers if over else []
+        self._sharers.append(self)
+
+    @property
+    def _by_tma(self) -> bool:
+        """Then each turn commits a group, even an empty one, so that a wait can count turns."""
+        return any(output.tma for each in self._sharers for output in each.outputs)
 
     def store(self, *pairs: tuple[Window, RegisterTile], turn: Int | None = None) -> None:
         """A window and a tile for each output. `turn` counts the calls, if the caller does that anyway."""
         t = trace()
         b, windows = t.b, self._windows(pairs)
-        stored = t.for_role(self, lambda: b.variable("slices_stored", 0))
+        stored = t.for_role(self._sharers[0], lambda: b.variable("slices_stored", 0))
         slot = Slot(
             self._slots, t.warp_in_role * self.depth + (stored if turn is None else turn) % self.depth
         )
@@ -187,7 +201,7 @@ class Staging(Part):
             b.emit(ops.WaitBoxes(pending))
 
     def end_role(self, role: Role) -> None:
-        if role is self.role:
+        if role is self.role and self is self._sharers[0]:
             self._wait(0)
 
 

@@ -102,6 +102,27 @@ def test_a_store_can_add(machine, format, view, staged):
     assert ("cp.reduce.async.bulk" in ptx) == (staged and view == "dense")
 
 
+@pytest.mark.parametrize("by_tma", [False, True])
+def test_stagings_take_turns_in_the_same_slots(machine, by_tma):
+    tensors = "in x: bf16[M, N]; out y: f32[M, N]; out z: bf16[M, N]; out w: bf16[M, N]"
+
+    @tile.kernel(spec_of(tensors, "y[m, n] = x[m, n]", "z[m, n] = 2 * x[m, n]", "w[m, n] = 4 * x[m, n]"))
+    def kernel(x, y, z, w):
+        scheduler = tile.Scheduler((*x.shape, 1), (64, 32, 1))
+
+        @tile.role(4)
+        def store():
+            for work in scheduler:
+                values = tile.load_registers(x.at(work.row, work.column), LAYOUTS["fragments"])
+                for number, (staging, tensor) in enumerate(zip((first, *others), (y, z, w), strict=True)):
+                    staging.store((tensor.at(work.row, work.column), values * 2.0**number))
+
+        first = tile.Staging(store, tile.Output.of(y, 16, 32))
+        others = [tile.Staging(store, tile.Output.of(t, 16, 32, tma=by_tma), over=first) for t in (z, w)]
+
+    assert machine.exact(kernel).launch.shared_bytes < 4 * 2 * 16 * 32 * (4 + 2)
+
+
 def test_rows_are_scattered_and_those_out_of_range_dropped(machine):
     def body(work, x, slot, y):
         values = tile.load_registers(x.at(work.row, work.column), LAYOUTS["coalesced"])
