@@ -99,11 +99,6 @@ RULES = [
         r"has_piece\w*_end, deleted: tcgen05\.fence",
     ),
     Rule(
-        "A `Barrier` fences shared memory too, but what it orders here is tensor memory",
-        r"^weights_\w+, deleted: fence\.proxy\.async",
-        below=r"tcgen05\.fence::before\S* bar\.sync tcgen05\.fence::after\S* tcgen05\.st",
-    ),
-    Rule(
         "The same fence has just run, and only a `wgmma` has touched the registers since",
         r"deleted: (wgmma\.fence)",
         above=r"((wgmma\.commit_group|wgmma\.mma_async|mbarrier\.try_wait)\S* )+\1",

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 
 from bwgen import tile
 from bwgen.fuse.problem import Expr
@@ -47,8 +48,20 @@ class Phases:
 
 
 def _weights_in(plan: Plan, scores: TmemTile, formulas: Sequence[Expr]) -> dict[Expr, TmemTile]:
-    layout = tile.TmemLayout.operand(plan.format, *scores.shape)
-    return {each: scores.alias(layout, number * layout.size) for number, each in enumerate(formulas)}
+    """A warpgroup's lie over its own products, so neither waits for the other. Between them is a gap."""
+    whole = scores.alias(tile.TmemLayout.operand(plan.format, plan.rows, 2 * plan.keys))
+    own = plan.keys // GROUPS
+    return {each: whole[:, n * own : (n + 1) * own + plan.keys] for n, each in enumerate(formulas)}
+
+
+def drained(plan: Plan) -> int:
+    """The columns of the added sum that are loaded at once.
+
+    They fill every slot, so tensor memory is free for the next product before any wait for TMA.
+    """
+    if not (total := plan.problem.added):
+        return 0
+    return gcd(plan.width_of(total), plan.output_of(total).buffer.layout.columns * plan.room.added_depth)
 
 
 def issue(parts: Parts, accumulators: Accumulators) -> None:
@@ -75,10 +88,12 @@ def issue(parts: Parts, accumulators: Accumulators) -> None:
 
     def keep(number: int, formulas: Sequence[Expr], tiles: Tiles, has_begun: tile.Reg) -> None:
         (product,) = scores[number].returned()
-        weights = _weights_in(plan, product, formulas)
+        weights, own = _weights_in(plan, product, formulas), plan.keys // GROUPS
         for total, accumulator in zip(problem.kept, totals, strict=True):
             if (a := weights.get(plan.formulas.of[total])) is not None:
-                tile.mma(accumulator, a, parts.operand(laps, total, tiles), accumulate=tile.held(has_begun))
+                b = parts.operand(laps, total, tiles)
+                tile.mma(accumulator, a[:, :own], b[:, :own], accumulate=tile.held(has_begun))
+                tile.mma(accumulator, a[:, plan.keys :], b[:, own:])
         has_begun.set(True)
 
     def end(following: Point | None) -> None:
@@ -120,16 +135,15 @@ def issue(parts: Parts, accumulators: Accumulators) -> None:
             end(None)
 
 
-def weigh(parts: Parts, accumulators: Accumulators, loaded: tile.Barrier) -> None:
-    """A warpgroup has half of each row. Its weights lie over the other's products, so both load first."""
+def weigh(parts: Parts, accumulators: Accumulators) -> None:
+    """A warpgroup has half of each row."""
     plan, phases, formulas = parts.plan, Phases(parts.plan), parts.plan.formulas
     layout = tile.Layout.by_row(plan.keys // GROUPS).over_warps(tile.WARPGROUP, GROUPS)
+    apart = replace(layout, warps=(*layout.warps[:-1], layout.warps[-1]._replace(across=plan.keys)))
 
     def store(scores: TmemTile, own: Sequence[Expr], weights: Mapping[Expr, RegisterTile]) -> None:
-        if own:
-            loaded.sync()
         for formula, place in _weights_in(plan, scores, own).items():
-            place.store(weights[formula])
+            place.store(weights[formula].pick(apart, range(len(apart.cells))))
 
     def first_phase() -> dict[Expr, RegisterTile]:
         with accumulators.scores[0].consume() as (scores,):
@@ -164,9 +178,9 @@ def finish(parts: Parts, accumulators: Accumulators) -> None:
         if accumulators.added:
             for lap in laps:
                 with accumulators.added.consume() as (share,):
-                    epilogue.add(
-                        parts, laps, lap, share, share.by_row() if share.shape[0] > 64 else share.fragments()
-                    )
+                    layout = share.by_row() if share.shape[0] > 64 else share.fragments()
+                    for piece in tile.slices(share, columns=drained(parts.plan), layout=layout, release=True):
+                        epilogue.add(parts, laps, lap, *piece.load(), (piece.row, piece.column))
         if accumulators.kept:
             with accumulators.kept.consume() as totals:
                 for total, accumulator in zip(parts.plan.problem.kept, totals, strict=True):

@@ -28,7 +28,14 @@ _STORED_BITS = 128  # that TMA writes at once
 # Slices of the kept sums and their slots, and the same of the added one, from the fastest.
 _SLICES = {
     "wgmma": ((32, 2, 64, 1), (32, 1, 64, 1), (32, 1, 32, 1), (32, 0, 32, 1), (32, 0, 16, 1)),
-    "tcgen05": ((32, 2, 32, 2), (32, 1, 32, 2), (32, 0, 32, 2), (32, 0, 32, 1)),
+    "tcgen05": (
+        (64, 2, 32, 2),
+        (32, 2, 32, 2),
+        (32, 1, 32, 2),
+        (32, 0, 32, 2),
+        (32, 1, 32, 1),
+        (32, 0, 32, 1),
+    ),
 }
 
 

@@ -9,24 +9,25 @@ from bwgen.fuse.problem import Axis
 from bwgen.kernels.attention.backward.laps import Laps
 from bwgen.kernels.attention.backward.parts import Parts
 from bwgen.kernels.common.formulas import Point
-from bwgen.tile import Layout, RegisterTile
+from bwgen.tile import Int, Layout, RegisterTile
 
 
-def add(parts: Parts, laps: Laps, lap: Point, share: tile.Accumulator, layout: Layout) -> None:
-    """This step's share of the sum along the tile's own rows."""
+def add(parts: Parts, laps: Laps, lap: Point, share: RegisterTile, corner: tuple[Int, Int] = (0, 0)) -> None:
+    """This step's share of the sum along the tile's own rows, or the part of it from a corner on."""
     total = parts.plan.problem.added
     assert total
     output = parts.plan.output_of(total)
-    for piece in tile.slices(share, columns=output.buffer.layout.columns, layout=layout, release=True):
-        corner = lap.places[Axis.K] + piece.row, laps.column_of(total) + piece.column
-        window = lap.at({}).window(total.store.target, output.matrix, (Axis.K, Axis.N), corner)
+    for piece in tile.slices(share, columns=output.buffer.layout.columns):
+        row, column = corner[0] + piece.row, corner[1] + piece.column
+        place = lap.places[Axis.K] + row, laps.column_of(total) + column
+        window = lap.at({}).window(total.store.target, output.matrix, (Axis.K, Axis.N), place)
         (values,) = piece.load()
         if parts.plan.problem.first or parts.plan.problem.end:
-            values = _within(values, piece.row, *laps.stepped_rows_used(lap))
+            values = _within(values, row, *laps.stepped_rows_used(lap))
         parts.stagings[total].store((window, values))
 
 
-def _within(values: RegisterTile, top: tile.Int, first: tile.Int, end: tile.Int) -> RegisterTile:
+def _within(values: RegisterTile, top: Int, first: Int, end: Int) -> RegisterTile:
     """The other rows may be another sequence's, which a NaN of this one must not reach."""
     values, flat = tile.variable(values, "share"), values.layout.collapsed(tile.COLUMNS)
     with tile.when(tile.any_of(first > top, end < top + values.shape[0]), "other_rows"):
@@ -40,7 +41,8 @@ def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumula
     own, store, output = laps.own, total.store, parts.plan.output_of(total)
     results = [x for x in store.value.walk() if isinstance(x, Computed)]
     columns = output.buffer.layout.columns
-    for piece in tile.slices(accumulator, columns=columns, layout=layout):
+    is_last = total is parts.plan.problem.kept[-1]
+    for piece in tile.slices(accumulator, columns=columns, layout=layout, release=is_last):
         corner, (sums,) = (own.row + piece.row, laps.column_of(total) + piece.column), piece.load()
         points = (
             own.origin.at({Axis.M: row, Axis.N: column}, known=dict.fromkeys(results, value))
@@ -55,6 +57,7 @@ def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumula
         )
         if staging := parts.stagings.get(total):
             is_round = layout.of_warp.shape[1] // columns % staging.depth == 0  # so no register has to count
+            is_round &= not parts.plan.shares_slices
             staging.store((window, values), turn=piece.column // columns if is_round else None)
         else:
             tile.store(window, values)

@@ -69,7 +69,7 @@ def math(parts: Parts, turns: tile.Turns) -> None:
             parts.share(weights)
             share = multiply(weights, {**own, **tiles}, held) if weights else None
         if share is not None:
-            add(parts, laps, lap, share, share.layout)
+            add(parts, laps, lap, share)
 
     with tile.when(turns.own == GROUPS - 1, "first_turn"):
         turns.pass_on()

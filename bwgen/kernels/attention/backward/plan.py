@@ -58,6 +58,12 @@ class Plan(Tiling):
         return self.operands[0].buffer.layout.format
 
     @property
+    def shares_slices(self) -> bool:
+        """Whether the kept sums leave through the added one's slots, which are idle when a tile ends."""
+        is_alike = self.room.kept_depth == self.room.added_depth
+        return self.target.has_tmem and bool(self.problem.added) and is_alike
+
+    @property
     def shares_rows(self) -> bool:
         """Whether Hopper's warpgroups each have half the columns of all the rows, and not half the rows."""
         return self.rows == 64

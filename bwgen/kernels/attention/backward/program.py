@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bwgen import tile
+from bwgen.fuse.backward.problem import Weighted
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import TMEM_COLUMNS
 from bwgen.kernels.attention.backward import blackwell, hopper
@@ -74,14 +75,22 @@ def _declare(plan: Plan, program: tile.Program) -> None:
         weights = passed("weights", 1, layouts, roles.weighs, {roles.multiplies: MMA})
     if plan.target.has_tmem:
         accumulators = _accumulators(plan, roles)
-    stagings = {
-        total: tile.Staging(roles.stores, output, depth=depth, name=output.buffer.name)
-        for total, output in zip(plan.problem.sums, plan.outputs, strict=True)
-        if (depth := plan.room.added_depth if total is plan.problem.added else plan.room.kept_depth)
-    }
+    stagings = _stagings(plan, roles.stores)
     parts = Parts(
         plan, _scheduler(plan), own, stepped, vectors, weights, stagings, tile.Barrier(roles.multiplies)
     )
+
+
+def _stagings(plan: Plan, role: Role) -> dict[Weighted, tile.Staging]:
+    stagings: dict[Weighted, tile.Staging] = {}
+    for total, output in sorted(
+        zip(plan.problem.sums, plan.outputs, strict=True),
+        key=lambda pair: plan.shares_slices and pair[0] is not plan.problem.added,
+    ):
+        if depth := plan.room.added_depth if total is plan.problem.added else plan.room.kept_depth:
+            over = next(iter(stagings.values()), None) if plan.shares_slices else None
+            stagings[total] = tile.Staging(role, output, depth=depth, name=output.buffer.name, over=over)
+    return stagings
 
 
 def _role(program: tile.Program, name: str, function: Callable[[], None], warps: int, holds: int = 0) -> Role:
@@ -104,12 +113,12 @@ def _blackwell_roles(
     plan: Plan, program: tile.Program, parts: Callable[[], tuple[Parts, blackwell.Accumulators]]
 ) -> _Roles:
     multiplier = _role(program, "mma", lambda: blackwell.issue(*parts()), 1)
-    holds = len(plan.problem.products) * plan.keys // GROUPS + plan.keys // 4
-    weigher = _role(program, "weights", lambda: blackwell.weigh(*parts(), loaded), WARPGROUP * GROUPS, holds)
-    loaded: tile.Barrier = tile.Barrier(weigher)
+    holds = len(plan.problem.products) * plan.keys // GROUPS + plan.keys // 8
+    weigher = _role(program, "weights", lambda: blackwell.weigh(*parts()), WARPGROUP * GROUPS, holds)
     if not plan.problem.sums:
         return _Roles(multiplier, weigher, weigher)
-    finisher = _role(program, "epilogue", lambda: blackwell.finish(*parts()), WARPGROUP, plan.schedule.slice)
+    holds = max(plan.schedule.slice, blackwell.drained(plan))
+    finisher = _role(program, "epilogue", lambda: blackwell.finish(*parts()), WARPGROUP, holds)
     return _Roles(multiplier, weigher, finisher)
 
 
