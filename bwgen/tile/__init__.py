@@ -89,7 +89,7 @@ from bwgen.tile.multiply import (
     mma_wait,
     reads_transposed,
 )
-from bwgen.tile.packed import exp2_by_polynomial, packed_add, packed_fma, packed_multiply
+from bwgen.tile.packed import exp2_by_polynomial, packed_add, packed_fma, packed_multiply, tanh_by_ratio
 from bwgen.tile.padding import clear_padding
 from bwgen.tile.pairing import Pairing
 from bwgen.tile.pipelines import Pipeline
@@ -337,6 +337,7 @@ __all__ = [
     "sqrt",
     "store",
     "tanh",
+    "tanh_by_ratio",
     "target",
     "thread_index",
     "times",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bwgen.ir.values import Reg, Type
-from bwgen.tile.functions import maximum
+from bwgen.tile.functions import maximum, minimum, reciprocal
 from bwgen.tile.registers import RegisterTile, apply, broadcast
 from bwgen.tile.trace import trace
 
@@ -14,6 +14,10 @@ Operand = RegisterTile | Reg | float
 _SHIFTER = 1.5 * 2.0**23  # a sum with it has a whole number in its low bits
 # 2 ** x on [0, 1], with the least relative error. A lower degree would show in a logsumexp.
 _POWER = (1.0, 0.6931513, 0.24016444, 0.055799913, 0.009017031, 0.0018671302)
+# tanh(x) / x as a ratio in x², with the least relative error up to where it is 1 within three ulps.
+_TANH_ABOVE = (1.0, 0.1295182, 0.0029790981, 1.1733053e-05)
+_TANH_BELOW = (1.0, 0.4628509, 0.023930417, 0.00024264203, 2.5570353e-07)
+_TANH_REACH = 7.75
 
 
 def _in_pairs(opcode: str, x: RegisterTile, *others: Operand) -> RegisterTile:
@@ -49,13 +53,26 @@ def packed_fma(x: RegisterTile, y: Operand, z: Operand) -> RegisterTile:
     return _in_pairs("fma.rn", x, y, z)
 
 
+def _polynomial(coefficients: Sequence[float], x: RegisterTile) -> RegisterTile:
+    total = packed_fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = packed_fma(total, x, coefficient)
+    return total
+
+
+def tanh_by_ratio(x: RegisterTile) -> RegisterTile:
+    """As close as `tanh`, which takes the special function unit twice where this takes it once."""
+    b, square = trace().b, minimum(packed_multiply(x, x), _TANH_REACH**2)
+    above = packed_multiply(_polynomial(_TANH_ABOVE, square), x)
+    ratio = packed_multiply(above, reciprocal(_polynomial(_TANH_BELOW, square)))
+    return apply(lambda each: b.compute("min.NaN.xorsign.abs.f32", Type.F32, each, 1.0), ratio)
+
+
 def exp2_by_polynomial(x: RegisterTile) -> RegisterTile:
     """For x under 128, as close as `exp2`, and 0 for -inf. It spares the unit that `exp2` takes."""
     b, x = trace().b, maximum(x, -127.0)
     shifted = _in_pairs("add.rm", x, _SHIFTER + 127)
     fraction = _in_pairs("sub.rn", x, packed_add(shifted, -_SHIFTER - 127))
-    power = packed_fma(fraction, _POWER[-1], _POWER[-2])
-    for coefficient in _POWER[-3::-1]:
-        power = packed_fma(power, fraction, coefficient)
+    power = _polynomial(_POWER, fraction)
     # A multiplication keeps a NaN, which an addition to the exponent would not.
     return packed_multiply(power, apply(lambda each: b.compute("shl.b32", Type.F32, each, 23), shifted))

@@ -123,6 +123,17 @@ def test_stagings_take_turns_in_the_same_slots(machine, by_tma):
     assert machine.exact(kernel).launch.shared_bytes < 4 * 2 * 16 * 32 * (4 + 2)
 
 
+def test_tanh_by_ratio_is_within_the_tolerance_of_tanh_from_zero_to_its_tails(machine):
+    def body(work, x, y):
+        values = tile.load_registers(x.at(work.row, work.column), LAYOUTS["rows"])
+        tile.store(y.at(work.row, work.column), tile.tanh_by_ratio(values))
+
+    sizes = np.r_[np.linspace(0, 10, 1800), np.geomspace(1e-37, 1e38, 118), inf, np.nan]
+    x = np.r_[sizes, -sizes].astype(np.float32).reshape(80, 48)
+    kernel = machine.build(simply(copy_of("f32", equation="y[m, n] = tanh(x[m, n])"), body))
+    assert kernel.check(x).passed and np.nanmax(abs(kernel(x))) == 1
+
+
 def test_rows_are_scattered_and_those_out_of_range_dropped(machine):
     def body(work, x, slot, y):
         values = tile.load_registers(x.at(work.row, work.column), LAYOUTS["coalesced"])
