@@ -19,7 +19,16 @@ def gathered(a, b, stored="m, n"):
     )
 
 
+GEMMA = """
+kernel gemma {
+  dim H = 16, S = 8192, D = 256
+  in q: bf16[H, S, D]; in k: bf16[H, S, D]; in v: bf16[H, S, D]; in shown: u8[S]; out o: bf16[H, S, D]
+  let p[h, i, j] = 50 * tanh(sum(d, q[h, i, d] * k[h, j, d]) / 800)
+  o[h, i, e] = sum(j, softmax(j, where(j <= i and i - j < 4096 and shown[j], p[h, i, j], -inf)) * v[h, j, e])
+}
+"""
 CASES = {
+    "capped heads of 256": lambda: (GEMMA, {}),
     "gathered B": lambda: (gathered("m", "f[n]"), {}),
     "both gathered": lambda: (gathered("e[m]", "f[n]"), {}),
     "runs along the columns": lambda: (gathered("e[m]", "group(m, ends), n", "n, m"), {}),
@@ -37,10 +46,9 @@ def test_hopper_does_not_spill(name):
 
 
 def test_blackwells_two_softmax_warpgroups_share_their_code():
-    def exponentials(rows):
+    def reciprocals(rows):
         schedule, dims = {"tile": (rows, 128, 64)}, {"S": 1024}
-        return bwgen.compile(bwgen.sample("window_sinks"), "sm_100a", schedule=schedule, dims=dims).ptx.count(
-            "ex2."
-        )
+        ptx = bwgen.compile(bwgen.sample("window_sinks"), "sm_100a", schedule=schedule, dims=dims).ptx
+        return ptx.count("rcp.")  # one for each capped score
 
-    assert exponentials(256) < 1.1 * exponentials(128)
+    assert reciprocals(256) < 1.1 * reciprocals(128)

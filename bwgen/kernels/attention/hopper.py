@@ -19,6 +19,7 @@ from bwgen.kernels.attention.steps import Steps
 from bwgen.tile import COLUMNS, Condition, Int, RegisterTile, SharedTile
 
 _VECTOR = 8  # of bf16
+_ROOMY = 192  # the deepest head that leaves two warpgroups registers to spare
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Math:
                 with parts.values.consume() as (v,):
                     parts.clear_unused(steps, v, before)
                     with parts.keys.consume() as (k,), self._turn():
-                        parts.score(self.scores, q, k)
+                        parts.score(self.scores, self._unhoisted(q), k)
                         self._attend(v)
                     rescaling, (weights,) = self.softmax.step(self.scores, steps.key)
                     tile.mma_wait()
@@ -142,6 +143,17 @@ class Math:
                 q = q.load(tile.fragment_layout(plan.rows, plan.depth, q.format))
                 slot.release()
             yield q
+
+    def _unhoisted(self, q: SharedTile | RegisterTile) -> SharedTile | RegisterTile:
+        """ptxas keeps each of its descriptors in two registers, unless they seem to change with the step.
+
+        A formula on the scores of a deep head needs those registers.
+        """
+        is_crowded = self.plan.problem.score.children and self.plan.depth > _ROOMY and self.plan.groups > 1
+        if not (is_crowded and isinstance(q, SharedTile)):
+            return q
+        zero = tile.least(self.steps.key, 0)  # no key is negative
+        return q[zero : zero + self.plan.rows, :]
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
