@@ -100,6 +100,19 @@ def test_every_column_of_every_height_of_tile_shrinks_when_a_peak_rises(machine,
     assert kernel.check(q, c).passed
 
 
+@pytest.mark.parametrize("queries", [20, 100])
+def test_a_score_is_right_where_blackwell_takes_its_keys_in_pairs(blackwell, queries):
+    spec = spec_of(
+        "in q: bf16[S, D]; in k: bf16[T, D]; in b: f32[T]; out o: f32[S, D]; out lse: f32[S]",
+        "let p[i, j] = sum(d, q[i, d] * k[j, d])",
+        "let s[i, j] = 3 * tanh(p[i, j] / 3) - b[j] + (T - 2 * j + i) / 64 - abs(i - j) * b[j] / 8 - p[i, j]",
+        "o[i, e] = sum(j, softmax(j, s[i, j]) * k[j, e])",
+        "lse[i] = logsumexp(j, s[i, j])",
+        dims=f"S = {queries}, T = 70, D = 16",
+    )
+    assert judged_plan(blackwell, spec, {"tile": (64 if queries < 64 else 128, 32, 16)}).problem.is_softmax
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("block", [48, 64, 128, 256])
 def test_a_tile_is_chosen_that_a_table_of_blocks_can_skip(arch, block):

@@ -1,13 +1,14 @@
-"""Blackwell's mainloop. Scores, weights and output lie in tensor memory, the weights over their own scores.
+"""Blackwell's mainloop. Scores, weights and output lie in tensor memory.
 
-A CTA has up to two tiles of 128 queries, each with a warpgroup for its softmax, so that the tensor cores work
-on one while the other's exponentials are taken. A third warpgroup rescales the outputs, and finishes them.
+A CTA has up to two tiles of 128 queries, each with a warpgroup for its softmax. That takes the scores into
+registers at once, so the next are made meanwhile. A third warpgroup rescales the outputs, and finishes them.
 A tile of 64 queries leaves half of the lanes empty, and those can hold the other half of a wide output.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from bwgen import tile
@@ -26,18 +27,15 @@ class Half:
     """The pipelines of one tile of queries."""
 
     first_row: int
-    scores: Pipeline  # a slot comes back with the weights in it
+    scores: Pipeline
+    weights: Pipeline
     output: Pipeline
     statistics: Pipeline | None  # what the output shrinks by at each step; at the end, bases and sums
 
 
 def _with_upper(plan: Plan, lower: TmemTile) -> list[TmemTile]:
+    """The weights have a copy there, since an A must lie in the lanes of its accumulator."""
     return [lower, lower.upper()] if plan.own_width < plan.width else [lower]
-
-
-def _weights_in(plan: Plan, scores: TmemTile) -> list[TmemTile]:
-    """An A must lie in the lanes of its accumulator."""
-    return _with_upper(plan, scores.alias(tile.TmemLayout.operand(plan.weights, *scores.shape)))
 
 
 def _layout(plan: Plan, columns: int) -> Layout:
@@ -46,26 +44,26 @@ def _layout(plan: Plan, columns: int) -> Layout:
 
 
 def issue(parts: Parts, halves: Sequence[Half]) -> None:
-    """New scores overwrite weights that an earlier product reads; the order of issue protects those."""
+    """A half's scores go a step ahead of its product with the values."""
     plan = parts.plan
 
     def score(half: Half, q: SharedTile, k: SharedTile) -> None:
+        for other in halves if plan.shares_scores else ():
+            if other is not half:
+                other.scores.returned()
         with half.scores.produce() as (scores,):
             parts.score(scores, q, k)
 
-    def attend(half: Half, scores: TmemTile, v: SharedTile) -> None:
-        with half.output.produce() as (output,):
+    def attend(half: Half, v: SharedTile) -> None:
+        with half.weights.consume() as (lower,), half.output.produce() as (output,):
             for first, weights, own in zip(
-                (0, plan.own_width), _weights_in(plan, scores), _with_upper(plan, output), strict=False
+                (0, plan.own_width), _with_upper(plan, lower), _with_upper(plan, output), strict=False
             ):
                 tile.mma(own, weights, parts.operand(steps, v, first), accumulate=tile.held(has_begun))
 
-    def attend_all(v: SharedTile, key: Int, ago: int = 1) -> None:
+    def attend_all(v: SharedTile) -> None:
         for half in halves:
-            (scores,) = half.scores.returned(ago)
-            if half is halves[0]:
-                parts.clear_unused(steps, v, key)
-            attend(half, scores, v)
+            attend(half, v)
         has_begun.set(True)
 
     def score_all(queries: Slot, k: SharedTile) -> None:
@@ -73,18 +71,15 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
             score(half, q, k)
 
     def step(queries: Slot, before: Int) -> None:
-        if len(halves) == 1:  # it has two slots for scores
-            with parts.keys.consume() as (k,):
-                score_all(queries, k)
-            with parts.values.consume() as (v,):
-                attend_all(v, before, ago=2)
-            return
-        with parts.values.consume() as (v,), parts.keys.consume() as (k,):
-            parts.clear_unused(steps, v, before)
+        with parts.keys.consume() as slot, ExitStack() as held:
             for half, q in zip(halves, queries, strict=True):
-                with half.scores.produce() as (scores,):
-                    attend(half, scores, v)
-                    parts.score(scores, q, k)
+                score(half, q, *slot)
+                if half is halves[-1]:
+                    slot.release()
+                if half is halves[0]:
+                    (v,) = held.enter_context(parts.values.consume())
+                    parts.clear_unused(steps, v, before)
+                attend(half, v)
         has_begun.set(True)
 
     for work in parts.scheduler:
@@ -92,8 +87,9 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
         with parts.queries.consume() as queries:
             for key in () if plan.v else steps.all():
                 with parts.keys.consume() as (k,):
+                    parts.clear_unused(steps, k, key)
                     score_all(queries, k)
-                    attend_all(k, key)
+                    attend_all(k)
             if plan.v:
                 with parts.keys.consume() as (k,):
                     score_all(queries, k)
@@ -101,29 +97,27 @@ def issue(parts: Parts, halves: Sequence[Half]) -> None:
                     step(queries, before)
         if plan.v:
             with parts.values.consume() as (v,):
-                attend_all(v, steps.key)
+                parts.clear_unused(steps, v, steps.key)
+                attend_all(v)
 
 
 def soften(parts: Parts, half: Half) -> None:
     """Given the first half. The role's twin has the second."""
     plan, layout = parts.plan, _layout(parts.plan, parts.plan.keys)
-    columns = tile.power_dividing(plan.keys, _PIECE)
     for work in parts.scheduler:
         steps, is_first = Steps(plan, work), tile.variable(True, "is_first")
         softmax = Softmax(plan, steps, layout, steps.queries.row + tile.twin_index() * plan.group_rows)
         for key in steps.all():
-            with half.scores.consume() as slot:
-                (scores,) = slot
-                rescaling, weights = softmax.step(tile.variable(scores.load(layout), "scores"), key)
-                if half.statistics and rescaling:
-                    with tile.when(~is_first, "shrinks"), half.statistics.produce() as (first, _):
-                        first.store(rescaling.shrink)
-                for each in weights:
-                    for column in range(0, plan.keys, columns):
-                        cut = slice(None), slice(column, column + columns)
-                        for place in _weights_in(plan, scores):
-                            place[cut].store(each[cut])
-                    slot.release()
+            with half.scores.consume() as (scores,):
+                products = scores.load(layout)
+            rescaling, weights = softmax.step(tile.variable(products, "scores"), key)
+            if half.statistics and rescaling:
+                with tile.when(~is_first, "shrinks"), half.statistics.produce() as (first, _):
+                    first.store(rescaling.shrink)
+            (rounded,) = [each.to(plan.weights) for each in weights]
+            with half.weights.produce() as (lower,):
+                for place in _with_upper(plan, lower):
+                    place.store(rounded)
             is_first.set(False)
         if half.statistics:
             statistics = softmax.statistics()

@@ -23,7 +23,9 @@ P = TypeVar("P")
 KEYS = ("tile", "stages", "scheduler", "raster", "slice", "cluster", "a_source", "promote_every")
 
 _LEAST_PAGE = 8  # keys: a box starts where the swizzle does
-_POLYNOMIAL_PERIOD = 8  # on Blackwell, where exponentials would take as long as the products
+# On Blackwell, where exponentials would take as long as the products. Two warpgroups that
+# evaluate a formula need the FMA pipe for that.
+_POLYNOMIAL_PERIODS = (8, 16)
 
 
 def plan_attention(problem: Attention, target: Target, call: Call, wanted: Mapping[str, Any]) -> Plan:
@@ -92,7 +94,8 @@ class _Planner(Heuristics):
             depth=self.depth,
             value_tiles=value_tiles,
             weights=self.weights,
-            polynomial_period=_POLYNOMIAL_PERIOD * self.target.has_tmem,
+            polynomial_period=_POLYNOMIAL_PERIODS[bool(problem.score.children) and rows > 128]
+            * self.target.has_tmem,
             overlaps=bool(v),
             is_streamed=self.rows <= rows and value_tiles == 1 and (self.is_packed or self.heads == 1),
             is_packed=self.is_packed,

@@ -10,7 +10,7 @@ from bwgen import tile
 from bwgen.fuse.attention import Attention, Pairs
 from bwgen.fuse.problem import Axis, Expr, Read, Store
 from bwgen.isa.formats import Format
-from bwgen.isa.targets import Target
+from bwgen.isa.targets import TMEM_COLUMNS, Target
 from bwgen.signature import Compound, Size
 
 HEIGHTS = {"wgmma": (64, 128, 192), "tcgen05": (64, 128, 256)}  # of a tile
@@ -137,6 +137,11 @@ class Plan(Tiling):
     def groups(self) -> int:
         """The warpgroups that take a softmax each."""
         return self.rows // self.group_rows
+
+    @property
+    def shares_scores(self) -> bool:
+        """Whether tensor memory is so short that the warpgroups' scores take turns in the same columns."""
+        return self.groups * (self.keys + self.keys * self.weights.bits // 32 + self.own_width) > TMEM_COLUMNS
 
     @property
     def asks_late(self) -> bool:

@@ -34,8 +34,9 @@ _TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave t
 def declare(plan: Plan) -> tile.Program:
     with tile.Program(plan.problem.name, plan.target, plan.arguments).declared() as program:
         # On Hopper, a window and a formula on the scores together leave no uniform register to spare.
+        # On Blackwell, the warps that look up pages have none.
         is_crowded = plan.problem.first and plan.problem.score.children
-        program.roles_own_addresses = bool(is_crowded) and not plan.target.has_tmem
+        program.roles_own_addresses = bool(is_crowded) or plan.target.has_tmem
         _declare(plan, program)
     return program
 
@@ -161,21 +162,23 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
     softeners = [_role(program, "softmax", soften, WARPGROUP, held + 32) for _ in range(plan.groups)]
     finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
-    halves += [_half(plan, n, multiplier, softener, finisher) for n, softener in enumerate(softeners)]
+    for softener in softeners:
+        halves.append(_half(plan, halves, multiplier, softener, finisher))
     if len(halves) == 2:
-        first, second = ([each for each in (half.scores, half.statistics) if each] for half in halves)
+        first, second = ([x for x in (half.scores, half.weights, half.statistics) if x] for half in halves)
         tile.set_twin(softeners[0], softeners[1], *zip(first, second, strict=True))
     staging: tile.Staging | None = _staging(plan, finisher)
     return [multiplier]
 
 
-def _half(plan: Plan, number: int, multiplier: Role, softener: Role, finisher: Role) -> blackwell.Half:
-    def accumulators(name: str, stages: int, columns: int, reader: Role) -> Pipeline:
-        buffer = Buffer(name, tile.TmemLayout.accumulator(plan.group_rows, columns))
-        return Pipeline(
-            f"{name}{number}", stages, buffer, producers={multiplier: MMA}, consumers={reader: THREADS}
-        )
+def _half(
+    plan: Plan, earlier: list[blackwell.Half], multiplier: Role, softener: Role, finisher: Role
+) -> blackwell.Half:
+    def accumulator(name: str, columns: int, reader: Role, over: Pipeline | None = None) -> Pipeline:
+        buffer, ends = Buffer(name, tile.TmemLayout.accumulator(plan.group_rows, columns)), {reader: THREADS}
+        return Pipeline(f"{name}{number}", 1, buffer, producers={multiplier: MMA}, consumers=ends, over=over)
 
+    number = len(earlier)
     statistics = None
     if plan.problem.is_softmax:
         statistics = Pipeline(
@@ -184,9 +187,14 @@ def _half(plan: Plan, number: int, multiplier: Role, softener: Role, finisher: R
             producers={softener: THREADS},
             consumers={finisher: THREADS},
         )
-    scores = accumulators("scores", 2 if plan.groups == 1 and plan.v else 1, plan.keys, softener)
-    output = accumulators("output", 1, plan.own_width, finisher)
-    return blackwell.Half(number * plan.group_rows, scores, output, statistics)
+    over = earlier[0].scores if earlier and plan.shares_scores else None
+    scores = accumulator("scores", plan.keys, softener, over)
+    output = accumulator("output", plan.own_width, finisher)
+    operand = Buffer("weights", tile.TmemLayout.operand(plan.weights, plan.group_rows, plan.keys))
+    weights = Pipeline(
+        f"weights{number}", 1, operand, producers={softener: THREADS}, consumers={multiplier: MMA}
+    )
+    return blackwell.Half(number * plan.group_rows, scores, weights, output, statistics)
 
 
 def _scheduler(plan: Plan) -> tile.Scheduler:

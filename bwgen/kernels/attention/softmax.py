@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from math import e, inf, log, log2
+from operator import and_
 
 from bwgen import tile
 from bwgen.fuse.attention import Computed, Kind
 from bwgen.fuse.problem import Axis, Expr, Number
+from bwgen.kernels.attention import pairs
 from bwgen.kernels.attention.plan import Plan
 from bwgen.kernels.attention.steps import Steps
 from bwgen.kernels.common.formulas import Point
 from bwgen.tile import COLUMNS, Condition, Int, Layout, Reg, RegisterTile
 
 _HEAVIEST = 8.0  # in units of log2: f16 and e4m3 both hold such a weight
+_WORD = 32
 _NARROW_SLACK = 3.0  # e4m3 has few binades, and the light weights need the rest
 
 
@@ -97,15 +100,29 @@ class Softmax:
         return Statistics(base, self._across_lanes(self._total.held(), tile.ADD))
 
     def _mask(self, scores: RegisterTile, key: Int, points: list[Point]) -> None:
-        problem = self.problem
+        problem, hidden = self.problem, -inf if self.problem.is_softmax else 0.0
         with tile.when(tile.any_of(self.steps.is_mixed(key), self.steps.is_edge(key), self._flips), "edge"):
             conditions = [self._evaluated(condition, points) for condition in self.plan.by_element]
             across, lane = self._columns(key)
-            sees = across < self._end - lane
-            for condition in (*conditions, *([across >= self._first - lane] if problem.first else [])):
-                sees = sees & condition
+            if has_row := not self.layout.fragment_vector:
+                sees = reduce(and_, conditions) if conditions else None
+            else:
+                sees = reduce(and_, conditions, across < self._end - lane)
+                sees = sees & (across >= self._first - lane) if problem.first else sees
             signed = scores if self._sign is None else scores * self._sign
-            scores.set(tile.where(sees, signed, -inf if problem.is_softmax else 0.0))
+            shown = signed if sees is None else tile.where(sees, signed, hidden)
+            scores.set(self._bounded_by_bits(shown, lane, hidden) if has_row else shown)
+
+    def _bounded_by_bits(self, row: RegisterTile, key: Int, hidden: float) -> RegisterTile:
+        """One instruction makes predicates of seven bits, if each is used as soon as it is tested."""
+        (first,), (end,), values = self._first.values, self._end.values, [*row.values]
+        for start in range(0, len(values), _WORD):
+            word = ~(tile.held(-1) << tile.most(end - key - start, 0))  # a shift past the word gives 0
+            if self.problem.first:
+                word = word & tile.held(-1) << tile.most(first - key - start, 0)
+            for bit, value in enumerate(values[start : start + _WORD]):
+                values[start + bit] = tile.where((word & 1 << bit) != 0, value, hidden)
+        return RegisterTile.of(self.layout, values)
 
     def _rebase(self, scores: RegisterTile) -> Rescaling:
         own = reduce(tile.maximum, [self._in_thread(part, tile.MAX) for part in self._parts(scores)])
@@ -167,7 +184,13 @@ class Softmax:
         return points
 
     def _evaluated(self, formula: Expr, points: list[Point]) -> RegisterTile:
-        return RegisterTile.of(self.layout, [point.value(formula) for point in points])
+        if not self.plan.target.has_tmem or formula.kind != "f32":
+            return RegisterTile.of(self.layout, [point.value(formula) for point in points])
+        values, firsts = list[Reg](), dict[int, list[Point]]()
+        for number, (down, across) in [*enumerate(self.layout.cells)][::2]:
+            pair = points[number : number + 2]
+            values += pairs.evaluated(formula, pair, firsts.setdefault(down, pair), across).values
+        return RegisterTile.of(self.layout, values)
 
 
 def _fixed_in(formulas: list[Expr]) -> list[Expr]:
