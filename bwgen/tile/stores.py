@@ -142,7 +142,7 @@ class Staging(Part):
             slot[output.buffer].store(
                 RegisterTile(tile.layout.of_warp, tile.format, tile.registers, tile.pitch)
             )
-        if self._by_tma:
+        if any(output.tma for output in self.outputs):
             b.emit(ops.FenceProxy())
         b.sync_warp()
         staged = [(o, slot[o.buffer].place.address, w) for o, w in zip(self.outputs, windows, strict=True)]
