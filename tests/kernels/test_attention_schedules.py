@@ -100,6 +100,18 @@ def test_every_column_of_every_height_of_tile_shrinks_when_a_peak_rises(machine,
     assert kernel.check(q, c).passed
 
 
+def test_two_softmaxes_that_share_out_the_keys_merge_though_one_has_seen_none(blackwell):
+    spec = spec_of(
+        "in q: bf16[S, D]; in c: bf16[T, D]; out o: f32[S, D]; out lse: f32[S]; out peak: f32[S]",
+        "let s[i, j] = where(i <= j and j < 2 * i, sum(d, q[i, d] * c[j, d]) * 40 - 200, -inf)",
+        "o[i, e] = sum(j, softmax(j, s[i, j]) * c[j, e])",
+        "lse[i] = logsumexp(j, s[i, j])",
+        "peak[i] = max(j, s[i, j])",
+        dims="S = 100, T = 128, D = 16",
+    )
+    assert judged_plan(blackwell, spec).own_keys == 64
+
+
 @pytest.mark.parametrize("queries", [20, 100])
 def test_a_score_is_right_where_blackwell_takes_its_keys_in_pairs(blackwell, queries):
     spec = spec_of(

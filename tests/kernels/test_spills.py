@@ -47,7 +47,7 @@ def test_hopper_does_not_spill(name):
 
 def test_blackwells_two_softmax_warpgroups_share_their_code():
     def reciprocals(rows):
-        schedule, dims = {"tile": (rows, 128, 64)}, {"S": 1024}
+        schedule, dims = {"tile": (rows, 64, 64)}, {"S": 1024}
         ptx = bwgen.compile(bwgen.sample("window_sinks"), "sm_100a", schedule=schedule, dims=dims).ptx
         return ptx.count("rcp.")  # one for each capped score
 

@@ -23,9 +23,7 @@ P = TypeVar("P")
 KEYS = ("tile", "stages", "scheduler", "raster", "slice", "cluster", "a_source", "promote_every")
 
 _LEAST_PAGE = 8  # keys: a box starts where the swizzle does
-# On Blackwell, where exponentials would take as long as the products. Two warpgroups that
-# evaluate a formula need the FMA pipe for that.
-_POLYNOMIAL_PERIODS = (8, 16)
+_POLYNOMIAL_PERIOD = 8  # on Blackwell, where exponentials would take as long as the products
 
 
 def plan_attention(problem: Attention, target: Target, call: Call, wanted: Mapping[str, Any]) -> Plan:
@@ -94,8 +92,7 @@ class _Planner(Heuristics):
             depth=self.depth,
             value_tiles=value_tiles,
             weights=self.weights,
-            polynomial_period=_POLYNOMIAL_PERIODS[bool(problem.score.children) and rows > 128]
-            * self.target.has_tmem,
+            polynomial_period=_POLYNOMIAL_PERIOD * self.target.has_tmem,
             overlaps=bool(v),
             is_streamed=self.rows <= rows and value_tiles == 1 and (self.is_packed or self.heads == 1),
             is_packed=self.is_packed,
@@ -110,6 +107,8 @@ class _Planner(Heuristics):
             arguments=arguments,
             tensors=self.tensors,
         )
+        if problem.score.children and plan.groups > 1:  # the formula then keeps the FMA pipe busy
+            plan = replace(plan, polynomial_period=2 * plan.polynomial_period)
         try:
             check_budgets(declare(plan))
         except tile.ProgramError as error:

@@ -136,12 +136,24 @@ class Plan(Tiling):
     @property
     def groups(self) -> int:
         """The warpgroups that take a softmax each."""
-        return self.rows // self.group_rows
+        return self.rows // self.group_rows * (self.keys // self.own_keys)
+
+    @property
+    def own_keys(self) -> int:
+        """Of a step, for one softmax. A lone warpgroup would leave each of Blackwell's pipes idle in turn.
+
+        So two share out the keys of 128 queries, each with an output of its own, if there is room for those.
+        """
+        is_lone = self.target.has_tmem and self.rows == 128 and self.ctas == 1 and self.problem.is_softmax
+        return (
+            self.keys // 2 if is_lone and self.v and self.keys % 128 == 0 and self.width <= 128 else self.keys
+        )
 
     @property
     def shares_scores(self) -> bool:
         """Whether tensor memory is so short that the warpgroups' scores take turns in the same columns."""
-        return self.groups * (self.keys + self.keys * self.weights.bits // 32 + self.own_width) > TMEM_COLUMNS
+        columns = self.own_keys * (32 + self.weights.bits) // 32 + self.own_width
+        return self.groups * columns > TMEM_COLUMNS
 
     @property
     def asks_late(self) -> bool:

@@ -158,7 +158,9 @@ def _blackwell_roles(plan: Plan, program: tile.Program, parts: Callable[[], Part
         blackwell.correct(parts(), staging, halves)
 
     halves: list[blackwell.Half] = []
-    held = plan.keys * plan.group_rows // 128 + 16 * bool(plan.problem.score.children)  # for a formula too
+    held = plan.own_keys * plan.group_rows // 128 + 16 * bool(
+        plan.problem.score.children
+    )  # for a formula too
     multiplier = _role(program, "mma", lambda: blackwell.issue(parts(), halves), 1)
     softeners = [_role(program, "softmax", soften, WARPGROUP, held + 32) for _ in range(plan.groups)]
     finisher = _role(program, "correction", correct, WARPGROUP, plan.schedule.slice)
@@ -188,13 +190,13 @@ def _half(
             consumers={finisher: THREADS},
         )
     over = earlier[0].scores if earlier and plan.shares_scores else None
-    scores = accumulator("scores", plan.keys, softener, over)
+    scores = accumulator("scores", plan.own_keys, softener, over)
     output = accumulator("output", plan.own_width, finisher)
-    operand = Buffer("weights", tile.TmemLayout.operand(plan.weights, plan.group_rows, plan.keys))
+    operand = Buffer("weights", tile.TmemLayout.operand(plan.weights, plan.group_rows, plan.own_keys))
     weights = Pipeline(
         f"weights{number}", 1, operand, producers={softener: THREADS}, consumers={multiplier: MMA}
     )
-    return blackwell.Half(number * plan.group_rows, scores, weights, output, statistics)
+    return blackwell.Half(number, scores, weights, output, statistics)
 
 
 def _scheduler(plan: Plan) -> tile.Scheduler:

@@ -37,6 +37,14 @@ class Statistics:
     base: RegisterTile
     total: RegisterTile
 
+    def merged(self, other: Statistics) -> tuple[Statistics, list[RegisterTile]]:
+        """Over the keys of both, and what each one's output shrinks by. With no keys a base means nothing."""
+        both = self, other
+        base = tile.maximum(*(tile.where(each.total == 0.0, -inf, each.base) for each in both))
+        base = tile.where(base == -inf, 0.0, base)
+        shrinks = [tile.where(each.total == 0.0, 0.0, tile.exp(each.base - base)) for each in both]
+        return Statistics(base, tile.fma(self.total, shrinks[0], other.total * shrinks[1])), shrinks
+
 
 class Softmax:
     """The state of some rows of one tile.
@@ -44,7 +52,9 @@ class Softmax:
     A row keeps its base until a weight would grow too heavy, so most steps need no shuffle and no rescaling.
     """
 
-    def __init__(self, plan: Plan, steps: Steps, layout: Layout, first_row: Int) -> None:
+    def __init__(self, plan: Plan, steps: Steps, layout: Layout, first_row: Int, first_key: Int = 0) -> None:
+        """`first_key` is where its own keys start in each step."""
+        self._first_key = first_key
         self.plan, self.problem, self.steps, self.layout = plan, plan.problem, steps, layout
         self.flat, problem, queries = layout.collapsed(COLUMNS), plan.problem, steps.queries
         formulas = [problem.score, *plan.by_element, *([problem.factor] if problem.factor else [])]
@@ -173,11 +183,11 @@ class Softmax:
     def _columns(self, key: Int) -> tuple[RegisterTile, Int]:
         """Each element's key, as a constant and what all of a thread's have in common."""
         line = self.layout.collapsed(tile.ROWS)
-        (_, own), *_ = tile.coordinates(line, 0, key)
+        (_, own), *_ = tile.coordinates(line, 0, key + self._first_key)
         return RegisterTile.of(line, [across for _, across in line.cells]), own
 
     def _points(self, products: RegisterTile, key: Int) -> list[Point]:
-        points, cells = [], tile.coordinates(self.layout, 0, key)
+        points, cells = [], tile.coordinates(self.layout, 0, key + self._first_key)
         for (down, _), (_, column), value in zip(self.layout.cells, cells, products.values, strict=True):
             known: dict[Expr, Reg] = {**self._fixed[down], **dict.fromkeys(self._products, value)}
             points.append(self._rows[down].at({Axis.K: column}, known=known))
