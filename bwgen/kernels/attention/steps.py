@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 
 from bwgen import tile
-from bwgen.fuse.problem import Axis, Read
+from bwgen.fuse.problem import Apply, Axis, Coordinate, Expr, Read
 from bwgen.kernels.attention.plan import Load, Plan, Tiling
 from bwgen.kernels.common.formulas import Point
 from bwgen.tile import Condition, Int, Reg, Work
@@ -50,18 +50,10 @@ class Steps:
 
     def __init__(self, plan: Tiling, work: Work, clears: bool = False) -> None:
         self.plan, self.queries, keys = plan, Queries(plan, work), plan.size(Axis.K)
-        stretches = self._stretches()
-        sees = [first < end for first, end in stretches]
-        self.end = over_rows(
-            [tile.choose(x, end, 0) for x, (_, end) in zip(sees, stretches, strict=True)], tile.MAX
+        # Every row sees all of the keys between the inner two.
+        self.first, self.end, self._inner = (
+            self._of_corners() if _has_rising_bounds(plan) else self._of_rows()
         )
-        firsts = [tile.choose(x, first, keys) for x, (first, _) in zip(sees, stretches, strict=True)]
-        self.first = tile.least(over_rows(firsts, tile.MIN), self.end) if plan.problem.first else 0
-        # Every row sees all of the keys between these two.
-        self._inner = [
-            over_rows(ends, rule)
-            for ends, rule in zip(zip(*stretches, strict=True), (tile.MAX, tile.MIN), strict=True)
-        ]
         start = self.first // plan.alignment * plan.alignment
         self.count = tile.named("steps", tile.most(tile.ceil_div(self.end - start, plan.keys), 1))
         self._key = tile.variable(start + (self.count - 1) * plan.keys, "key")
@@ -69,6 +61,21 @@ class Steps:
         if plan.skips:
             self._skip_to_first(start)
         self.owned = self._owned() if clears else (0, keys)
+
+    def _of_corners(self) -> tuple[Int, Int, list[Int]]:
+        rows = self.queries.row, self.queries.row + (self.plan.rows - 1)
+        (first, inner_end), (inner_first, end) = (map(_uniform, self.queries.stretch(row)) for row in rows)
+        return tile.least(first, end) if self.plan.problem.first else 0, end, [inner_first, inner_end]
+
+    def _of_rows(self) -> tuple[Int, Int, list[Int]]:
+        stretches, keys = self._stretches(), self.plan.size(Axis.K)
+        sees = [first < end for first, end in stretches]
+        ends = [tile.choose(x, end, 0) for x, (_, end) in zip(sees, stretches, strict=True)]
+        end = over_rows(ends, tile.MAX)
+        firsts = [tile.choose(x, first, keys) for x, (first, _) in zip(sees, stretches, strict=True)]
+        first = tile.least(over_rows(firsts, tile.MIN), end) if self.plan.problem.first else 0
+        rules = zip(zip(*stretches, strict=True), (tile.MAX, tile.MIN), strict=True)
+        return first, end, [over_rows(bounds, rule) for bounds, rule in rules]
 
     def _stretches(self) -> list[tuple[Int, Int]]:
         """Of the rows that this lane looks at."""
@@ -168,6 +175,33 @@ class Steps:
         if not load.page:  # past its last key a load gives zeros
             end = tile.choose(end == keys, end + self.plan.keys, end)
         return (tile.from_first_lane(first), tile.from_first_lane(end))
+
+
+def _has_rising_bounds(plan: Tiling) -> bool:
+    """Whether a tile's first and last rows bound its keys. It spares Blackwell's roles eight rows to a lane.
+
+    The backward kernel must also know which rows see nothing.
+    """
+
+    def rises(expr: Expr) -> bool:
+        match expr:
+            case Apply(function="+" | "minimum" | "maximum", operands=operands):
+                return all(map(rises, operands))
+            case Apply(function="-", operands=(left, right)) if Axis.M not in right.axes:
+                return rises(left)
+            case Apply(function="where", operands=(condition, yes, no)) if Axis.M not in condition.axes:
+                return rises(yes) and rises(no)
+        return isinstance(expr, Coordinate) or Axis.M not in expr.axes
+
+    bounds = [each for each in (plan.problem.first, plan.problem.end) if each]
+    axes = {axis for each in bounds for axis in each.axes}
+    by_query_alone = Axis.M in axes and not (plan.packing and plan.packing[0] in axes)
+    return isinstance(plan, Plan) and plan.target.has_tmem and by_query_alone and all(map(rises, bounds))
+
+
+def _uniform(value: Int) -> Int:
+    """So that ptxas knows it to be the same in all lanes."""
+    return over_rows([value], tile.MAX)
 
 
 def may_hold_nan(plan: Tiling) -> bool:
