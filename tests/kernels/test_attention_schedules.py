@@ -112,7 +112,7 @@ def test_two_softmaxes_that_share_out_the_keys_merge_though_one_has_seen_none(bl
     assert judged_plan(blackwell, spec).own_keys == 64
 
 
-@pytest.mark.parametrize("queries", [20, 100])
+@pytest.mark.parametrize("queries", [pytest.param(20, marks=pytest.mark.exhaustive), 100])
 def test_a_score_is_right_where_blackwell_takes_its_keys_in_pairs(blackwell, queries):
     spec = spec_of(
         "in q: bf16[S, D]; in k: bf16[T, D]; in b: f32[T]; out o: f32[S, D]; out lse: f32[S]",

@@ -35,9 +35,10 @@ CASES = {
     "capped": lambda: (bwgen.sample("window_sinks"), {"S": 8192, "H": 64, "D": 128}),
     "ALiBi's grad_q": lambda: (bwgen.grad(bwgen.sample("block_sparse"), ["q"])[1], {"S": 4096, "D": 128}),
 }
+SLOW = {"capped heads of 256": pytest.mark.exhaustive}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in CASES])
 def test_hopper_does_not_spill(name):
     pytest.importorskip("cuda.bindings")
     spec, dims = CASES[name]()

@@ -236,6 +236,10 @@ SUBJECTS = {
     ),
     "paged-sm_100a": attention("paged", "sm_100a", (128, 16, 16), **PAGES),
     "latent-sm_100a": attention("latent", "sm_100a", (128, 32, 256), "^mma", B=3, T=128, Pages=6),
+    # Two softmaxes for one tile's keys, whose outputs are merged.
+    "attention-sm_100a-merged": attention(
+        "attention", "sm_100a", (128, 128, 16), "^correction", B=1, H=3, G=3, S=70, T=260, D=16
+    ),
     # Warpgroups that take turns and clear rows together; one that hands its weights to another.
     "varlen-sm_90a": attention("varlen", "sm_90a", (128, 16, 128), **PACKED),
     "latent-sm_90a": attention("latent", "sm_90a", (64, 32, 512), B=3, T=128, Pages=6),

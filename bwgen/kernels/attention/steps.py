@@ -166,12 +166,23 @@ class Steps:
         starts_late = key < self._inner[0] if self.plan.problem.first else False
         return tile.any_of(starts_late, key + self.plan.keys > self._inner[1], self.is_empty)
 
+    def _first_of_sequence(self) -> Int:
+        """For a tile that sees no key, and so takes its one step anywhere."""
+        problem, queries = self.plan.problem, self.queries
+        assert problem.first
+        places = queries.places(queries.row if problem.run else 0) | (
+            {problem.parts: 0} if problem.parts else {}
+        )
+        return tile.most(queries.origin.at(places).index(problem.first), 0)
+
     def _owned(self) -> tuple[Int, Int]:
         """Keys outside these may be no part of the sequence, and hold anything."""
         queries, keys, load = self.queries, self.plan.size(Axis.K), self.plan.stepped[-1]
         first, end = self.first, tile.most(self.end, queries.stretch(queries.end - 1)[1])
         if self.plan.problem.first and not self.plan.problem.run:
             first = tile.least(first, queries.stretch(0)[0])
+        if self.plan.problem.first and self.plan.target.has_tmem:
+            first = tile.choose(self.first < self.end, first, self._first_of_sequence())
         if not load.page:  # past its last key a load gives zeros
             end = tile.choose(end == keys, end + self.plan.keys, end)
         return (tile.from_first_lane(first), tile.from_first_lane(end))
