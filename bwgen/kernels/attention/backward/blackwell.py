@@ -180,7 +180,7 @@ def finish(parts: Parts, accumulators: Accumulators) -> None:
                 with accumulators.added.consume() as (share,):
                     layout = share.by_row() if share.shape[0] > 64 else share.fragments()
                     for piece in tile.slices(share, columns=drained(parts.plan), layout=layout, release=True):
-                        epilogue.add(parts, laps, lap, *piece.load(), (piece.row, piece.column))
+                        epilogue.add(parts, laps, lap, piece.load()[0], (piece.row, piece.column))
         if accumulators.kept:
             with accumulators.kept.consume() as totals:
                 for total, accumulator in zip(parts.plan.problem.kept, totals, strict=True):
