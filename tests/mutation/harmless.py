@@ -118,6 +118,11 @@ RULES = [
         r"epilogue_wait_kept_full, deleted: tcgen05\.fence::after",
     ),
     Rule(
+        "Threads have since stored another sum through every slot, so TMA is reading none",
+        r"^epilogue_elected\w*, (deleted|one more group): cp\.async\.bulk\.(wait|commit)_group",
+        above=any_but("cp.reduce", "cp.async.bulk.tensor") + r"st\.global",
+    ),
+    Rule(
         "Each warp fences again between the barrier and its `wgmma`",
         r"has_piece\w*_end, deleted: (fence\.proxy\.async)",
         below=r"bar\.sync " + any_but("wgmma") + r"\1",
