@@ -381,8 +381,8 @@ def has_narrow_b(problem: Problem) -> bool:
 
 
 def transposed(problem: Problem) -> Problem | None:
-    """The same problem with M and N, and A and B, exchanged. Only weights that are widened are several As."""
-    if (problem.b[1:] and not has_narrow_b(problem)) or problem.a.read.tensor.sparse or problem.block > 1:
+    """The same problem with M and N, and A and B, exchanged. Several products then share their B."""
+    if problem.a.read.tensor.sparse or problem.block > 1:
         return None
     other = {Axis.M: Axis.N, Axis.N: Axis.M}
 

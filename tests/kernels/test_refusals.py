@@ -28,7 +28,7 @@ REFUSED = [
     ("gemm", "sm_90a", "a_source = tmem", "target-lacks", "Blackwell"),
     ("gemm", "sm_90a", "accumulators = 3", "accumulators", "at most 2"),
     ("fast_f32", "sm_100a", "promote_every = 3", "promotion", "one stage"),
-    ("swiglu", "sm_90a", "swap = 1", "swap", "several products"),
+    ("swiglu_mxfp8", "sm_90a", "swap = 1", "swap", "blocks lie along N"),
     ("gemm", "sm_90a", "tile = 128 x 40 x 64; slice = 16", "slice", "40"),
     ("gemm", "sm_100a", "stages = 0", "bad-value", "from 1"),
     ("gemm", "sm_100a", "tile = 128 x 256", "bad-value", "128 x 256 x 64"),

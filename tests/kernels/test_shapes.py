@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bwgen
+from bwgen import tile
 from bwgen.errors import ScheduleError
 from bwgen.measure.guards import Guarded
 from tests.support.exact import gemm, sample, spec_of
@@ -122,3 +123,21 @@ def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n
 def test_boxes_that_are_cut_at_the_edge_load_the_same_tile(machine, m, n):
     compiled = machine.exact(gemm(), machine.two_ctas(128) | {"edge": "cut"}, {"M": m, "N": n, "K": 136})
     assert all(load.via.rest for load in compiled.plan.loads)
+
+
+@pytest.mark.parametrize("in_near", [False, True])
+def test_a_gate_can_swap_so_that_each_product_has_its_own_a(machine, in_near):
+    near = {"a_source": "tmem" if machine.has_pairs else "registers"} if in_near else {}
+    schedule = {"swap": 1, "tile": (128, 16, 64)} | near
+    compiled = machine.judged(sample("swiglu_interleaved"), schedule, {"M": 20, "N": 136, "K": 136})
+    assert [len(compiled.plan.along(side)) for side in (tile.ROWS, tile.COLUMNS)] == [2, 1]
+
+
+def test_a_swapped_gate_has_block_scales_for_each_a(blackwell):
+    spec = spec_of(
+        "in x: e4m3[M, K]; in sx: e8m0[M, K / 32]; in w: e4m3[2, N, K]; in sw: e8m0[2, N, K / 32] blocked",
+        "let p[g, m, n] = sum(k, x[m, k] * sx[m, k / 32] * w[g, n, k] * sw[g, n, k / 32])",
+        "out y: f32[M, N]; y[m, n] = relu(p[0, m, n]) * p[1, m, n]",
+        dims="M = 20, N = 72, K = 160",
+    )
+    assert blackwell.judged(spec, {"swap": 1}).plan.problem.more_a

@@ -153,9 +153,7 @@ class Planner:
         if self._promoting:
             return self._promoting._search(call, wanted)
         if not refusals:
-            cause = (
-                "an operand that is sparse or shared by several products must be A, and blocks lie along N"
-            )
+            cause = "an operand that is sparse must be A, and an epilogue's blocks lie along N"
             raise Refusal("swap", "the operands of this spec cannot be swapped", cause, swap="")
         blamed = [r for r in refusals if next(iter(r.keys)) in self.settings] or refusals
         raise next((refusal for refusal in blamed if refusal.code in _BUDGETS), blamed[0])

@@ -82,7 +82,7 @@ class Rows:
     bytes: float  # of an element
     straddling: float  # the share of 128-byte loads that touch two lines
     converted: bool
-    run_ends: int  # how many times a run may stop short of a tile's end
+    run_ends: int  # how many runs may have rows, and so stop short of a tile's end
     gathered: bool = False  # so that the CTAs of a cluster cannot share a load
     batches: int = 1  # that only this side has, and that so share the other's rows
 
@@ -130,12 +130,13 @@ class Workload:
     def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
         def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
             tensor, run, batches = operand.read.tensor, problem.run, problem.batch_axes
+            count = max(call.size(problem.sizes[axis]), 1)
             return Rows(
-                max(call.size(problem.sizes[axis]), 1),
+                count,
                 tensor.format.bits / (16 if tensor.sparse else 8),
                 1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
                 conversion is not Conversion.KEEP,
-                call.size(run.ends.shape[0]) if run and run.axis is axis else 0,
+                min(call.size(run.ends.shape[0]), count) if run and run.axis is axis else 0,
                 any(
                     isinstance(node, Read)
                     for index in operand.read.indices
@@ -327,4 +328,4 @@ def _filled(rows: Rows, lines: int, cuts: bool) -> float:
 
 def _units(rows: Rows, extent: int) -> int:
     """A run wastes half a unit on average, and takes one at least."""
-    return max(-(-rows.count // extent) + rows.run_ends // 2, min(rows.run_ends, rows.count))
+    return max(-(-rows.count // extent) + rows.run_ends // 2, rows.run_ends)

@@ -128,7 +128,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             consumers={multiplier: MMA},
         )
     copied = [
-        *(plan.a.pieces if plan.a.home is Home.TMEM_COPIED else ()),
+        *(o.pieces[0] for o in plan.operands if o.home is Home.TMEM_COPIED),
         *(load.in_tmem for o in plan.operands for load in o.copied),
     ]
     if copied:

@@ -84,9 +84,9 @@ class Stage:
         self._converters = {
             a.load.buffer.name: Converter(plan, a, work, step, loaded) for a in plan.along(tile.ROWS)
         }
-        if plan.a.home is Home.TMEM_COPIED:
-            tile.copy_to_tmem(copies[plan.a.pieces[0]], loaded[plan.a.load.buffer])
         for operand in plan.operands:
+            if operand.home is Home.TMEM_COPIED:
+                tile.copy_to_tmem(copies[operand.pieces[0]], loaded[operand.load.buffer])
             for blocks in operand.copied:
                 with tile.when(blocks.is_due(work, step), blocks.buffer.name):
                     tile.copy_to_tmem(copies[blocks.in_tmem], loaded[blocks.buffer])
@@ -106,13 +106,13 @@ class Stage:
         with tile.mma_group():
             for order, pairs in enumerate(mma.orders):
                 for term, (block, (a_piece, b_piece)) in enumerate(product(batch.k_blocks, pairs)):
-                    for part, a, (_, operand) in zip(parts, every_a, operands, strict=True):
+                    for part, a, pair in zip(parts, every_a, operands, strict=True):
                         tile.mma(
                             part,
                             a[block][a_piece],
-                            self._b(operand, b_piece)[:, block * mma.k : (block + 1) * mma.k],
+                            self._b(pair[1], b_piece)[:, block * mma.k : (block + 1) * mma.k],
                             accumulate=order > 0 or term > 0 or accumulate,
-                            scales=(self._scales(plan.a), self._scales(operand))
+                            scales=(self._scales(pair[0]), self._scales(pair[1]))
                             if mma.hardware_scale
                             else None,
                             metadata=metadata,
