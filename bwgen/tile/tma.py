@@ -41,6 +41,8 @@ def load_boxes(
         mask = t.for_role(
             (place.name, side), lambda: t.cta.operand(f"{place.name}_sharers", t.cta.sharers(side))
         )
+    elif tma.paired:
+        mask = t.for_role("pair", lambda: t.cta.operand("pair", t.cta.with_partners(1 << t.cta.leader)))
     policy = None if evict_first is False else _policy(place.name, evict_first)
     lease.expect(place.name, layout.payload * (rows or layout.rows) // layout.rows)
     with t.b.elected():
@@ -74,9 +76,10 @@ def _policy(name: str, evict_first: Condition) -> Reg:
 
 def _blocks(name: str, blocks: BlockLayout, window: Window, tma: Tma) -> Iterator[_Box]:
     row_block, leading = block_coordinates(name, window, tma)
-    for number in range(blocks.row_blocks):
+    for first in range(0, blocks.row_blocks, 1 + tma.paired):
+        number = trace().cta.half + first if tma.paired else first
         group = window.corner[1] // blocks.group_columns
-        offset = number * blocks.groups * blocks.block_bytes
+        offset = number * (blocks.groups * blocks.block_bytes)
         yield tma.map, offset, (0, group, row_block + number, *leading)
 
 

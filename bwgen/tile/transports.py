@@ -42,9 +42,10 @@ class Tma:
     rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
     ragged_at: Term = -1  # where a written map stops short of the end of each line, if it does
     starts_late: bool = False  # a third axis steps through the lines too, to honour `Window.since`
+    paired: bool = False  # both CTAs of a pair need these blocks, and each loads half for both
 
     def __str__(self) -> str:
-        return "TMA multicast" if self.multicast else "TMA"
+        return "TMA multicast" if self.multicast or self.paired else "TMA"
 
 
 @dataclass(frozen=True)
@@ -236,10 +237,13 @@ def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promoti
     return Tma(tensor_map, packing=(1 + (layout.bits == 4)) * (1 + declared.sparse))
 
 
-def plan_block_load(tensor: GlobalTensor, blocks: BlockLayout, l2_promotion: int = 128) -> Tma | Elements:
+def plan_block_load(
+    tensor: GlobalTensor, blocks: BlockLayout, l2_promotion: int = 128, paired: bool = False
+) -> Tma | Elements:
     """Of a sparse operand's metadata, or of scales, which TMA can bring if they are `blocked`.
 
-    The blocks are dense, so one axis of the map stands for all of the leading ones.
+    The blocks are dense, so one axis of the map stands for all of the leading ones. With `paired`, both CTAs
+    of a pair need the same ones, as of B's scales.
     """
     declared, (*leading, rows, length) = tensor.declared, map(extent, tensor.declared.shape)
     row_blocks = ceiling(rows, 128)
@@ -263,4 +267,4 @@ def plan_block_load(tensor: GlobalTensor, blocks: BlockLayout, l2_promotion: int
         Swizzle.NONE,
         _PROMOTIONS[l2_promotion],
     )
-    return Tma(tensor_map)
+    return Tma(tensor_map, paired=paired and blocks.row_blocks % 2 == 0)

@@ -369,7 +369,8 @@ class OperandPlanner:
             matrix = self._matrix(read, side, block)
             via: tile.Transport = tile.Elements()
             if operand.block == block and self._is_in_whole_blocks(read, matrix, side):
-                via = tile.plan_block_load(matrix.tensor, layout, promotion)
+                paired = side is Side.COLUMNS and geometry.cta_group == 2
+                via = tile.plan_block_load(matrix.tensor, layout, promotion, paired)
             if (
                 operand.block == block
                 and isinstance(via, tile.Elements)
