@@ -79,7 +79,8 @@ def test_a_is_the_operand_that_the_products_share_whatever_the_output():
         "b",
         "u",
     ]
-    assert transposed_of(spec) is None
+    swapped = transposed_of(spec)
+    assert [each.read.tensor.name for each in (swapped.a, *swapped.more_a, *swapped.b)] == ["b", "u", "a"]
 
 
 def test_a_vector_operand_has_one_row():

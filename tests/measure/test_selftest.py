@@ -127,7 +127,7 @@ def test_without_torch_a_hang_is_a_row_of_a_report_that_says_how_to_repeat_it(co
     status, _ = command("selftest", "--only", "x64 cta_group=2 ", "-o", tmp_path / "report.md")
     text = (tmp_path / "report.md").read_text()
     assert status == 1
-    for part in ("B200", "CUDA 13.1", "7 checks: 6 ok, 1 hang", "Not timed", "--set scheduler=static"):
+    for part in ("B200", "CUDA 13.1", "8 checks: 7 ok, 1 hang", "Not timed", "--set scheduler=static"):
         assert part in text
 
 

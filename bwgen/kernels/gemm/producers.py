@@ -106,12 +106,8 @@ def _load(
             width = load.buffer.layout.columns
             place = replace(place, depth=step * stretch.k // (load.block * width) * width)
         source = _window(stretch, load, place)
-        tile.load(
-            load.tile_in(stage),
-            source if found is None else source.looked_up(found),
-            duty.via,
-            evict_first=hint,
-        )
+        source = source if found is None else source.looked_up(found)
+        tile.load(load.tile_in(stage), source, duty.via, evict_first=hint)
 
 
 def _window(stretch: Stretch, load: Load, place: Place) -> tile.Window:
