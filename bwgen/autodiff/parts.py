@@ -54,7 +54,16 @@ class Parts:
     ) -> tuple[Expr, Scope, dict[Index, Expr]]:
         places = {self.algebra.graph.fresh(index_name(size)): subscript for subscript, size in rows.items()}
         whole = self.algebra.graph.replaced(total, {x: self.algebra.position(i) for i, x in places.items()})
-        return whole, own_scope(whole, {**scope, **{i: rows[x] for i, x in places.items()}}), places
+        axes = dict(scope)
+        for index, subscript in places.items():  # a window's axis lies where its own index did
+            is_window = _is_window(subscript, rows[subscript], scope)
+            own = next(
+                (i for i in sorted(free_indices(subscript)) if is_window and scope[i] == rows[subscript]),
+                None,
+            )
+            at = [*axes].index(own) if own else len(axes)
+            axes = dict([*[*axes.items()][:at], (index, rows[subscript]), *[*axes.items()][at:]])
+        return whole, own_scope(whole, axes), places
 
     def _use(self, total: Reduce, scope: Scope) -> _Use | None:
         rows = {subscript: size for subscript, size in _rows(total) if not _is_whole(subscript, size, scope)}
@@ -65,7 +74,7 @@ class Parts:
         return _Use(total, scope, kind, [(places.get(i) or self.algebra.position(i), axes[i]) for i in free])
 
     def _to_widen(self, uses: list[_Use]) -> list[int]:
-        """The axes along which the uses differ, unless they leave most of those unused."""
+        """The axes along which the uses differ, unless they leave most of those unused, and of windows."""
 
         def form(use: _Use, number: int) -> tuple[object, ...]:
             pattern, free = self.algebra.key(use.places[number][0])
@@ -74,7 +83,8 @@ class Parts:
         axes = [n for n in range(len(uses[0].places)) if len({form(use, n) for use in uses}) > 1]
         has_whole = any(all(_is_whole(*use.places[n], use.scope) for n in axes) for use in uses)
         are_dense = all(_is_dense(*use.places[n], use.scope) for use in uses for n in axes)
-        return axes if has_whole or are_dense else []
+        windows = {n for use in uses for n, place in enumerate(use.places) if _is_window(*place, use.scope)}
+        return sorted(windows.union(axes if has_whole or are_dense else ()))
 
 
 def index_name(size: Size) -> str:
@@ -89,6 +99,12 @@ def _is_dense(subscript: Expr, size: Size, scope: Scope) -> bool:
     """Whether one index takes it over a fixed share of the axis."""
     is_gathered = any(isinstance(node, Read) for node in subscript.walk())
     return not is_gathered and [scope[index].dim for index in free_indices(subscript)] == [size.dim]
+
+
+def _is_window(subscript: Expr, size: Size, scope: Scope) -> bool:
+    """As `s + j - 3`, which takes each row once for each `j`."""
+    sizes = [scope[index] for index in free_indices(subscript)]
+    return len(sizes) > 1 and size in sizes and not any(isinstance(x, Read) for x in subscript.walk())
 
 
 def _reductions(equations: Sequence[Equation]) -> Iterator[tuple[Reduce, Scope]]:

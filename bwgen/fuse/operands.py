@@ -94,6 +94,7 @@ class Operands:
         if parts != list(conjuncts(condition)) and total.function == "sum":
             total = replace(total, body=self.graph.masked(all_of(parts), term))
         total, run = self._spelt_out(total)
+        run = run or (_run_of_weights(product) if product else None)
         value = self.graph.add(replace(total, body=self._rewrite(total.body, within)))
         return self.graph.masked(run and self._is_in_a_run(run), value)
 
@@ -339,6 +340,20 @@ class Operands:
                     value = self.graph.add(replace(each, body=value))
                 return value
         return None
+
+
+def _run_of_weights(product: MatrixProduct) -> Group | None:
+    """That of a side which has a matrix for each run, even if it is a formula."""
+    for side in product.sides:
+        reads = (
+            x for x in side.value.walk() if isinstance(x, Read) and free_indices(x) & product.summed.keys()
+        )
+        rows = free_indices(side.value) - positions_in(side.value) - product.summed.keys()
+        if run := next(
+            (x for read in reads for x in read.walk() if isinstance(x, Group) and x.index in rows), None
+        ):
+            return run
+    return None
 
 
 def as_read(value: Expr, axes: dict[Index, Size]) -> dict[Index, Size]:

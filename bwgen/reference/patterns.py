@@ -8,7 +8,7 @@ from bwgen.errors import SpecError
 from bwgen.lang.factors import Operand, factors_of
 from bwgen.lang.nodes import Apply, Cast, Expr, Number, Read
 from bwgen.lang.products import MatrixProduct, Side, product_of
-from bwgen.lang.terms import Graph, Group, Reduce, free_indices
+from bwgen.lang.terms import Graph, Group, Index, Reduce, free_indices, positions_in
 
 
 def factors_in(expr: Expr) -> list[Expr]:
@@ -33,15 +33,25 @@ def _is_zero(expr: Expr) -> bool:
 
 
 def runs_of(total: Reduce) -> list[Group]:
-    """Those that index a factor of a sum, which is 0 for a row in no run."""
+    """Those that index a factor of a sum or a side of a product, which is 0 for a row in no run."""
     term: Expr = total
-    summed = set()
+    summed = set[Index]()
     while isinstance(term, Reduce) and term.function == "sum":
         summed.add(term.index)
         term = term.body
-    reads = [x for x in factors_in(term) if isinstance(x, Read) and not summed.isdisjoint(free_indices(x))]
+    reads: list[Expr] = [
+        x for x in factors_in(term) if isinstance(x, Read) and not summed.isdisjoint(free_indices(x))
+    ]
+    for side in product.sides if (product := product_of(total)) else ():
+        reads += [x for x in reads_outside_reductions(side.value) if _is_of_a_weight(x, side, summed)]
     groups = (node for read in reads for node in _outside_reductions(read) if isinstance(node, Group))
     return [group for group in dict.fromkeys(groups) if group.index not in summed]
+
+
+def _is_of_a_weight(read: Read, side: Side, summed: set[Index]) -> bool:
+    """Whether the side has a matrix for each run, as `w[group(m, ends), n, k] - 8` has."""
+    rows = {x.index for x in _outside_reductions(read) if isinstance(x, Group)}
+    return rows.isdisjoint(positions_in(side.value)) and not summed.isdisjoint(free_indices(read))
 
 
 def is_softmax(side: Expr) -> bool:

@@ -35,5 +35,10 @@ GRADIENT_FORMS = {
     "rows that see nothing": QKV + "in table: f32[2 * N];"
     "o[m, e] = sum(n, softmax(n, where(n < m - 1, s[m, n], -inf) + table[m - n + N]) * v[n, e])",
     "weights returned": QKV + D + "d[m, n] = softmax(n, s[m, n]); o[m, e] = sum(n, d[m, n] * v[n, e])",
+    "group norm": D + "let mu[m, g] = mean(i < 4, c[m, 4 * g + i]);"
+    "d[m, n] = (c[m, n] - mu[m, n / 4]) * rsqrt(1 + mean(i < 4, c[m, 4 * (n / 4) + i] ** 2))",
+    "looked-up weights": D + T + "in w: bf16[8, N, K]; d[m, n] = sum(k, a[m, k] * w[t[m], n, k])",
+    "window of a product": D + "in f: f32[4, N]; let h[m, n] = P;"
+    "d[m, n] = sum(j, tanh(h[m + j - 3, n]) * f[j, n])",
     "entropy": R + "r[m] = sum(n, softmax(n, P) * (logsumexp(j, c[m, j]) - c[m, n]))",
 }

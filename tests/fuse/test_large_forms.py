@@ -5,17 +5,20 @@ from functools import cache
 import numpy as np
 import pytest
 
+import bwgen
 from bwgen.compiler import Compiler
-from bwgen.fuse import problem_of
+from bwgen.fuse import passes_of, problem_of
 from bwgen.fuse.problem import Axis
 from bwgen.isa.targets import SM_100A
 from bwgen.lang import load
 from bwgen.reference.examples import example_inputs
 from bwgen.reference.judge import judge
 from bwgen.signature import Call, Size, spelled
+from tests.autodiff.forms import GRADIENT_FORMS
 from tests.fuse.large_forms import FORMS, INTEGERS, TALL
 from tests.reference.layers import through_passes
 from tests.support.exact import spec_of
+from tests.support.specs import kernel
 
 
 @cache
@@ -80,3 +83,14 @@ def test_patches_are_laid_out_as_rows():
 def test_a_large_product_of_integers_that_threads_must_compute_is_a_slow_path():
     (text,) = cut(INTEGERS + "y[m, n] = sum(k, (x[m, k] % 300) * w[n, k])", TALL)[1].slow_paths
     assert "cast both of its operands to 8 bits" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("group norm", 0.01), ("looked-up weights", 2.1), ("window of a product", 2.1)]
+)
+def test_a_backward_pass_has_no_more_products_than_it_needs_and_none_on_threads(name, most):
+    spec, call = load(bwgen.grad(kernel(GRADIENT_FORMS[name]))[1]), Call(dict.fromkeys("MNK", 4096), 132)
+    passes = passes_of(spec, call)
+    work = dict(zip(passes.passes, passes.work(call), strict=True))
+    assert sum(work.values()) <= most * 4096**3
+    assert all(work[each] < 0.01 * 4096**3 for each in work if each.rows)

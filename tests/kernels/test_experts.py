@@ -7,6 +7,7 @@ import pytest
 
 import bwgen
 from tests.support.exact import sample, spec_of
+from tests.support.sweeps import sweep
 
 
 def with_runs(machine, runs, rows, schedule):
@@ -110,3 +111,14 @@ def test_hundreds_of_runs_are_searched_from_where_the_last_tile_lay(machine, sch
     ends = np.where(np.arange(530) % 7 == 2, -1, runs.cumsum()).astype(np.int32)
     keys = {"tile": (64, 16, 16), "scheduler": "static"} | schedule
     assert machine.exact(sample("moe"), keys, dims, inputs={"ends": ends}).plan.has_many_runs
+
+
+@pytest.mark.parametrize("weight", sweep(["(w[G] - 8)", "tanh(w[G] - 1)"], quick=["(w[G] - 8)"]))
+def test_a_row_in_no_run_has_a_sum_of_0_whatever_formula_its_weights_are(machine, weight):
+    tensors = "in x: bf16[M, K]; in e: i32[3]; in w: u4[3, N, K]; out y: f32[M, N]"
+    spec = spec_of(
+        tensors,
+        f"y[m, n] = sum(k, x[m, k] * {weight.replace('G', 'group(m, e), n, k')})",
+        dims="M = 20, N = 16, K = 32",
+    )
+    machine.judged(spec, inputs={"e": np.array([3, 6, 12], np.int32)})
