@@ -97,11 +97,13 @@ class Walker:
         self._registers, self._warps, self._walked = registers, warps, Walked()
         self._free, self._lines = defaultdict[str, float](float), set[int]()
         self._issued, self._is_paired, self._asked = [0.0, 0.0], False, dict[str, int]()
+        self._expects_remotely = False
         with np.errstate(all="ignore"):
             self._run()
         walked = self._walked
         walked.busy[ISSUE] = walked.instructions
-        walked.box_bytes /= 1 + self._is_paired  # a pair's leader expects the bytes of both
+        # A pair's leader expects the bytes of both, unless each CTA arrives on its barrier for itself.
+        walked.box_bytes /= 1 + (self._is_paired and not self._expects_remotely)
         walked.box_share = self._issued[0] / self._issued[1] if self._issued[1] else 1
         return walked
 
@@ -347,6 +349,7 @@ class Walker:
         elif "ARRIVE" in modifiers:
             expects = not {"A1T0", "ART0"} & {*modifiers}
             kind = "load" if expects else "arrive"
+            self._expects_remotely |= expects and "RED" in modifiers
             walked.box_bytes += (first_lane(self._known(each.operands[-1])) or 0) * expects
         if kind and place is not None:
             offset = (first_lane(place) & _OFFSET) - _SHARED_START

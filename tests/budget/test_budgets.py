@@ -68,6 +68,12 @@ def test_promotion_leaves_the_tensor_cores_busy():
     assert sample_of(compiled("fp8_blockwise", "sm_100a", CUBE)).budget().tensor_use > 0.9
 
 
+def test_the_warps_that_gather_for_a_pair_bring_one_cta_s_bytes():
+    sample = sample_of(compiled("moe", "sm_100a", {"K": 1024}, tile=(256, 64, 64)))
+    loaded = sum(walked.box_bytes * warps.count for warps, walked in sample.walks.items())
+    assert loaded == 2 * 1024 * (128 + 32) + 4  # and the number of the next tile
+
+
 def test_a_cta_asks_l2_for_its_share_of_what_is_multicast():
     kernel = compiled("gemm", "sm_90a", CUBE, tile=(128, 256, 64), cluster=(2, 1))
     assert min(walked.box_share for walked in sample_of(kernel).walks.values()) == (128 + 128) / (128 + 256)
