@@ -181,7 +181,9 @@ def finish(parts: Parts, accumulators: Accumulators) -> None:
                     layout = share.by_row() if share.shape[0] > 64 else share.fragments()
                     for piece in tile.slices(share, columns=drained(parts.plan), layout=layout, release=True):
                         epilogue.add(parts, laps, lap, piece.load()[0], (piece.row, piece.column))
-        if accumulators.kept:
+        if accumulators.kept:  # the next tile's sums wait for these
+            for total in parts.plan.problem.kept:
+                epilogue.prepare(laps, total)
             with accumulators.kept.consume() as totals:
                 for total, accumulator in zip(parts.plan.problem.kept, totals, strict=True):
                     epilogue.finish(parts, laps, total, accumulator, accumulator.by_row())

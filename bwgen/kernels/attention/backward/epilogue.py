@@ -6,6 +6,7 @@ from bwgen import tile
 from bwgen.fuse.attention import Computed
 from bwgen.fuse.backward.problem import Weighted
 from bwgen.fuse.problem import Axis
+from bwgen.kernels.attention.backward.formulas import largest
 from bwgen.kernels.attention.backward.laps import Laps
 from bwgen.kernels.attention.backward.parts import Parts
 from bwgen.kernels.common.formulas import Point
@@ -34,6 +35,13 @@ def _within(values: RegisterTile, top: Int, first: Int, end: Int) -> RegisterTil
         rows = RegisterTile.of(flat, [row for row, _ in tile.coordinates(flat, top)])
         values.set(tile.where((rows >= first) & (rows < end), values, 0.0))
     return values
+
+
+def prepare(laps: Laps, total: Weighted) -> None:
+    """Works out what all of a sum's slices share, so that `finish` finds it done."""
+    store = total.store
+    for each in largest([store.value, *store.target.indices], lambda x: x.axes.isdisjoint((Axis.M, Axis.N))):
+        laps.own.origin.at({}).value(each)
 
 
 def finish(parts: Parts, laps: Laps, total: Weighted, accumulator: tile.Accumulator, layout: Layout) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 
 from bwgen import tile
 from bwgen.fuse.backward.problem import Weighted
-from bwgen.fuse.problem import Axis, Expr
+from bwgen.fuse.problem import Axis, Expr, Read
+from bwgen.kernels.attention.backward.formulas import largest
 from bwgen.kernels.attention.backward.laps import Laps
 from bwgen.kernels.attention.backward.plan import Plan
 from bwgen.kernels.attention.plan import Load
@@ -91,15 +92,18 @@ class Parts:
                 is_first.set(False)
 
     def fill_vectors(self) -> None:
+        """On Blackwell only the reads go ahead of the wait, or ptxas makes them in turn to save registers."""
         assert self.vectors
-        layout = tile.Layout.coalesced(1, self.plan.keys, 1)
+        layout, formulas = tile.Layout.coalesced(1, self.plan.keys, 1), self.plan.formulas.vectors
+        ahead = largest(formulas, lambda x: isinstance(x, Read)) if self.plan.target.has_tmem else formulas
         for work in self.scheduler:
             for lap in Laps(self.plan, work):
                 points = [lap.at({Axis.K: key}) for _, key in tile.coordinates(layout, 0, lap.places[Axis.K])]
-                values = [[point.value(each) for point in points] for each in self.plan.formulas.vectors]
+                for each, point in product(ahead, points):
+                    point.value(each)
                 with self.vectors.produce() as slot:
-                    for buffer, own in zip(slot, values, strict=True):
-                        buffer.store(RegisterTile.of(layout, own))
+                    for buffer, each in zip(slot, formulas, strict=True):
+                        buffer.store(RegisterTile.of(layout, [point.value(each) for point in points]))
 
 
 def shared_weights(plan: Plan) -> list[Expr]:
