@@ -19,7 +19,7 @@ from bwgen.kernels.attention.steps import Steps
 from bwgen.tile import COLUMNS, Condition, Int, RegisterTile, SharedTile
 
 _VECTOR = 8  # of bf16
-_ROOMY = 192  # the deepest head that leaves two warpgroups registers to spare
+_ROOMY = 192  # the deepest head that leaves registers to spare
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Math:
 
         A formula on the scores of a deep head needs those registers.
         """
-        is_crowded = self.plan.problem.score.children and self.plan.depth > _ROOMY and self.plan.groups > 1
+        is_crowded = self.plan.problem.score.children and self.plan.depth > _ROOMY
         if not (is_crowded and isinstance(q, SharedTile)):
             return q
         zero = tile.least(self.steps.key, 0)  # no key is negative
