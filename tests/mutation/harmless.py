@@ -118,6 +118,14 @@ RULES = [
         r"epilogue_wait_kept_full, deleted: tcgen05\.fence::after",
     ),
     Rule(
+        "The merged output goes back later, after the same wait and fence, and the MMAs wait for it first",
+        r"^correction_\w+, deleted: tcgen05\.(wait::ld|fence::before)",
+        below=any_but("mbarrier")
+        + r"mbarrier\.arrive\S* "
+        + any_but("mbarrier", "tcgen05.ld")
+        + r"tcgen05\.wait::st\S* tcgen05\.ld",
+    ),
+    Rule(
         "Threads have since stored another sum through every slot, so TMA is reading none",
         r"^epilogue_elected\w*, (deleted|one more group): cp\.async\.bulk\.(wait|commit)_group",
         above=any_but("cp.reduce", "cp.async.bulk.tensor") + r"st\.global",
