@@ -126,14 +126,14 @@ def test_nan_in_one_packed_sequence_reaches_no_other(machine):
     assert_array_equal(np.delete(run.outputs()["o"], np.s_[10:20], 0), np.delete(clean, np.s_[10:20], 0))
 
 
-def test_a_tile_that_sees_no_key_takes_no_nan_from_another_sequence(blackwell):
-    run = Run(blackwell, PACKED, B=2, S=20, T=10).set(q_ends=[10, 20], k_ends=[10, 10], v=np.nan)
+def test_a_tile_that_sees_no_key_takes_no_nan_from_another_sequence(machine):
+    run = Run(machine, PACKED, B=2, S=20, T=10).set(q_ends=[10, 20], k_ends=[10, 10], v=np.nan)
     assert not run.outputs()["o"][10:].any()
 
 
 @pytest.mark.exhaustive
-def test_a_tile_that_sees_no_key_takes_no_nan_from_before_its_sequence(blackwell):
-    run = Run(blackwell, one_head("start <= j and j <= i", PRODUCT, "in start: i32"), S=260, T=260)
+def test_a_tile_that_sees_no_key_takes_no_nan_from_before_its_sequence(machine):
+    run = Run(machine, one_head("start <= j and j <= i", PRODUCT, "in start: i32"), S=260, T=260)
     run.set(start=258).given["v"][:258] = np.nan
     assert not run.judged()["o"][:258].any()
 

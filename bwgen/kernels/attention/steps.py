@@ -181,7 +181,7 @@ class Steps:
         first, end = self.first, tile.most(self.end, queries.stretch(queries.end - 1)[1])
         if self.plan.problem.first and not self.plan.problem.run:
             first = tile.least(first, queries.stretch(0)[0])
-        if self.plan.problem.first and self.plan.target.has_tmem:
+        if self.plan.problem.first:
             first = tile.choose(self.first < self.end, first, self._first_of_sequence())
         if not load.page:  # past its last key a load gives zeros
             end = tile.choose(end == keys, end + self.plan.keys, end)
