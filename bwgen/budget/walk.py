@@ -43,7 +43,7 @@ _SHARED_WORD = 1 << 28
 _L1_BYTES = 64 * 1024  # a tensor that is no larger stays there
 _LATENCY, _L1_LATENCY, _TAKEN_BRANCH, _QUEUED = 20, 35, 8, 2
 _SHARED_ACCESSES, _GLOBAL_ACCESSES = (
-    ("LDS", "STS", "LDSM", "STSM", "ATOMS"),
+    ("LDS", "STS", "LDSM", "STSM", "ATOMS", "LD", "ST"),  # nvcc leaves generic only some of shared memory
     ("LDG", "STG", "LDGSTS", "REDG", "RED"),
 )
 _DIVISION_REACH = 16  # instructions from a float's multiplication to the conversion that makes it a quotient
