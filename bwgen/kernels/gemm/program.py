@@ -44,6 +44,9 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     fallback = None if schedule.fallback_cluster == schedule.cluster else schedule.fallback_cluster
     tile.set_cluster(*schedule.cluster, pairs=geometry.cta_group == 2, fallback=fallback)
 
+    # A gather fills the uniform registers, and the ptxas of CUDA 13.0 then spills what all roles share.
+    program.roles_own_addresses = any(isinstance(load.via, tile.Gather) for load in plan.loads)
+
     def role(
         name: str, function: Callable[[], None], warps: int, holds: int = 0, ping_pong: bool = False
     ) -> Role:
