@@ -62,6 +62,9 @@ class _Torch:
         before = self.arrays.get(tensor.name, torch.zeros(shape, dtype=torch.float64)).reshape(-1)
         place, inside = place.expand(value.shape), inside.expand(value.shape)
         after = before.index_put((place[inside],), value[inside].double(), accumulate=equation.adds)
+        if not equation.adds:  # either write to a place may stay, so an earlier equation's keeps its gradient
+            overwritten = torch.zeros_like(before, dtype=torch.bool).index_fill(0, place[inside], True)
+            after = after + torch.where(overwritten, torch.nan_to_num(before - before.detach()), 0)
         self.arrays[tensor.name] = after.reshape(shape)
 
     def _flat(self, places, shape):
