@@ -81,6 +81,39 @@ def test_a_tile_goes_through_a_pipeline_and_a_staging_in_any_view(machine, forma
     assert compiled.ptx.count("cp.async.bulk.tensor") >= 2 * (view != "unaligned")
 
 
+def loaded_by_a_warpgroup(gathers):
+    tensors = "in x: bf16[T, 64]; in token: i32[M]; out y: bf16[M, 64]"
+
+    @tile.kernel(spec_of(tensors, "y[m, n] = x[token[m], n]", dims="T = 30, M = 80"))
+    def kernel(x, token, y):
+        tile.set_grid(tile.ceil_div(y.shape[0], 64))
+
+        @tile.role(4)
+        def load():
+            window = x.at(tile.cluster_index() * 64, 0)
+            with stages.produce() as (buffer,):
+                tile.load(buffer, window.through(token) if gathers else window)
+
+        @tile.role(4)
+        def store():
+            with stages.consume() as (buffer,):
+                values = buffer.load(Layout.fragment(16, 64).over_warps(4))
+            tile.store(y.at(tile.cluster_index() * 64, 0), values)
+
+        buffer = tile.Buffer("x", x.shared_layout(64, 64))
+        stages = tile.Pipeline(
+            "stages", 1, buffer, producers={load: TMA | CP_ASYNC}, consumers={store: THREADS}
+        )
+
+    return kernel
+
+
+def test_a_warpgroup_gathers_by_tma_where_the_chip_can_but_loads_no_whole_box(machine):
+    assert ("gather4" in machine.exact(loaded_by_a_warpgroup(gathers=True)).ptx) == machine.has_pairs
+    with pytest.raises(tile.ProgramError, match="`load` must have one warp"):
+        machine.exact(loaded_by_a_warpgroup(gathers=False))
+
+
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("view", ["dense", "unaligned"])
 @pytest.mark.parametrize("format", ["f32", "bf16", "f16", "i32"])
