@@ -69,7 +69,8 @@ _SWEEPS = {
         "nvfp4 tile=256x256x256 cta_group=2",
         "sparse tile=256x256x128 cta_group=2",
         "sparse_nvfp4 tile=256x256x256 cta_group=2",
-        "attention tile=128x128x128 stages=3",
+        "attention tile=128x128x128",
+        "attention tile=128x64x128 stages=3",
     ),
 }
 
