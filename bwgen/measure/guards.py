@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bwgen.compiler import Compiled
 from bwgen.formats import Compressed
 from bwgen.ir.launch import Address
 from bwgen.jit import Kernel
@@ -51,6 +52,21 @@ class Guarded:
 
 def guarded_call(kernel: Kernel, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], str]:
     """The outputs, in rows that TMA can store, and where the kernel wrote outside them, if it did."""
+    given, placed = _guarded(kernel, inputs)
+    launch_with_guards(kernel, given)
+    outputs = {tensor.name: given[tensor.name] for tensor in kernel.spec.tensors if tensor.role != "in"}
+    for name, guarded in placed.items():
+        if (stray := guarded.stray(written=name in outputs)).size:
+            return outputs, f"it wrote {stray.size:,} bytes that it must not, from byte {stray[0]} of {name}"
+    return outputs, ""
+
+
+def compiled_for_guards(kernel: Kernel, inputs: Mapping[str, Any]) -> Compiled:
+    """What `guarded_call` launches. The inputs as given may be aligned otherwise, and so get another plan."""
+    return kernel.compiled_for(**_guarded(kernel, inputs)[0])
+
+
+def _guarded(kernel: Kernel, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Guarded]]:
     dims, placed, given = kernel.call_for(**inputs).dims, dict[str, Guarded](), dict(inputs)
     for tensor in kernel.spec.tensors:
         name, value = tensor.name, inputs.get(tensor.name)
@@ -67,12 +83,7 @@ def guarded_call(kernel: Kernel, inputs: Mapping[str, Any]) -> tuple[dict[str, A
             )
             placed[name] = Guarded(value, padding=padding)
             given[name] = placed[name].view
-    launch_with_guards(kernel, given)
-    outputs = {tensor.name: given[tensor.name] for tensor in kernel.spec.tensors if tensor.role != "in"}
-    for name, guarded in placed.items():
-        if (stray := guarded.stray(written=name in outputs)).size:
-            return outputs, f"it wrote {stray.size:,} bytes that it must not, from byte {stray[0]} of {name}"
-    return outputs, ""
+    return given, placed
 
 
 def launch_with_guards(kernel: Kernel, given: Mapping[str, Any]) -> None:

@@ -22,7 +22,7 @@ from bwgen.lang import Spec, load
 from bwgen.measure.card import Card, usable_torch
 from bwgen.measure.checks import Check
 from bwgen.measure.children import Failure, in_children
-from bwgen.measure.guards import guarded_call
+from bwgen.measure.guards import compiled_for_guards, guarded_call
 from bwgen.measure.sampling import judge_sample
 from bwgen.measure.timing import Effort
 from bwgen.reference.judge import judge
@@ -71,14 +71,14 @@ def run_check(target: Target, check: Check) -> Row:
     kernel = build(spec, target.name, "gpu", check.schedule, check.dims)
     inputs = kernel.example_inputs()
     outputs, stray = guarded_call(kernel, inputs)
-    compiled = kernel.compiled_for(**inputs | outputs)
+    compiled = compiled_for_guards(kernel, inputs)
     row = partial(Row, check, schedule=compiled.plan.schedule.keys())
     if stray or not (verdict := judge(spec, kernel.dims, inputs, outputs, sum_bits=compiled.sum_bits)):
         return row("wrong", f"at {kernel.dims}, {stray or verdict}")
     dims = kernel.dims | dims_at(spec, LARGE)
     many = kernel.example_inputs(1, **dims)
     results, stray = guarded_call(kernel, many)
-    compiled = kernel.compiled_for(**many | results)
+    compiled = compiled_for_guards(kernel, many)
     if stray or not (verdict := judge_sample(compiled, dims, many, results)):
         text = stray or f"of those judged, {verdict}"
         return row("wrong", f"at {dims}, {text}", schedule=compiled.plan.schedule.keys())
@@ -117,7 +117,7 @@ def _against_simulator(
     kernel: Kernel, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> tuple[str, str]:
     """Neither may change a byte but the outputs' own, so with those equal, all of their memory is."""
-    compiled = kernel.compiled_for(**{**inputs, **outputs})
+    compiled = compiled_for_guards(kernel, inputs)
     if found := _UNREPEATABLE.search(compiled.ptx):
         return "ok", f"right; bits not compared, because of `{found[0].lstrip('.')}`"
     keys, sms = compiled.schedule, kernel.call_for(**inputs).sms
