@@ -54,9 +54,7 @@ def jobs(
     ]
     values = example_inputs(spec, call.dims, only=steering)
     values |= {name: inputs[name] for name in values if inputs and name in inputs}
-    temporaries = (
-        {x.name for x in compiled.cut.temporaries} if isinstance(compiled, CompiledPasses) else set()
-    )
+    temporaries = {each.tensor.name for each in compiled.temporaries.placed}
     for each in compiled.cut.passes if isinstance(compiled, CompiledPasses) else ():
         tensors = each.spec.tensors
         scattered = (x for x in tensors if x.role == "inout" and x.format is I32 and x.name not in values)

@@ -11,6 +11,7 @@ from statistics import fmean
 from bwgen.budget.chips import COPIES, SCHEDULERS, SHARED, TENSOR_CORES, TMEM, Chip, chip_of
 from bwgen.budget.job import Job, Ring, Warps
 from bwgen.budget.walk import Event, Walked, Walker
+from bwgen.kernels.gemm.cost import IN_LARGE_CLUSTERS, reachable_sms
 
 DRAM, L2, INTO_SM = "DRAM", "L2", "loads into an SM"
 MEMORY = (DRAM, L2, INTO_SM)
@@ -18,7 +19,6 @@ _OF_AN_SM = (SHARED, TMEM, COPIES)  # the other units are of each scheduler
 _PROBES, _SAMPLES = 4, 48  # units of work
 _GOLDEN = 0.6180339887  # steps of it fall evenly on any pattern of units
 _EVEN = 1.05
-_IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
 _LAST_LAP = 0.3  # of a unit, by which the last SM ends after the mean where units differ
 
 
@@ -94,8 +94,7 @@ class Sample:
 
     def budget(self, chip: Chip | None = None) -> Budget:
         job, chip = self.job, chip or chip_of(self.job.target)
-        reachable = job.sms if job.size <= 2 or job.has_fallback else int(job.sms * _IN_LARGE_CLUSTERS)
-        room = max(reachable // job.size, 1)
+        room = max(reachable_sms(job.sms, job.size, job.has_fallback) // job.size, 1)
         work = job.units * self.mean
         shared_out = work / room + _LAST_LAP if job.units > room else 0
         tiles = ceil(work / room) if self.mean == self.longest == 1 else max(shared_out, self.longest)
@@ -169,7 +168,7 @@ class Sample:
         by_threads = sum(walked.loaded_bytes * warps.count for warps, walked in walks)
         loaded = by_threads + sum(walked.box_bytes * warps.count for warps, walked in walks)
         asked = by_threads + sum(walked.box_bytes * walked.box_share * warps.count for warps, walked in walks)
-        asked += (loaded - asked) * (1 - _IN_LARGE_CLUSTERS) * job.has_fallback
+        asked += (loaded - asked) * (1 - IN_LARGE_CLUSTERS) * job.has_fallback
         written = float(job.written_bytes)
         if not any(walked.stores_boxes for _, walked in walks):
             written = min(

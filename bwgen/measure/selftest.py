@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bwgen.budget import predict
-from bwgen.compiler import compile
+from bwgen.compiler import Compiled, compile
 from bwgen.errors import DeviceError, Error, SpecError
 from bwgen.fuse import passes_of, problem_of
 from bwgen.fuse.attention import Pairs
@@ -78,11 +78,11 @@ def run_check(target: Target, check: Check) -> Row:
     dims = kernel.dims | dims_at(spec, LARGE)
     many = kernel.example_inputs(1, **dims)
     results, stray = guarded_call(kernel, many)
-    compiled = compiled_for_guards(kernel, many)
-    if stray or not (verdict := judge_sample(compiled, dims, many, results)):
+    large = compiled_for_guards(kernel, many)
+    if stray or not (verdict := judge_sample(large, dims, many, results)):
         text = stray or f"of those judged, {verdict}"
-        return row("wrong", f"at {dims}, {text}", schedule=compiled.plan.schedule.keys())
-    return row(*_against_simulator(kernel, inputs, outputs))
+        return row("wrong", f"at {dims}, {text}", schedule=large.plan.schedule.keys())
+    return row(*_against_simulator(kernel, compiled, inputs, outputs))
 
 
 def dims_at(spec: Spec, sizes: Mapping[Axis, int]) -> dict[str, int]:
@@ -114,10 +114,9 @@ def _attention_axes(
 
 
 def _against_simulator(
-    kernel: Kernel, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    kernel: Kernel, compiled: Compiled, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> tuple[str, str]:
     """Neither may change a byte but the outputs' own, so with those equal, all of their memory is."""
-    compiled = compiled_for_guards(kernel, inputs)
     if found := _UNREPEATABLE.search(compiled.ptx):
         return "ok", f"right; bits not compared, because of `{found[0].lstrip('.')}`"
     keys, sms = compiled.schedule, kernel.call_for(**inputs).sms

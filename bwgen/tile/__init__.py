@@ -148,7 +148,7 @@ from bwgen.tile.transports import (
 )
 from bwgen.tile.transposing import reordered, transpose_reordered
 from bwgen.tile.twins import set_twin, twin_index
-from bwgen.tile.widening import widened, widened_parts
+from bwgen.tile.widening import widened_parts
 
 ROWS, COLUMNS = Side
 TMA, CP_ASYNC, THREADS, MMA = Access
@@ -348,7 +348,6 @@ __all__ = [
     "warp_index",
     "when",
     "where",
-    "widened",
     "widened_parts",
     "widest_wgmma",
     "within",

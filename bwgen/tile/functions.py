@@ -173,10 +173,10 @@ def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
     return where(abs(x) == math.inf, rest, quotient), where(above, rest + y, rest)
 
 
-def _polynomial(coefficients: Sequence[float], x: X) -> X:
-    total = fma(x, coefficients[-1], coefficients[-2])
+def polynomial(coefficients: Sequence[float], x: X, step: Callable[..., X] = fma) -> X:
+    total = step(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = fma(total, x, coefficient)
+        total = step(total, x, coefficient)
     return total
 
 
@@ -193,7 +193,7 @@ def _bell(x: X) -> X:
 def _normal_tail(x: X) -> X:
     """Φ(-|x|)"""
     t = reciprocal(fma(abs(x), 0.3, 1.0))
-    return _polynomial(_TAIL, t) * t * _bell(x)
+    return polynomial(_TAIL, t) * t * _bell(x)
 
 
 def _normal(x: X) -> X:
@@ -204,7 +204,7 @@ def _normal(x: X) -> X:
 def _odd(x: X, series: Sequence[float], tail: X) -> X:
     """An odd function that is 1 - 2 * tail for large x. Near zero that difference would cancel."""
     far = _instruction("copysign.f32", x, fma(tail, -2.0, 1.0))
-    return where(abs(x) < _NEAR_ZERO, _polynomial(series, x * x) * x, far)
+    return where(abs(x) < _NEAR_ZERO, polynomial(series, x * x) * x, far)
 
 
 def _gelu_gate(x: X) -> X:
@@ -226,7 +226,7 @@ def _within_a_turn(angle: X) -> X:
 @elementwise
 def sin(x: X) -> X:
     angle = _within_a_turn(x)
-    near_zero = _polynomial(_SINE, angle * angle) * angle
+    near_zero = polynomial(_SINE, angle * angle) * angle
     return where(abs(angle) < 0.25, near_zero, _instruction("sin.approx.f32", angle))
 
 
@@ -240,7 +240,7 @@ def softplus(x: X) -> X:
     """log(1 + e) is 2 atanh(e / (2 + e)), which keeps its precision for a small e."""
     small = exp2(abs(x) * -_LOG2_E)
     ratio = small * reciprocal(small + 2.0)
-    return fma(_polynomial(_ATANH, ratio * ratio), ratio, relu(x))
+    return fma(polynomial(_ATANH, ratio * ratio), ratio, relu(x))
 
 
 @elementwise

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bwgen.ir.values import Reg, Type
-from bwgen.tile.functions import maximum, minimum, reciprocal
+from bwgen.tile.functions import maximum, minimum, polynomial, reciprocal
 from bwgen.tile.registers import RegisterTile, apply, broadcast
 from bwgen.tile.trace import trace
 
@@ -53,18 +53,11 @@ def packed_fma(x: RegisterTile, y: Operand, z: Operand) -> RegisterTile:
     return _in_pairs("fma.rn", x, y, z)
 
 
-def _polynomial(coefficients: Sequence[float], x: RegisterTile) -> RegisterTile:
-    total = packed_fma(x, coefficients[-1], coefficients[-2])
-    for coefficient in coefficients[-3::-1]:
-        total = packed_fma(total, x, coefficient)
-    return total
-
-
 def tanh_by_ratio(x: RegisterTile) -> RegisterTile:
     """As close as `tanh`, which takes the special function unit twice where this takes it once."""
     b, square = trace().b, minimum(packed_multiply(x, x), _TANH_REACH**2)
-    above = packed_multiply(_polynomial(_TANH_ABOVE, square), x)
-    ratio = packed_multiply(above, reciprocal(_polynomial(_TANH_BELOW, square)))
+    above = packed_multiply(polynomial(_TANH_ABOVE, square, packed_fma), x)
+    ratio = packed_multiply(above, reciprocal(polynomial(_TANH_BELOW, square, packed_fma)))
     return apply(lambda each: b.compute("min.NaN.xorsign.abs.f32", Type.F32, each, 1.0), ratio)
 
 
@@ -73,6 +66,6 @@ def exp2_by_polynomial(x: RegisterTile) -> RegisterTile:
     b, x = trace().b, maximum(x, -127.0)
     shifted = _in_pairs("add.rm", x, _SHIFTER + 127)
     fraction = _in_pairs("sub.rn", x, packed_add(shifted, -_SHIFTER - 127))
-    power = _polynomial(_POWER, fraction)
+    power = polynomial(_POWER, fraction, packed_fma)
     # A multiplication keeps a NaN, which an addition to the exponent would not.
     return packed_multiply(power, apply(lambda each: b.compute("shl.b32", Type.F32, each, 23), shifted))

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bwgen.ir.values import Int, Reg, Type, Value
 from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, U8, Format
@@ -104,29 +104,6 @@ class _Factor:
         return replace(self, elements=[self.elements[cell] for cell in cells])
 
 
-def widened(
-    source: SharedTile,
-    layout: Layout,
-    format: Format,
-    *,
-    table: GlobalTensor | None = None,
-    zero: RegisterTile | float = 0,
-    scale: RegisterTile | None = None,
-    offset: RegisterTile | None = None,
-    subtracts: bool = False,
-    where: RegisterTile | None = None,
-) -> RegisterTile:
-    """`(weight - zero) * scale + offset`, rounded once to a format. A u4 may choose its weight in a `table`.
-
-    Each factor has the layout `layout.coarsened(span)`. The scale and the offset are 0 unless `where` holds.
-    With `subtracts`, the offset is subtracted.
-    """
-    factors: dict[str, Any] = {"zero": zero, "scale": scale, "offset": offset, "where": where}
-    return next(
-        widened_parts(source, layout, format, layout.shape[1], table=table, subtracts=subtracts, **factors)
-    )
-
-
 def widened_parts(
     source: SharedTile,
     layout: Layout,
@@ -140,9 +117,13 @@ def widened_parts(
     subtracts: bool = False,
     where: RegisterTile | None = None,
 ) -> Iterator[RegisterTile]:
-    """As `widened`, so many of each warp's columns at a time. A part is loaded while the last is widened.
+    """`(weight - zero) * scale + offset`, rounded once to a format. A u4 may choose its weight in a `table`.
 
-    ptxas lifts no load above a `wgmma.fence`, so a warp would otherwise wait for every part.
+    Each factor has the layout `layout.coarsened(span)`. The scale and the offset are 0 unless `where` holds.
+    With `subtracts`, the offset is subtracted.
+
+    It yields so many of each warp's `columns` at a time, and loads a part while the last is widened: ptxas
+    lifts no load above a `wgmma.fence`, so a warp would otherwise wait for every part.
     """
     if table and (source.format is not U4 or len(table.shape) != 1):
         raise misuse("format", "a table has one axis, and u4 elements index it")

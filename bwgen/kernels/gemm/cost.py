@@ -19,6 +19,7 @@ _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 LEAST_TCGEN05_CYCLES = 28  # of an MMA, however narrow
+IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
 _MOST_PARTS = 16
 _MOST_LONG_PARTS, _LONG_STEPS = 64, 32  # a part of that many steps is worth a longer meeting
 _THIN = 16
@@ -198,6 +199,10 @@ def _share(problem: Problem, call: Call) -> float:
     return (0.5 if any(bound.side for bound in problem.bounds) else 1) / max(parts, 1)
 
 
+def reachable_sms(sms: int, cluster_size: int, has_fallback: bool) -> int:
+    return sms if cluster_size <= 2 or has_fallback else int(sms * IN_LARGE_CLUSTERS)
+
+
 class Estimate:
     """One tile and cluster on one workload, under any division of the work."""
 
@@ -208,8 +213,7 @@ class Estimate:
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
-        fills = self.size <= 2 or schedule.fallback_cluster  # since a cluster lies within one GPC
-        reachable = load.sms if fills else load.sms * 10 // 11
+        reachable = reachable_sms(load.sms, self.size, bool(schedule.fallback_cluster))
         self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
         self.steps = load.steps(k)
         rows, columns = m // group, n * load.products
