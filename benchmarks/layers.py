@@ -10,6 +10,7 @@ from benchmarks.case import Case, LayerTrainingCase
 from bwgen.formats import unblock_scales
 
 _TOP = 8  # experts for each token
+_CHUNK = 512  # rows whose logits the reference holds at once
 
 
 def _layer(sample, label, dims, plain, exact=None, bare=None, **options):
@@ -91,6 +92,14 @@ def _layer_norm(x, residual, gain, bias):
 
 def _cross_entropy(x, w, label):
     return F.cross_entropy(_wide(F.linear(x, w)), label.long(), reduction="none")
+
+
+def _chunks(x, label):
+    return zip(x.split(_CHUNK), label.split(_CHUNK), strict=True)
+
+
+def _exact_cross_entropy(x, w, label):
+    return torch.cat([_cross_entropy(rows, w, labels) for rows, labels in _chunks(x, label)])
 
 
 @cache
@@ -177,6 +186,12 @@ def _loss_training():
         """At one scale, so that neither hides the errors of the other."""
         return torch.cat([grad_x, grad_w[::16] / len(grad_x[0]) ** 0.5])
 
+    def exact(x, w, label):
+        x, w = x.requires_grad_(), w.requires_grad_()
+        for rows, labels in _chunks(x, label):
+            (_cross_entropy(rows, w, labels).sum() / len(x)).backward()
+        return sampled(x.grad, w.grad)
+
     compiled = cache(lambda: torch.compile(_mean_loss, dynamic=False))
     return _LossCase(
         "layers",
@@ -187,7 +202,7 @@ def _loss_training():
             "torch.compile": lambda **x: _loss_gradients(compiled(), **x),
             "eager": partial(_loss_gradients, _mean_loss),
         },
-        lambda **inputs: sampled(*_loss_gradients(_mean_loss, **inputs)),
+        exact,
         2**-6,
         lambda M, V, K: 3 * M * V * K,
         {"label": lambda dims: torch.randint(dims["V"], [dims["M"]])},
@@ -233,6 +248,7 @@ LAYERS = (
         "8192x128256x2048",
         {"M": 8192, "V": 128256, "K": 2048},
         _cross_entropy,
+        _exact_cross_entropy,
         bare=_bare,
         tolerance=2**-9,
         multiplications=lambda M, V, K: M * V * K,
