@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from numbers import Integral
 from typing import Any, Literal
 
@@ -38,6 +39,11 @@ class Compound:
         right = spelled(self.right)
         is_atom = self.right.dim is None or self.right == Size(self.right.dim)
         return f"({spelled(self.left)} {self.operator} {right if is_atom else f'({right})'})"
+
+
+def joined(sizes: Iterable[Size]) -> Size:
+    """Of one axis that stands for all of these."""
+    return reduce(lambda x, y: Size(Compound("*", x, y)), sizes)
 
 
 def extent(size: Size, dims: Mapping[str, int]) -> int:
@@ -131,11 +137,13 @@ class MemoryLayout:
     element counts only if no longer one is adjacent. `alignment` is the largest power of two, up to 128, that
     divides the address and the byte stride of every other axis longer than one; a stride that is zero or
     negative lowers it to the element's size. An i32 input may be held as int64, and then has no such axis.
+    `is_nested` says that all axes but the last step as those of a dense tensor do, and so could be one.
     """
 
     axis: int | None
     alignment: int
     is_int64: bool = False
+    is_nested: bool = True
 
     __setstate__ = unpickle
 

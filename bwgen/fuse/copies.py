@@ -24,7 +24,7 @@ _WHOLE = 16  # bytes, that TMA's addresses are multiples of
 _TILE = 128  # rows of the other operand, that share one load
 _LEAST_DEPTH = 16
 _FEWEST_LOADS = 1 << 18  # of elements, that take longer than a further kernel does to start
-_LEAST_READS = {1: 2, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
+_LEAST_READS = {1: 1, 4: 4, 8: 8}  # of each element for a copy to pay, by the bytes that a thread could move
 # Rows of each operand, and multiplications of 8 bits, from which blocking their scales is predicted to pay.
 _WIDE, _FEWEST_SCALED = 512, 1 << 36
 _LARGE, _HIDDEN = 1 << 22, 8  # elements, and the reads of each, that make a copy's time count, and not

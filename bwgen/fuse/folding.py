@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 from bwgen.fuse.products import Products, Use
 from bwgen.fuse.questions import volume
@@ -12,11 +11,11 @@ from bwgen.fuse.temporaries import Scope
 from bwgen.lang.conditions import applied
 from bwgen.lang.nodes import Expr, Read
 from bwgen.lang.products import product_of
-from bwgen.lang.terms import Equation, Graph, Group, Index, Substitution, free_indices, positions_in
-from bwgen.signature import LARGEST_I32, Call, Compound, Size
+from bwgen.lang.terms import Equation, Graph, Group, Index, Position, Substitution, free_indices, positions_in
+from bwgen.signature import LARGEST_I32, Call, Size, Tensor, joined
 
 _TILE = 128  # rows
-_LEAST_GAIN = 1.2  # in tiles, since threads must then gather and scatter the rows
+_LEAST_GAIN = 1.2  # in tiles, if threads must then gather or scatter the rows
 _FEWEST_SAVED = 1 << 24  # multiplications
 
 
@@ -25,11 +24,9 @@ def folded(products: Products, equations: Sequence[Equation]) -> list[Equation] 
     found = [_rows(products, each) for each in equations]
     if not all(found) or len({tuple(rows.values()) for rows in found}) > 1:
         return None
-    joined = [_joined(products, each, rows) for each, rows in zip(equations, found, strict=True)]
-    before, after = products.problem(equations), products.problem(joined)
-    return (
-        joined if before and after and (len(after.b), after.block) == (len(before.b), before.block) else None
-    )
+    flat = [_joined(products, each, rows) for each, rows in zip(equations, found, strict=True)]
+    before, after = products.problem(equations), products.problem(flat)
+    return flat if before and after and (len(after.b), after.block) == (len(before.b), before.block) else None
 
 
 def _rows(products: Products, equation: Equation) -> dict[Index, Size]:
@@ -53,14 +50,18 @@ def _pays(products: Products, equation: Equation, use: Use, operand: Expr, rows:
     order = [index for subscript in reads[0].indices for index in positions_in(subscript) if index in rows]
     accesses = [(reads[0].tensor, reads[0].indices)]
     accesses += [(equation.tensor, equation.subscripts)] if len(equation.indices) > len(rows) else []
+    others = [(x.tensor, x.indices) for x in equation.walk() if isinstance(x, Read) and _is_wide(x, rows)]
+    may_be_flat = all(_has_in_order(*each, rows) for each in (*accesses, *others))
 
     def question(call: Call) -> bool:
         whole, inner = volume(call, rows.values()), volume(call, [rows[order[-1]]])
-        apart, together = whole // inner * -(-inner // _TILE), -(-whole // _TILE)
-        saved = (apart - together) * _TILE * volume(call, use.sizes) // whole
+        is_flat = may_be_flat and all(call.layout(tensor).is_nested for tensor, _ in (*accesses, *others))
+        unit, least_gain = (2 * _TILE, 1) if is_flat else (_TILE, _LEAST_GAIN)
+        apart, together = whole // inner * -(-inner // unit), -(-whole // unit)
+        saved = (apart - together) * unit * volume(call, use.sizes) // whole
         adjacent = (x[axis] for tensor, x in accesses if (axis := call.layout(tensor).axis) is not None)
         return (
-            apart > _LEAST_GAIN * together
+            apart > least_gain * together
             and saved >= _FEWEST_SAVED
             and whole < LARGEST_I32 // 2
             and all(positions_in(subscript).isdisjoint(rows) for subscript in adjacent)
@@ -69,13 +70,26 @@ def _pays(products: Products, equation: Equation, use: Use, operand: Expr, rows:
     return bool(order) and products.questions.ask(question)
 
 
+def _is_wide(read: Read, rows: Scope) -> bool:
+    return bool(positions_in(read) & rows.keys() and positions_in(read) - rows.keys())
+
+
+def _has_in_order(tensor: Tensor, subscripts: Sequence[Expr], rows: Scope) -> bool:
+    """Whether the rows are whole axes of it side by side, which TMA can take as one if they leave no gaps."""
+    axes = [
+        (x.index, size) if isinstance(x, Position) else None
+        for x, size in zip(subscripts, tensor.shape, strict=True)
+    ]
+    return any(axes[first : first + len(rows)] == [*rows.items()] for first in range(len(axes) - len(rows)))
+
+
 def as_one(graph: Graph, rows: Scope, place: Expr) -> tuple[Size, Substitution]:
     """The size of one index that stands for all of these, and what they are where it is `place`."""
     (first, *others), span, places = rows, place.span, dict[Index, Expr]()
     for index in reversed(others):
         extent = graph.extent(rows[index], span)
         places[index], place = (applied(graph, span, function, place, extent) for function in ("%", "//"))
-    return reduce(lambda x, y: Size(Compound("*", x, y)), rows.values()), (*places.items(), (first, place))
+    return joined(rows.values()), (*places.items(), (first, place))
 
 
 def _joined(products: Products, equation: Equation, rows: dict[Index, Size]) -> Equation:

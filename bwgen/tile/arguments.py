@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bwgen.ir.launch import Address, Requirement, Stride, Term, ceiling, extent, least, most
+from bwgen.ir.launch import Address, Requirement, Stride, Term, ceiling, extent, least, most, product
 from bwgen.signature import Call, Size, Tensor, spelled
 from bwgen.tile.regions import power_dividing
 
@@ -20,10 +20,11 @@ class Arguments:
         self._axes = [(tensor, call.layout(tensor).axis) for tensor in tensors]
         self._alignments: dict[tuple[Tensor, int], int] = {}
         self._divisors: dict[tuple[Size, int], int] = {}
+        self._nested: dict[Tensor, bool] = {}
         for tensor in tensors:
             axis = self.adjacent.get(tensor.name)
             if axis is not None and tensor.format.bits >= 8:
-                several = least(most(stored_extent(tensor, axis) - 1, 0), 1)
+                several = _has_several(stored_extent(tensor, axis))
                 gap = Stride(tensor.name, axis) - tensor.format.bits // 8
                 self._require(gap * several, f"axis {axis} of `{tensor.name}` is contiguous")
 
@@ -48,6 +49,21 @@ class Arguments:
         self._require(extent(size) % divisor, f"{size.dim} is a multiple of {divisor}")
         return divisor
 
+    def are_nested(self, tensor: Tensor, axes: range) -> bool:
+        """Whether these axes step as one, whose stride is `nested_stride`."""
+        self._nested[tensor] = is_nested = self._call.layout(tensor).is_nested
+        if not is_nested or axes.stop == len(tensor.shape):
+            return False
+        for axis in axes[:-1]:
+            inner = range(axis + 1, axes.stop)
+            count = product(extent(tensor.shape[each]) for each in inner)
+            gap = Stride(tensor.name, axis) - count * nested_stride(tensor, inner)
+            self._require(
+                gap * _has_several(extent(tensor.shape[axis])) * _has_several(count),
+                f"axis {axis} of `{tensor.name}` leaves no gap after axis {axis + 1}",
+            )
+        return True
+
     def limit(self, size: Size, bound: Size | int) -> None:
         """Requires that a size is no greater. Only a planner, which plans each call afresh, can know that."""
         bound = Size(None, bound) if isinstance(bound, int) else bound
@@ -59,8 +75,21 @@ class Arguments:
             all(call.layout(tensor).axis == axis for tensor, axis in self._axes)
             and self.int64 == {t.name for t, _ in self._axes if call.layout(t).is_int64}
             and all(min(call.layout(t).alignment, n) == found for (t, n), found in self._alignments.items())
+            and all(call.layout(t).is_nested == found for t, found in self._nested.items())
             and all(power_dividing(call.size(s), n) == found for (s, n), found in self._divisors.items())
         )
+
+
+def _has_several(count: Term) -> Term:
+    return least(most(count - 1, 0), 1)
+
+
+def nested_stride(tensor: Tensor, axes: range) -> Term:
+    """That of the innermost that has several elements, since the stride of any other is 0."""
+    stride: Term = Stride(tensor.name, axes[0])
+    for axis in axes[1:]:
+        stride = Stride(tensor.name, axis) + stride * (1 - _has_several(extent(tensor.shape[axis])))
+    return stride
 
 
 def stored_extent(tensor: Tensor, axis: int) -> Term:

@@ -322,6 +322,7 @@ class Walk:
     times: int = 1
     plus: int = 0
     shifted: int = 0  # if a window's `lookup` adds an offset to the index: a power of two that divides it
+    wraps: int = 0  # how many axes just before that one it also goes through, as if they were all one
 
 
 @dataclass(frozen=True)
@@ -343,7 +344,8 @@ class Matrix:
     def is_strided(self) -> bool:
         """Whether its addresses are evenly spaced. A side that no axis follows must then have one element."""
         absent = [walk for walk in self.walks if walk.axis is None]
-        accounted = len(self.outer) + 2 - len(absent) == len(self.tensor.declared.shape)
+        walked = sum(1 + walk.wraps for walk in self.walks) - len(absent)
+        accounted = len(self.outer) + walked == len(self.tensor.declared.shape)
         return accounted and all(launch.extent(walk.size) == 1 for walk in absent)
 
     def divisor(self, side: Side, most: int) -> int:

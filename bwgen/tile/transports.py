@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from bwgen.ir.launch import Address, Stride, TensorMap, Term, ceiling, extent, least, most, product
 from bwgen.isa.descriptors import Swizzle
 from bwgen.isa.formats import BF16, F16, F32, I32
-from bwgen.tile.arguments import stored_extent
+from bwgen.tile.arguments import nested_stride, stored_extent
 from bwgen.tile.blocks import BlockLayout
 from bwgen.tile.cluster import Side
 from bwgen.tile.shared_layouts import SharedLayout
@@ -219,8 +219,10 @@ def _tma(matrix: Matrix, layout: SharedLayout, lines: int, rounds: bool, promoti
     if not (along.shifted or matrix.spans_axis(layout.along)):
         length = least(length, extent(along.size))
     length, size = length // (2 if layout.bits == 4 else 1), extent(across.size)
-    stride = 0 if across.axis is None else Stride(tensor.name, across.axis)
-    if across.axis is not None and not matrix.spans_axis(layout.along.other):
+    stride: Term = 0 if across.axis is None else Stride(tensor.name, across.axis)
+    if across.axis is not None and across.wraps:
+        stride = nested_stride(declared, range(across.axis - across.wraps, across.axis + 1))
+    elif across.axis is not None and not matrix.spans_axis(layout.along.other):
         whole = extent(declared.shape[across.axis])
         size = whole if across.shifted else least(size, ceiling(most(whole - across.plus, 0), across.times))
     outer = matrix.outer[::-1]

@@ -2,15 +2,19 @@
 
 import warnings
 
+import numpy as np
 import pytest
 
 import bwgen
 from bwgen.compiler import Compiler, find_target
 from bwgen.fuse import copies, folding, passes_of, problem_of, products
 from bwgen.fuse.problem import Axis
+from bwgen.ir.launch import Address
 from bwgen.isa.targets import SM_100A
 from bwgen.lang import load
 from bwgen.measure.guards import Guarded
+from bwgen.runtime.arrays.views import View
+from bwgen.runtime.formulas import Evaluator
 from bwgen.signature import Call, MemoryLayout, Size
 from tests.fuse.attention_forms import FORMS, written_out
 from tests.support.exact import gemm, spec_of
@@ -65,7 +69,7 @@ def passes(text, arch="sm_90a", layouts=None, **dims):
         (gemm(), {"layouts": {"a": APART}}, "rg"),
         (gemm(), {"K": 50257}, "rrg"),
         (gemm(), {"M": 100, "N": 100, "K": 257}, "g"),
-        (gemm(), {"M": 16, "K": 4097}, "rg"),
+        (gemm(), {"M": 16, "K": 4097}, "rrg"),
         (GATHER, {}, "rg"),
         (BATCH_LAST, {}, "rrg"),
         (BY_COLUMNS, {"M": 16}, "rg"),
@@ -80,7 +84,6 @@ def test_an_operand_is_copied_if_only_threads_could_load_it_and_it_is_large(text
 def eager(monkeypatch):
     """So that calls small enough to simulate are cut as large ones."""
     monkeypatch.setattr(copies, "_FEWEST_LOADS", 0)
-    monkeypatch.setitem(copies._LEAST_READS, 1, 1)
     monkeypatch.setattr(folding, "_FEWEST_SAVED", 0)
 
 
@@ -105,9 +108,13 @@ def shared_weights(use):
     return spec_of(SHARED, USES[use], dims="B = 30, M = 5, N = 24, K = 32")
 
 
-@pytest.mark.parametrize(("rows", "is_folded"), [(1, True), (150, True), (128, False), (1000, False)])
-def test_batches_that_share_their_weights_fill_tiles_together(rows, is_folded):
-    (only,) = passes(shared_weights("stored"), B=64, M=rows)
+@pytest.mark.parametrize(
+    ("rows", "is_nested", "is_folded"),
+    [(1, True, True), (1000, True, True), (256, True, False), (150, False, True), (1000, False, False)],
+)
+def test_batches_that_share_their_weights_fill_tiles_together(rows, is_nested, is_folded):
+    layouts = {"x": MemoryLayout(2, 128, is_nested=is_nested)}
+    (only,) = passes(shared_weights("stored"), layouts=layouts, B=64, M=rows)
     assert len(only.spec.mathematics.equations[0].indices) == (2 if is_folded else 3)
 
 
@@ -115,6 +122,25 @@ def test_batches_that_share_their_weights_fill_tiles_together(rows, is_folded):
 def test_batches_that_share_their_weights_are_exact(machine, eager, use):
     compiled = machine.exact(shared_weights(use))
     assert (not compiled.plan.problem.batch_axes) == (use != "summed over rows")
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)], ids=["dense", "rows first"])
+def test_tma_takes_batches_as_rows_if_no_gap_parts_them(machine, eager, rows, order):
+    def place(name, array):
+        return Guarded(array, order if name == "x" else None)
+
+    plan = machine.exact(shared_weights("in place"), {"swap": 0}, {"M": rows}, place=place).plan
+    assert str(plan.a.load.via).startswith("TMA") == (order[0] == 0 or rows == 1)
+    assert plan.epilogue.outputs[0].tma and plan.epilogue.inputs
+
+
+def test_a_kernel_that_takes_batches_as_rows_refuses_gaps_between_them(eager):
+    compiled = bwgen.compile(shared_weights("stored"))
+    dims, (gaps,) = compiled.spec.dims, [x for x in compiled.launch.requirements if "of `x` leaves" in x.text]
+    x = np.zeros((30, 10, 32), np.uint16)
+    views = [{Address("x"): View.of(each)} for each in (x[:, ::2], x[:, :5])]
+    assert [bool(Evaluator(dims, each, 0)(gaps.zero)) for each in views] == [False, True]
 
 
 def test_the_images_of_a_convolution_fill_tiles_together(machine, eager):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from bwgen.fuse.problem import Apply, Axis, Coordinate, Expr, Extent, Number, Read
-from bwgen.signature import Size
+from bwgen.signature import Size, joined
 from bwgen.tile import GlobalTensor, Matrix, Walk, power_dividing
 
 _MATRIX_AXES = frozenset({Axis.M, Axis.N, Axis.K})
@@ -22,6 +24,53 @@ def _walk(read: Read, axis: Axis, size: Size) -> Walk:
         case [(number, Coordinate(times=times, plus=plus, over=1))] if plus >= 0:
             return Walk(size, number, times, plus)
     return Walk(size)
+
+
+def with_wraps(matrix: Matrix, read: Read, axes: tuple[Axis, Axis]) -> Matrix:
+    """A side such as `x[m / M, m % M]` is evenly spaced too, if the call has no gaps between those axes."""
+    tensor, walks = matrix.tensor, [*matrix.walks]
+    for side, axis in enumerate(axes):
+        numbers = [number for number, index in enumerate(read.indices) if axis in index.axes]
+        if len(numbers) < 2 or tensor.adjacent in (None, *numbers) or tensor.declared.sparse:
+            continue
+        own = slice(numbers[0], numbers[0] + len(numbers))
+        sizes = tensor.declared.shape[own]
+        if (
+            walks[side].size == joined(sizes)
+            and _are_digits(read.indices[own], sizes, axis)
+            and tensor.arguments.are_nested(tensor.declared, range(own.start, own.stop))
+        ):
+            walks[side] = Walk(walks[side].size, numbers[-1], wraps=len(numbers) - 1)
+    return replace(matrix, walks=(walks[0], walks[1]))
+
+
+def _are_digits(indices: Sequence[Expr], sizes: Sequence[Size], axis: Axis) -> bool:
+    """Whether they are the coordinate, written in the base of those sizes."""
+    for number, index in enumerate(indices):
+        if number:
+            if not (isinstance(index, Apply) and index.function == "%"):
+                return False
+            index, base = index.operands
+            if _size(base) != sizes[number]:
+                return False
+        if not _is_quotient(index, sizes[number + 1 :], axis):
+            return False
+    return True
+
+
+def _is_quotient(index: Expr, sizes: Sequence[Size], axis: Axis) -> bool:
+    match index:
+        case Coordinate(times=1, plus=0, over=over) if index.axis is axis:
+            return all(size.dim is None for size in sizes) and over == prod(size.times for size in sizes)
+        case Apply(function="//", operands=(whole, divisor)) if sizes:
+            return _size(divisor) == sizes[0] and _is_quotient(whole, sizes[1:], axis)
+    return False
+
+
+def _size(expr: Expr) -> Size | None:
+    if isinstance(expr, Number):
+        return Size(None, int(expr.value))
+    return expr.size if isinstance(expr, Extent) else None
 
 
 def with_shifts(matrix: Matrix, read: Read, axes: tuple[Axis, Axis]) -> Matrix:

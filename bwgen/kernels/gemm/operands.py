@@ -16,7 +16,7 @@ from bwgen.fuse.problem import LEAST_BLOCK, Axis, Coordinate, Problem, Read, blo
 from bwgen.isa.formats import TF32
 from bwgen.isa.mma import K_BYTES, METADATA_DEPTH
 from bwgen.isa.targets import Target
-from bwgen.kernels.common.matrices import matrix_of, with_shifts
+from bwgen.kernels.common.matrices import matrix_of, with_shifts, with_wraps
 from bwgen.kernels.gemm.geometry import Geometry
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig, OperandType
 from bwgen.kernels.gemm.schedule import Refusal, Schedule
@@ -162,7 +162,8 @@ class OperandPlanner:
         return tuple(self._routed(operand, only_starts) for operand in operands)
 
     def _shifted(self, read: Read, side: Side, segment: int = 0) -> Matrix:
-        return with_shifts(self._matrix(read, side, segment=segment), read, (AXES[side], Axis.K))
+        matrix, axes = self._matrix(read, side, segment=segment), (AXES[side], Axis.K)
+        return with_shifts(with_wraps(matrix, read, axes), read, axes)
 
     def _matrix(self, read: Read, side: Side, block: int = 1, segment: int = 0) -> Matrix:
         depth = self.problem.depths[segment]

@@ -11,7 +11,7 @@ from bwgen.fuse.columns import Periodic
 from bwgen.fuse.lowerable import footprint
 from bwgen.fuse.problem import Axis, Coordinate, Problem, Read, Store
 from bwgen.isa.targets import Target
-from bwgen.kernels.common.matrices import matrix_of
+from bwgen.kernels.common.matrices import matrix_of, with_wraps
 from bwgen.kernels.gemm.geometry import Geometry
 from bwgen.kernels.gemm.mma_config import MmaConfig
 from bwgen.kernels.gemm.operands import AXES
@@ -148,7 +148,7 @@ class EpiloguePlanner:
 
     def _matrix(self, read: Read) -> tile.Matrix:
         sizes = self.problem.sizes[Axis.M], self.problem.sizes[Axis.N]
-        return matrix_of(self.tensors[read.tensor.name], read, AXES, sizes)
+        return with_wraps(matrix_of(self.tensors[read.tensor.name], read, AXES, sizes), read, AXES)
 
     def _output(self, number: int, store: Store, rows: int, columns: int) -> tile.Output:
         target = store.target
@@ -156,9 +156,12 @@ class EpiloguePlanner:
         tma = target.tensor.role != "inout" or target.axes >= set(AXES)
         # TMA stores to no negative coordinate, and races with any other store.
         tma &= target.tensor.name not in self.problem.contended
-        tma &= all(isinstance(index, Coordinate) and index.plus >= 0 for index in target.indices)
+        matrix = self._matrix(target)
+        wrapped = {w.axis - n for w in matrix.walks if w.axis and w.wraps for n in range(w.wraps + 1)}
+        indices = (index for axis, index in enumerate(target.indices) if axis not in wrapped)
+        tma &= all(isinstance(index, Coordinate) and index.plus >= 0 for index in indices)
         return tile.Output.of(
-            self._matrix(target),
+            matrix,
             rows,
             columns,
             add=store.adds,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
 from typing import Any
@@ -69,7 +69,14 @@ class View:
         for stride in others:
             bits |= stride if stride > 0 else self.itemsize
         is_int64 = self.dtype == "int64"
-        return MemoryLayout(None if is_int64 else axis, bits & -bits, is_int64)
+        return MemoryLayout(None if is_int64 else axis, bits & -bits, is_int64, self._is_nested)
+
+    @property
+    def _is_nested(self) -> bool:
+        long = [axis for axis, count in enumerate(self.shape[:-1]) if count > 1]
+        return all(
+            self.strides[outer] == self.shape[inner] * self.strides[inner] for outer, inner in pairwise(long)
+        )
 
     def as_bytes(self, shape: Sequence[int]) -> View:
         """The memory of a dense view in another shape."""
