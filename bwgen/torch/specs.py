@@ -52,6 +52,17 @@ def mlp(
     return _kernel("mlp", "MNKD", lines)
 
 
+def queries_keys_values(dtype: torch.dtype, *biases: torch.dtype | None) -> str:
+    lines = declare("in", "x", dtype, "M, K")
+    for name, width, bias in zip("qkv", "NGG", biases, strict=True):
+        lines += declare("in", f"{name}_weight", dtype, f"{width}, K")
+        lines += declare("in", f"{name}_bias", bias, width) + declare("out", name, dtype, f"M, {width}")
+        lines.append(
+            f"{name}[m, n] = sum(c, x[m, c] * {name}_weight[n, c])" + (f" + {name}_bias[n]" if bias else "")
+        )
+    return _kernel("qkv", "MNGK", lines)
+
+
 def cross_entropy(dtype: torch.dtype, ignored: int, cap: float | None, keep: bool) -> str:
     """With `keep`, the logits and their logsumexp are outputs too."""
     lines = declare("in", "x", dtype, "M, K") + declare("in", "w", dtype, "V, K")

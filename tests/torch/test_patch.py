@@ -51,7 +51,7 @@ def test_a_padded_batch_trains_as_in_the_stock_model(family, device):
     experts = {"gpt_oss": {"clamped_moe"}}.get(
         family, {"moe"} if "moe" in family or "mix" in family else set()
     )
-    assert kernels_in(specs) >= {"attention", "rms_norm", "rotary", *experts}
+    assert kernels_in(specs) >= {"qkv", "linear", "attention", "rms_norm", "rotary", *experts}
 
 
 @pytest.mark.parametrize("family", sampled(CONFIGS, ["llama"]))

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from transformers import activations
 
-from bwgen.torch import experts, norms
-from bwgen.torch.applying import HALVES, apply, product_type
-from bwgen.torch.functions import _is_subclassed, mlp
+from bwgen.torch import experts, norms, specs
+from bwgen.torch.applying import HALVES, apply, product_type, type_of
+from bwgen.torch.functions import _is_subclassed, linear, mlp
 from bwgen.torch.modules import _has_hooks_on_every_module, _is_plain
 from bwgen.torch.patching import attention  # noqa: F401  (registers itself, also where a pickle is loaded)
 from bwgen.torch.patching.loss import with_fused_loss
+from bwgen.torch.patching.view import View
 
 JOBS = {
     "Model": "attention",
-    "Attention": "rotary embedding",
+    "Attention": "products and rotary embedding",
     "RMSNorm": "norm",
     "MLP": "products",
     "Experts": "products",
@@ -44,7 +45,7 @@ def forward_for(family: str, part: str) -> Callable[..., Any] | None:
     elif family.startswith("gemma"):
         own = {"RMSNorm": norm_plus_one}
     usual: dict[str, Callable[..., Any] | None]
-    usual = {"Attention": with_rotary, "RMSNorm": norm, "MLP": gated_mlp, "Experts": gated_experts}
+    usual = {"Attention": self_attention, "RMSNorm": norm, "MLP": gated_mlp, "Experts": gated_experts}
     usual["ForCausalLM"] = with_fused_loss
     return (usual | own).get(part)
 
@@ -78,9 +79,28 @@ def _is_left_to_torch(x: Tensor, other: Tensor) -> bool:
     return is_foreign or torch.compiler.is_compiling()
 
 
-def with_rotary(module: Any, *args: Any, **kwargs: Any) -> Any:
+def self_attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     stock = type(module).forward
-    return (stock if torch.compiler.is_compiling() else _with_own_rotary(stock))(module, *args, **kwargs)
+    forward = stock if torch.compiler.is_compiling() else _with_own_rotary(stock)
+    return forward(_Projected(module, hidden_states), hidden_states, *args, **kwargs)
+
+
+class _Projected(View):
+    """An attention module whose queries, keys and values come from one call, as does their gradient."""
+
+    def __init__(self, module: Any, x: Tensor) -> None:
+        super().__init__(module)
+        if product_type(x) not in HALVES or _has_hooks_on_every_module():
+            return
+        q, k, v, o = module.q_proj, module.k_proj, module.v_proj, module.o_proj
+        if _is_plain(o):
+            self.o_proj = lambda attended: linear(attended, o.weight, o.bias)
+        if _is_plain(q) and _is_plain(k) and _is_plain(v):
+            tensors = q.weight, q.bias, k.weight, k.bias, v.weight, v.bias
+            if not _is_subclassed(x, *tensors):
+                options = product_type(x), type_of(q.bias), type_of(k.bias), type_of(v.bias)
+                queries, keys, values = apply(specs.queries_keys_values, options, x, *tensors)
+                self.q_proj, self.k_proj, self.v_proj = lambda _: queries, lambda _: keys, lambda _: values
 
 
 @cache

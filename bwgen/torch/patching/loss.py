@@ -13,6 +13,7 @@ from bwgen.torch.applying import HALVES, product_type
 from bwgen.torch.functions import _is_subclassed
 from bwgen.torch.losses import linear_cross_entropy
 from bwgen.torch.modules import _has_hooks_on_every_module, _is_plain
+from bwgen.torch.patching.view import View
 
 
 def with_fused_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,21 +38,11 @@ def _can_fuse(model: Any) -> bool:
     )
 
 
-class _View:
-    """An object's attributes, but for those that are set here."""
-
-    def __init__(self, whole: Any) -> None:
-        self._whole = whole
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
-
-
-class _Uncapped(_View):
+class _Uncapped(View):
     final_logit_softcapping = None
 
 
-class _Headless(_View):
+class _Headless(View):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.config = _Uncapped(model.config)
