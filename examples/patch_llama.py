@@ -15,11 +15,12 @@ import itertools
 import statistics
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 import transformers
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import bwgen.torch
 
@@ -61,10 +62,15 @@ def milliseconds(work):
 
 
 def kernel_times(work):
-    """In milliseconds, by name."""
+    """In milliseconds, by name. A kernel that starts early counts from the end of the one before."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
         milliseconds(work)
-    return {event.key: event.device_time_total / 1e3 for event in profiled.key_averages()}
+    events = (event for event in profiled.events() if event.device_type == DeviceType.CUDA)
+    times, busy_until = Counter(), 0
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start, busy_until = max(event.time_range.start, busy_until), max(event.time_range.end, busy_until)
+        times[event.name] += (busy_until - start) / 1e3
+    return times
 
 
 class Steps:
