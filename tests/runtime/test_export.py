@@ -9,7 +9,7 @@ import pytest
 import bwgen
 from bwgen.runtime.cuda.driver import find_gpu
 from bwgen.runtime.samples import samples
-from tests.runtime.chains import CHAIN, chain_inputs, chain_of
+from tests.runtime.chains import CHAIN, chain_inputs, chain_of, cut_by_hand  # noqa: F401
 from tests.runtime.samples import SCALED
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -79,6 +79,7 @@ def test_an_export_runs_from_c_and_checks_what_its_plan_assumed(tmp_path, schedu
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("cut_by_hand")
 def test_one_exported_function_launches_every_pass_at_any_size(tmp_path):
     torch = pytest.importorskip("torch")
     compiled = bwgen.compile(CHAIN, find_gpu().target.name, {"split_k": 2}, {"N": 136})

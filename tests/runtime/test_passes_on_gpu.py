@@ -3,7 +3,7 @@
 import pytest
 
 import bwgen
-from tests.runtime.chains import CHAIN, chain_inputs, chain_of
+from tests.runtime.chains import CHAIN, chain_inputs, chain_of, cut_by_hand  # noqa: F401
 from tests.runtime.test_no_product import SCATTER
 
 torch = pytest.importorskip("torch")
@@ -46,6 +46,7 @@ def test_a_graph_replays_every_pass_on_new_values(bound):
 
 
 @pytest.mark.parametrize(("share", "words"), [(2, "of memory"), (0.6, "that much free")])
+@pytest.mark.usefixtures("cut_by_hand")
 def test_a_workspace_that_cannot_fit_is_refused_and_the_gpu_stays_usable(share, words):
     total = torch.cuda.get_device_properties().total_memory
     tall = torch.ones(int((share * total / 2) ** 0.5), 8, device="cuda").half()

@@ -107,7 +107,8 @@ def assert_calls_its_layers(model, device, call=None, error=0):
 
 def is_fused(model, x):
     """Whether one node of the graph takes the input and all the parameters."""
-    return len(model(x).grad_fn.next_functions) == 1 + len([*model.parameters()])
+    y = model(x)  # whose node lives only as long as it does
+    return len(y.grad_fn.next_functions) == 1 + len([*model.parameters()])
 
 
 @pytest.mark.parametrize(
