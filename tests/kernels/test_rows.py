@@ -35,6 +35,7 @@ SPECS = {
     "gather_sum": f"{X}; in p: i32[M, 3]; {Y}; y[m, n] = sum(j, x[p[m, j], n])",
     "shifts": f"{X}; in w: f16[M, 2 * N]; in q: i8[M, N / 4]; {Y}\n"
     "y[m, n] = x[m, n - 1] + w[m, 2 * n + 1] + x[m, N - 1 - n] + q[m, n / 4] + x[m, n % 8]",
+    "halves": f"{X}; out y: bf16[M, 2 * N]; y[m, j] = x[m, j % N] * (j // N + 1) + x[m, j % (N / 2)]",
     "blocks": "in x: bf16[M, N, 32]; out s: e8m0[M, N] blocked; out y: e4m3[M, N, 32]\n"
     "let top[m, g] = e8m0(max(j, abs(x[m, g, j])) / 256); s[m, g] = top[m, g]\n"
     "y[m, g, i] = x[m, g, i] / top[m, g]",

@@ -54,10 +54,11 @@ class Lines:
                 x, y = self.of(left), self.of(right)
                 if isinstance(left, Number) and expr.function == "*":
                     x, y, right = y, x, left
-                return x and y and self._joined(expr.function, x, y, isinstance(right, Number))
+                return x and y and self._joined(expr.function, x, y, right)
         return Line(0) if self._axis not in expr.axes or all(map(self.is_constant, expr.children)) else None
 
-    def _joined(self, function: str, x: Line, y: Line, is_number: bool) -> Line | None:
+    def _joined(self, function: str, x: Line, y: Line, right: Expr) -> Line | None:
+        is_number = isinstance(right, Number)
         if function in "+-":
             sign = 1 if function == "+" else -1
             return Line(x.step + sign * y.step, x.first + sign * y.first, min(x.power, y.power))
@@ -75,5 +76,7 @@ class Lines:
         if not 0 < x.step * self._group <= common or (is_number and not is_positive):
             return None  # a group might hold a multiple of the divisor
         if function == "//":
-            return Line(0) if is_positive else None
+            return Line(0) if is_positive or isinstance(right, Extent) else None
+        # Were such a size 0, the axis would have no points.
+        is_positive |= isinstance(right, Extent) and right.size.dim == self._axis.size.dim is not None
         return Line(x.step, 0, common) if is_positive else None
