@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import gc
+import inspect
 import io
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
 
-import typer
+import click
 
 import bwgen
 from bwgen.cli import bench, compile, explain, grad, run, selftest, tune
@@ -17,28 +17,31 @@ from bwgen.cli.options import BAD_INPUT, WRONG
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+_SPEC = "SPEC is a .bwk file, or the name of a sample, such as gemm."
+_KERNEL = "SPEC is a .bwk file, a sample such as gemm, or a tile kernel as FILE.py or FILE.py:NAME."
+
+
+def _command(name: str, function: Callable[..., None], epilog: str = "") -> click.Command:
+    """Its options have the function's defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default not in (None, each.empty)}
+    return click.command(name, epilog=epilog, context_settings={"default_map": defaults})(function)
+
+
+@click.group(
+    commands=[
+        _command("compile", compile.command, _KERNEL),
+        _command("run", run.command, _KERNEL),
+        _command("explain", explain.command, _KERNEL),
+        _command("grad", grad.command, _SPEC),
+        _command("bench", bench.command, _SPEC),
+        _command("tune", tune.command, _SPEC),
+        _command("selftest", selftest.command),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-app.command("compile")(compile.command)
-app.command("run")(run.command)
-app.command("explain")(explain.command)
-app.command("grad")(grad.command)
-app.command("bench")(bench.command)
-app.command("tune")(tune.command)
-app.command("selftest")(selftest.command)
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        print(f"bwgen {bwgen.__version__}")  # type: ignore[attr-defined]
-        raise typer.Exit
-
-
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
-def _bwgen(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
-) -> None:
+@click.version_option(package_name="bwgen", message="bwgen %(version)s", help="Print the version.")
+def app() -> None:
     """Compile ten lines of mathematics to a Blackwell or Hopper matrix kernel.
 
     Exit status: 0 done; 1 a wrong result or a fault in the kernel; 2 bad input.

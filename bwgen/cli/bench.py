@@ -7,12 +7,22 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import bwgen
-from bwgen.cli.options import Arch, Dims, Settings, SpecName, read_dims, read_schedule, read_spec
+from bwgen.cli.options import (
+    Arch,
+    Dims,
+    Settings,
+    SpecName,
+    kernel_options,
+    read_dims,
+    read_schedule,
+    read_spec,
+)
 
 if TYPE_CHECKING:
     from bwgen.measure.subject import Figures, Subject
 
 
+@kernel_options
 def command(spec: SpecName, arch: Arch = None, dim: Dims = None, settings: Settings = None) -> None:
     """Check it and time it on the GPU, beside cuBLAS, cuDNN or a copy."""
     from bwgen.kernels.gemm.summary import schedule_lines

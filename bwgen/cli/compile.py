@@ -3,12 +3,22 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 import bwgen
-from bwgen.cli.options import Arch, Dims, KernelName, Settings, read_dims, read_kernel, read_schedule, write
+from bwgen.cli.options import (
+    FILE,
+    Arch,
+    Dims,
+    Settings,
+    SpecName,
+    kernel_options,
+    read_dims,
+    read_kernel,
+    read_schedule,
+    write,
+)
 
 
 class Form(StrEnum):
@@ -18,10 +28,17 @@ class Form(StrEnum):
     IR = "ir"
 
 
+@click.option(
+    "--emit",
+    type=click.Choice(Form, case_sensitive=False),
+    help="cuda is one .cu file with a C launch function.",
+)
+@click.option("--output", "-o", type=FILE, metavar="FILE", help="Write here.")
+@kernel_options
 def command(
-    spec: KernelName,
-    emit: Annotated[Form, typer.Option(help="cuda is one .cu file with a C launch function.")] = Form.PTX,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here.")] = None,
+    spec: SpecName,
+    emit: Form = Form.PTX,
+    output: Path | None = None,
     arch: Arch = "sm_100a",
     dim: Dims = None,
     settings: Settings = None,
@@ -35,4 +52,4 @@ def command(
     elif emit is Form.CUBIN and sys.stdout.isatty():
         raise bwgen.Error("a cubin is not text", code="unwritable", fix="write it to a file with `-o`")
     else:
-        typer.echo(content.encode() if isinstance(content, str) else content, nl=False)
+        click.echo(content.encode() if isinstance(content, str) else content, nl=False)

@@ -1,20 +1,32 @@
 """`bwgen explain`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from bwgen.cli.options import Arch, Dims, KernelName, Settings, read_dims, read_kernel, read_schedule, write
+from bwgen.cli.options import (
+    FILE,
+    Arch,
+    Dims,
+    Settings,
+    SpecName,
+    kernel_options,
+    read_dims,
+    read_kernel,
+    read_schedule,
+    write,
+)
 
 
+@click.option(
+    "--html", type=FILE, metavar="FILE", help="Write a page with diagrams and a simulated run instead."
+)
+@click.option("--seed", type=click.IntRange(0), help="Of the order of events in that run.")
+@kernel_options
 def command(
-    spec: KernelName,
-    html: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write a page with diagrams and a simulated run instead."),
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the order of events in that run.")] = 0,
+    spec: SpecName,
+    html: Path | None = None,
+    seed: int = 0,
     arch: Arch = "sm_100a",
     dim: Dims = None,
     settings: Settings = None,
@@ -28,7 +40,7 @@ def command(
         from bwgen.explain.page import page
 
         if str(html) == "-":
-            typer.echo(page(explanation, seed).encode(), nl=False)
+            click.echo(page(explanation, seed).encode(), nl=False)
         else:
             write(html, page(explanation, seed), loaded)
     else:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import typer
+import click
 
 from bwgen.diagnostics import suggest
 from bwgen.errors import ArgumentError, Error, SpecError
@@ -18,25 +19,28 @@ if TYPE_CHECKING:
 
 WRONG, BAD_INPUT = 1, 2
 
-SpecName = Annotated[
-    str, typer.Argument(metavar="SPEC", help="A .bwk file, or the name of a sample, such as gemm.")
-]
-KernelName = Annotated[
-    str,
-    typer.Argument(
-        metavar="SPEC",
-        help="A .bwk file, a sample such as gemm, or a tile kernel as FILE.py or FILE.py:NAME.",
-    ),
-]
-Arch = Annotated[str | None, typer.Option("--arch", metavar="ARCH", help="sm_100a, sm_103a or sm_90a.")]
-Dims = Annotated[
-    list[str] | None,
-    typer.Option("--dim", metavar="NAME=SIZE", help="Replace an example size, as in M=4096."),
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a schedule key, as in tile=128x256x64."),
-]
+SpecName = str
+Arch = str | None
+Dims = Settings = Sequence[str] | None  # each option may be repeated
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+FILE = click.Path(path_type=Path, readable=False)
+dim_option = click.option(
+    "--dim", metavar="NAME=SIZE", multiple=True, help="Replace an example size, as in M=4096."
+)
+_arch_option = click.option("--arch", metavar="ARCH", help="sm_100a, sm_103a or sm_90a.")
+_set_option = click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Override a schedule key, as in tile=128x256x64.",
+)
+
+
+def kernel_options(function: _F) -> _F:
+    """The spec, and what chooses among its kernels."""
+    return click.argument("spec")(_arch_option(dim_option(_set_option(function))))
 
 
 def read_spec(name: str) -> Spec:
@@ -71,7 +75,7 @@ def _python_file(name: str) -> re.Match[str] | None:
     return re.fullmatch(r"(.*\.py)(?::(\w+))?", name, re.DOTALL)
 
 
-def read_dims(dims: list[str] | None) -> dict[str, int]:
+def read_dims(dims: Dims) -> dict[str, int]:
     sizes = {}
     for text in (part for option in dims or () for part in option.split(",")):
         name, _, size = text.partition("=")
@@ -83,7 +87,7 @@ def read_dims(dims: list[str] | None) -> dict[str, int]:
     return sizes
 
 
-def read_schedule(settings: list[str] | None) -> dict[str, object]:
+def read_schedule(settings: Settings) -> dict[str, object]:
     from bwgen.lang import parse_setting
 
     return {setting.key: setting.value for setting in map(parse_setting, settings or ())}

@@ -1,12 +1,22 @@
 """`bwgen run`."""
 
+import sys
 from enum import StrEnum
-from typing import Annotated
 
-import typer
+import click
 
 import bwgen
-from bwgen.cli.options import WRONG, Arch, Dims, KernelName, Settings, read_dims, read_kernel, read_schedule
+from bwgen.cli.options import (
+    WRONG,
+    Arch,
+    Dims,
+    Settings,
+    SpecName,
+    kernel_options,
+    read_dims,
+    read_kernel,
+    read_schedule,
+)
 
 
 class Device(StrEnum):
@@ -15,10 +25,17 @@ class Device(StrEnum):
     SIM = "sim"
 
 
+@click.option(
+    "--device",
+    type=click.Choice(Device, case_sensitive=False),
+    help="auto is the GPU if one can run it.",
+)
+@click.option("--seed", type=click.IntRange(0), help="Of the inputs, and of the simulator's order.")
+@kernel_options
 def command(
-    spec: KernelName,
-    device: Annotated[Device, typer.Option(help="auto is the GPU if one can run it.")] = Device.AUTO,
-    seed: Annotated[int, typer.Option(min=0, help="Of the inputs, and of the simulator's order.")] = 0,
+    spec: SpecName,
+    device: Device = Device.AUTO,
+    seed: int = 0,
     arch: Arch = None,
     dim: Dims = None,
     settings: Settings = None,
@@ -37,4 +54,4 @@ def command(
         print(note)
     print("its interface has no equations to judge the result by" if verdict is None else verdict)
     if verdict is not None and not verdict.passed:
-        raise typer.Exit(WRONG)
+        sys.exit(WRONG)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 import bwgen
-from bwgen.cli.options import WRONG, write
+from bwgen.cli.options import FILE, WRONG, write
 from bwgen.runtime.samples import samples
 
 if TYPE_CHECKING:
@@ -21,14 +22,17 @@ if TYPE_CHECKING:
 _MOST_JOBS = 16  # each has a CUDA context of about half a gigabyte
 
 
+@click.option("--output", "-o", type=FILE, metavar="FILE", help="The report.")
+@click.option("--only", metavar="TEXT", help="Run the checks whose names hold this.")
+@click.option("--jobs", type=click.IntRange(1), help="Checks at a time; one for each core.")
+@click.option("--seconds", type=click.IntRange(1), help="After which a check counts as hung.")
+@click.option("--timing/--no-timing", help="Time each beside its peer, which needs torch.")
 def command(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The report.")] = Path(
-        "bwgen-selftest.md"
-    ),
-    only: Annotated[str, typer.Option(metavar="TEXT", help="Run the checks whose names hold this.")] = "",
-    jobs: Annotated[int | None, typer.Option(min=1, help="Checks at a time; one for each core.")] = None,
-    seconds: Annotated[int, typer.Option(min=1, help="After which a check counts as hung.")] = 60,
-    timing: Annotated[bool, typer.Option(help="Time each beside its peer, which needs torch.")] = True,
+    output: Path = Path("bwgen-selftest.md"),
+    only: str = "",
+    jobs: int | None = None,
+    seconds: int = 60,
+    timing: bool = True,
 ) -> None:
     """Test bwgen on this GPU, and write a report.
 
@@ -65,7 +69,7 @@ def command(
         note(selftest.run_timings(list(rows.values()), target, seconds))
     print(f"{save()}. The report is {output}")
     if any(row.failed for row in rows.values()):
-        raise typer.Exit(WRONG)
+        sys.exit(WRONG)
 
 
 def _chosen(target: Target, only: str) -> list[Check]:

@@ -1,19 +1,20 @@
 """`bwgen tune`."""
 
-from typing import Annotated
+import sys
 
-import typer
+import click
 
 from bwgen.cli.bench import figure_lines, on_card
-from bwgen.cli.options import WRONG, Arch, Dims, Settings, SpecName, read_schedule
+from bwgen.cli.options import WRONG, Arch, Dims, Settings, SpecName, kernel_options, read_schedule
 
 
+@click.option("--seconds", type=click.IntRange(1), help="The most to spend on the search.")
+@click.option("--pass", "name", metavar="NAME", help="By default, that with the most work.")
+@kernel_options
 def command(
     spec: SpecName,
-    seconds: Annotated[int, typer.Option(min=1, help="The most to spend on the search.")] = 35,
-    name: Annotated[
-        str, typer.Option("--pass", metavar="NAME", help="By default, that with the most work.")
-    ] = "",
+    seconds: int = 35,
+    name: str = "",
     arch: Arch = None,
     dim: Dims = None,
     settings: Settings = None,
@@ -53,4 +54,4 @@ def command(
     for keys, text in outcome.wrong:
         print(f"A wrong result, which is a bug in bwgen: with {keys}, {text}")
     if outcome.wrong:
-        raise typer.Exit(WRONG)
+        sys.exit(WRONG)
