@@ -21,7 +21,8 @@ WRONG, BAD_INPUT = 1, 2
 
 SpecName = str
 Arch = str | None
-Dims = Settings = Sequence[str] | None  # each option may be repeated
+Dims = Sequence[str] | None  # the option may be repeated
+Settings = Sequence[str] | None
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 FILE = click.Path(path_type=Path, readable=False)
