@@ -30,6 +30,7 @@ from bwgen.tile.building import Built, build
 from bwgen.tile.cluster import Cluster, Side
 from bwgen.tile.combine import combined
 from bwgen.tile.definition import Definition, kernel
+from bwgen.tile.edges import Cut, clear_edges
 from bwgen.tile.functions import (
     cast,
     ceil,
@@ -141,7 +142,6 @@ from bwgen.tile.transports import (
     Gather,
     Tma,
     Transport,
-    lines_cut,
     plan_block_load,
     plan_gather,
     plan_load,
@@ -194,6 +194,7 @@ __all__ = [
     "Cluster",
     "Condition",
     "CpAsync",
+    "Cut",
     "Definition",
     "Elements",
     "Format",
@@ -250,6 +251,7 @@ __all__ = [
     "ceil",
     "ceil_div",
     "choose",
+    "clear_edges",
     "clear_padding",
     "cluster_index",
     "combined",
@@ -286,7 +288,6 @@ __all__ = [
     "lane_index",
     "least",
     "least_of_warp",
-    "lines_cut",
     "load",
     "load_registers",
     "log",

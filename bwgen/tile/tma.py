@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bwgen.ir import ops
-from bwgen.ir.launch import TensorMap
 from bwgen.ir.values import Condition, Int, Reg, Type, at
 from bwgen.tile.blocks import BlockLayout
 from bwgen.tile.cluster import Side
@@ -13,14 +12,14 @@ from bwgen.tile.origin import misuse
 from bwgen.tile.places import Place
 from bwgen.tile.scalars import integer, least, most
 from bwgen.tile.shared_layouts import SharedLayout
-from bwgen.tile.tensors import Window, extent
+from bwgen.tile.tensors import Matrix, Window, extent
 from bwgen.tile.trace import trace
 from bwgen.tile.transports import Tma
 
 # What CUTLASS passes for no hint. The policy `evict_normal` is not the same: on an H100 it cost a quarter of
 # the speed of kernels that L2 bounds.
 _NO_POLICY = 1 << 60
-_Box = tuple[TensorMap, Int, tuple[Int, ...]]  # with its offset in the buffer, and its coordinates
+_Box = tuple[Reg, Int, tuple[Int, ...]]  # its map, its offset in the buffer, and its coordinates
 
 
 def load_boxes(
@@ -44,15 +43,22 @@ def load_boxes(
     elif tma.paired:
         mask = t.for_role("pair", lambda: t.cta.operand("pair", t.cta.with_partners(1 << t.cta.leader)))
     policy = None if evict_first is False else _policy(place.name, evict_first)
-    lease.expect(place.name, layout.payload * (rows or layout.rows) // layout.rows)
+    missing: Int = 0
+    if tma.rest and isinstance(layout, SharedLayout):
+        lines = layout.lines // tma.slices - lines_of_rest(place.name, tma)
+        missing = (
+            (tma.slices - whole_slices(layout, window.matrix, window.corner[0], tma))
+            * lines
+            * (layout.payload // layout.lines)
+        )
+    lease.expect(place.name, layout.payload * (rows or layout.rows) // layout.rows, missing)
     with t.b.elected():
         address, (barrier, cta_group) = place.address, lease.barrier()
         if isinstance(layout, BlockLayout):
             boxes = _blocks(place.name, layout, window, tma)
         else:
             boxes = _slices(place.name, layout, window, tma, side)
-        for tiling, offset, coordinates in boxes:
-            tensor_map = t.tensor_map(tiling)
+        for tensor_map, offset, coordinates in boxes:
             t.b.emit(
                 ops.LoadBox(
                     at(address + offset), tensor_map, coordinates, at(barrier), mask, cta_group, policy
@@ -62,8 +68,19 @@ def load_boxes(
 
 def store_boxes(address: Reg, layout: SharedLayout, window: Window, tma: Tma, add: bool) -> None:
     t = trace()
-    for tiling, offset, coordinates in _panels(layout, window, tma, tma.map, 0):
-        t.b.emit(ops.StoreBox(t.tensor_map(tiling), coordinates, at(address + offset), add))
+    for tensor_map, offset, coordinates in _panels(layout, window, tma, 0):
+        t.b.emit(ops.StoreBox(tensor_map, coordinates, at(address + offset), add))
+
+
+def whole_slices(layout: SharedLayout, matrix: Matrix, row: Int, tma: Tma) -> Int:
+    """How many lie before the matrix's last row. Each of the others is one box of `tma.rest`."""
+    left = most(extent(matrix.walks[0].size) - row, 0)
+    return least(left // (layout.lines // tma.slices), tma.slices)
+
+
+def lines_of_rest(name: str, tma: Tma) -> Int:
+    assert tma.rest
+    return integer(tma.rest.box[1], f"{name}_lines")
 
 
 def _policy(name: str, evict_first: Condition) -> Reg:
@@ -80,7 +97,7 @@ def _blocks(name: str, blocks: BlockLayout, window: Window, tma: Tma) -> Iterato
         number = trace().cta.half + first if tma.paired else first
         group = window.corner[1] // blocks.group_columns
         offset = number * (blocks.groups * blocks.block_bytes)
-        yield tma.map, offset, (0, group, row_block + number, *leading)
+        yield trace().tensor_map(tma.map), offset, (0, group, row_block + number, *leading)
 
 
 def block_coordinates(name: str, window: Window, tma: Tma) -> tuple[Int, list[Int]]:
@@ -104,15 +121,11 @@ def _slices(name: str, layout: SharedLayout, window: Window, tma: Tma, side: Sid
     for number in range(-(-tma.slices // fewest)):
         piece = turn + t.b.scaled(number, sharers)
         with t.b.when(even or piece < tma.slices, f"{name}_slice"):
-            yield from _panels(layout, window, tma, tma.map, piece * lines)
-            if tma.rest:
-                head = integer(tma.map.box[1], f"{name}_lines")
-                with t.b.when(head < lines, f"{name}_rest"):
-                    yield from _panels(layout, window, tma, tma.rest, piece * lines + head)
+            yield from _panels(layout, window, tma, piece * lines)
 
 
-def _panels(layout: SharedLayout, window: Window, tma: Tma, tiling: TensorMap, line: Int) -> Iterator[_Box]:
-    b, length = trace().b, tiling.box[0]
+def _panels(layout: SharedLayout, window: Window, tma: Tma, line: Int) -> Iterator[_Box]:
+    t, b, length = trace(), trace().b, tma.map.box[0]
     assert isinstance(length, int)
     for panel in range(layout.panels):
         inner = [
@@ -129,4 +142,10 @@ def _panels(layout: SharedLayout, window: Window, tma: Tma, tiling: TensorMap, l
             assert window.first_column is not None
             skipped = least(most(window.first_column - inner[1], 0), layout.lines // tma.slices)
             inner[1:] = -skipped, inner[1] + skipped
-        yield tiling, panel * layout.panel_bytes + line * layout.width, (*inner, *window.outer[::-1])
+        tensor_map = t.tensor_map(tma.map)
+        if tma.rest:
+            is_whole = line < whole_slices(layout, window.matrix, window.corner[0], tma) * (
+                layout.lines // tma.slices
+            )
+            tensor_map = b.select(is_whole, tensor_map, t.tensor_map(tma.rest))
+        yield tensor_map, panel * layout.panel_bytes + line * layout.width, (*inner, *window.outer[::-1])

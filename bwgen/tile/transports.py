@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from bwgen.ir.launch import Address, Stride, TensorMap, Term, ceiling, extent, least, most, product
 from bwgen.isa.descriptors import Swizzle
@@ -14,13 +14,11 @@ from bwgen.tile.cluster import Side
 from bwgen.tile.shared_layouts import SharedLayout
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk
 
-N = TypeVar("N", bound=Term)
-# What a tile has past the last row: zeros; anything, if all of a box lies there; anything at all.
+# What a tile has past the last row: zeros; anything, if all of a box lies there; what it had before.
 Edge = Literal["zeros", "skip", "cut"]
 
 STORED_PIECE = 16  # bytes: a TMA store writes all of one that a line ends in
 GATHERED = 4  # lines, by one instruction
-_LEAST_SAVED, _MOST_CUT = 16, 2048  # lines past an edge; lines of a tensor
 _MAX_RANK, _MAX_BOX = 5, 256
 # CUtensorMapDataType: unsigned integers by their bits, 4- and 6-bit types padded to a byte, and what adds.
 _RAW_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}
@@ -39,7 +37,7 @@ class Tma:
     slices: int = 1  # of the lines; the CTAs that need them take turns to load one for all
     multicast: bool = False
     edge: Edge = "zeros"
-    rest: TensorMap | None = None  # of the lines of a slice that `map` leaves, if it leaves any
+    rest: TensorMap | None = None  # for a slice that reaches past the last row: its box stops there
     ragged_at: Term = -1  # where a written map stops short of the end of each line, if it does
     starts_late: bool = False  # a third axis steps through the lines too, to honour `Window.since`
     paired: bool = False  # both CTAs of a pair need these blocks, and each loads half for both
@@ -80,17 +78,6 @@ class Elements:
 Transport = Tma | Gather | CpAsync | Elements
 
 
-def lines_cut(size: N, lines: int) -> N:
-    """How many of a box's lines to leave out, so that no box lies across the edge of `size` lines.
-
-    TMA fills a line past the edge more slowly than it loads one, and more boxes are slower too. So the cut is
-    made only if it saves a few lines, and the edge is in a good share of the tiles.
-    """
-    past = (ceiling(size, lines) * lines - size) // 8 * 8  # a box starts where the swizzle does
-    saves = least(least(past, size) // _LEAST_SAVED, 1)
-    return past * saves * least(_MOST_CUT // most(size, 1), 1)  # type: ignore[return-value]
-
-
 def plan_load(
     matrix: Matrix,
     layout: SharedLayout,
@@ -118,11 +105,10 @@ def plan_load(
         tma = replace(tma, slices=slices, multicast=takers > 1, edge=edge)
         if since:
             return _starting_late(tma)
-        if edge != "cut" or layout.transposed or lines <= _LEAST_SAVED:
+        if edge != "cut" or layout.transposed:
             return tma
-        past, (along, _, *outer) = lines_cut(extent(matrix.walks[Side.ROWS].size), lines), tma.map.box
-        head, rest = (replace(tma.map, box=(along, n, *outer)) for n in (lines - past, most(past, 8)))
-        return replace(tma, map=head, rest=rest)
+        left, (along, _, *outer) = most(extent(matrix.walks[Side.ROWS].size) - 1, 0) % lines + 1, tma.map.box
+        return replace(tma, rest=replace(tma.map, box=(along, left, *outer)))
     return plan_thread_load(matrix, layout, rounds)
 
 

@@ -119,9 +119,10 @@ def test_every_scaled_tile_width_is_exact_over_three_tiles(blackwell, name, k, n
     blackwell.exact(sample(name), schedule, {"M": 136, "N": 2 * n + 8, "K": k})
 
 
-@pytest.mark.parametrize("m, n", [(1, 8), (17, 200), (150, 97), (256, 128)])
+@pytest.mark.parametrize("m, n", [(1, 8), (17, 200), (150, 97), (256, 128), (260, 130)])
 def test_boxes_that_are_cut_at_the_edge_load_the_same_tile(machine, m, n):
-    compiled = machine.exact(gemm(), machine.two_ctas(128) | {"edge": "cut"}, {"M": m, "N": n, "K": 136})
+    schedule = {"tile": (128, 64, 64), "cta_group": 1, "cluster": (2, 1), "edge": "cut", "max_sms": 4}
+    compiled = machine.exact(gemm(), schedule, {"M": m, "N": n, "K": 136})
     assert all(load.via.rest for load in compiled.plan.loads)
 
 

@@ -13,7 +13,7 @@ from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.signature import Call
-from bwgen.tile import LastWave, lines_cut
+from bwgen.tile import LastWave
 
 _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
 _LINE = 128  # bytes of L2
@@ -326,8 +326,7 @@ class Estimate:
 def _filled(rows: Rows, lines: int, cuts: bool) -> float:
     """The share of the last slice's lines that TMA has to fill."""
     past = -rows.count % (lines := max(lines, 1))
-    cut = lines_cut(rows.count, lines) if cuts else 0
-    return (past - min(cut, rows.count)) / lines
+    return 0 if cuts else past / lines
 
 
 def _units(rows: Rows, extent: int) -> int:

@@ -41,9 +41,16 @@ def steps_of(plan: Plan, work: Work, segment: int) -> Iterator[Int]:
     """Those of this unit's steps that lie in a segment."""
     if not plan.problem.addends:
         return work.steps
-    return tile.loop(
-        first_step(plan, work, segment), least(work.split.end, _start(plan, segment + 1)), name="step"
-    )
+    return tile.loop(first_step(plan, work, segment), _end_step(plan, work, segment), name="step")
+
+
+def step_count(plan: Plan, work: Work, segment: int) -> Int:
+    count = _end_step(plan, work, segment) - first_step(plan, work, segment)
+    return most(count, 0) if plan.problem.addends else count
+
+
+def _end_step(plan: Plan, work: Work, segment: int) -> Int:
+    return least(work.split.end, _start(plan, segment + 1)) if plan.problem.addends else work.split.end
 
 
 def first_step(plan: Plan, work: Work, segment: int) -> Int:

@@ -317,12 +317,16 @@ class OperandPlanner:
         rounds = type.format is TF32 and not any(r.over is Axis.K for r in self.problem.reductions)
         if (layout.transposed or not exact) and (gather := self._gather(load, rounds)):
             return replace(load, via=gather)
+        # Threads that load a step write every line, and a pair's leader expects the same bytes for both CTAs.
+        is_partial = bool(exact) or self._overruns(load.matrix)
+        is_cut = self.schedule.edge == "cut" and self.geometry.cta_group == 1
+        cuts = is_cut and not (is_partial or self._has_runs(load.side))
         plan = partial(
             tile.plan_load,
             load.matrix,
             layout,
             sharers=self.cluster.sharers(load.side),
-            edge="cut" if self.schedule.edge == "cut" and not self._has_runs(load.side) else "skip",
+            edge="cut" if cuts else "skip",
             rounds=rounds,
             l2_promotion=self.schedule.promotion_bytes,
         )
@@ -334,7 +338,7 @@ class OperandPlanner:
                 f"the values of `{read.tensor.name}` are not in contiguous rows aligned to 16 bytes",
                 fix="pass what `bwgen.formats.compress` returns",
             )
-        needs_threads = isinstance(via, tile.Tma) and (exact or self._overruns(load.matrix))
+        needs_threads = isinstance(via, tile.Tma) and is_partial
         return replace(load, via=via, partial_via=plan(until=True) if needs_threads else None)
 
     def _gather(self, load: Load, rounds: bool) -> tile.Gather | None:

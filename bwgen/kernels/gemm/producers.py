@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
-from bwgen.kernels.gemm.loop import Place, Stretch, first_step, steps_of
+from bwgen.kernels.gemm.loop import Place, Stretch, first_step, step_count, steps_of
 from bwgen.kernels.gemm.operands import AXES, Load
 from bwgen.kernels.gemm.plan import Plan
 
@@ -53,10 +53,12 @@ def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: t
     """One thread issues TMA's whole boxes, and a warpgroup all other loads."""
     hints = {duty: by_tma and _is_read_once(plan, duty.load, scheduler) for duty in _duties(plan, by_tma)}
     for work in scheduler:
-        with tile.elected() if by_tma else nullcontext():
-            for segment in range(len(plan.problem.depths)):
+        for segment in range(len(plan.problem.depths)):
+            own = {duty: hint for duty, hint in hints.items() if duty.load.segment == segment}
+            if any(isinstance(duty.via, tile.Tma) and duty.via.rest for duty in hints):
+                _clear_edges(plan, work, segment, own, operands)
+            with tile.elected() if by_tma else nullcontext():
                 stretch = Stretch(plan, work, segment)
-                own = {duty: hint for duty, hint in hints.items() if duty.load.segment == segment}
                 gathers = [duty for duty in own if duty.load.gathers_steps]
                 _prepare(
                     stretch,
@@ -77,6 +79,17 @@ def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: t
                     with operands.produce() as stage:
                         for duty, hint in own.items():
                             _load(stretch, duty, step, stage, hint, found.get(duty))
+
+
+def _clear_edges(
+    plan: Plan, work: tile.Work, segment: int, duties: Iterable[Duty], operands: tile.Pipeline
+) -> None:
+    cuts = [
+        tile.Cut(load.host or load.buffer, load.buffer.layout, load.matrix, load.row(work), via)
+        for load, via in ((duty.load, duty.via) for duty in duties)
+        if isinstance(via, tile.Tma) and via.rest
+    ]
+    tile.clear_edges(operands, step_count(plan, work, segment), cuts)
 
 
 def _look_up(stretch: Stretch, duty: Duty, step: tile.Int) -> tile.Reg:
