@@ -47,6 +47,7 @@ class _Operand:
     others: list[Size]  # of the other operand's rows
     is_temporary: bool
     may_transpose: bool  # whether its lines may run across K
+    is_rounded: bool  # to tf32, which TMA and plain loads can do, and cp.async cannot
 
     def reads(self, call: Call) -> int:
         return -(-volume(call, self.others) // _TILE)
@@ -65,7 +66,7 @@ class _Operand:
             return 1
         offset = form.plus * tensor.format.bits // 8 if (form := affine(subscript)) else 0
         size = (addresses := layout.alignment | offset | _WHOLE) & -addresses
-        return size if size >= 4 else 1
+        return size if size >= (_WHOLE if self.is_rounded else 4) else 1
 
     def copy_pays(self, call: Call) -> bool:
         reads, least = self.reads(call), _LEAST_READS.get(self.access(call, self.may_transpose))
@@ -169,6 +170,7 @@ class Copies:
             [scope[index] for index in positions_in(other.value) - own],
             read.tensor in self.temporaries.equations,
             self._may_transpose(read, other),
+            self.tf32 and read.tensor.format is F32,
         )
 
     def _may_transpose(self, read: Read, other: Side) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import product
+from math import gcd
 
 from bwgen.ir import ops
 from bwgen.ir.values import Condition, Int, Reg, Type, at, split
@@ -35,6 +37,7 @@ from bwgen.tile.transports import (
 )
 
 _UNROLLED_COPIES = 16  # beyond this many, their addresses would not stay in registers
+_COPIES_IN_A_LAP = 8  # of lines that are evenly spaced, whose addresses are soon worked out again
 
 
 def access_of(transport: Transport) -> Access:
@@ -116,8 +119,8 @@ def prepare_load(name: str, layout: SharedLayout | BlockLayout, source: Window, 
             block_coordinates(name, source, via)
     elif isinstance(via, Gather):
         lines_of_warp(layout, source)
-    elif isinstance(via, CpAsync) and _unrolls(layout, via.size):
-        for line, _ in _pieces(layout, via.size):
+    elif isinstance(via, CpAsync) and _unrolls(layout, via.size, source.matrix):
+        for line, _ in _pieces(layout, via.size, source.matrix):
             if not layout.transposed:
                 source.matrix.tensor.address(source.element(line, 0)[0])
             elif source.matrix.walks[Side.COLUMNS].axis is None:
@@ -158,21 +161,29 @@ def _threads() -> int:
     return 32 * trace().role.width
 
 
-def _unrolls(layout: SharedLayout, size: int) -> bool:
-    per_pass = _threads() * size
-    return layout.panel_bytes % per_pass == 0 and layout.size <= _UNROLLED_COPIES * per_pass
+def _unrolls(layout: SharedLayout, size: int, matrix: Matrix) -> bool:
+    per_pass, most = _threads() * size, _COPIES_IN_A_LAP if matrix.is_strided else _UNROLLED_COPIES
+    return layout.panel_bytes % per_pass == 0 and layout.size <= most * per_pass
 
 
 def _pieces(
-    layout: SharedLayout, size: int, unroll: bool = True, lines: Int | None = None
+    layout: SharedLayout, size: int, matrix: Matrix | None = None, lines: Int | None = None
 ) -> Iterator[tuple[Int, Int]]:
-    """This thread's pieces, as a line and a byte. Neighbouring threads take neighbouring bytes."""
+    """This thread's pieces, as a line and a byte. Neighbouring threads take neighbouring bytes.
+
+    Those of a matrix that is copied come several to a lap, each at the same bytes of its line.
+    """
     t, threads = trace(), _threads()
-    if unroll and lines is None and _unrolls(layout, size):
+    if matrix and lines is None and layout.panel_bytes % (threads * size) == 0:
         across = layout.width // size
-        for line in range(0, layout.lines, threads // across):
-            for panel in range(layout.panels):
-                yield t.member // across + line, t.member % across * size + panel * layout.width
+        apart, height = threads // across, layout.lines
+        firsts: Iterable[Int] = [0]
+        if not _unrolls(layout, size, matrix):
+            height = apart * gcd(height // apart, max(_COPIES_IN_A_LAP // layout.panels, 1))
+            firsts = loop(0, layout.lines, height, name="line")
+        for first in firsts:
+            for line, panel in product(range(0, height, apart), range(0, layout.line_bytes, layout.width)):
+                yield t.member // across + first + line, t.member % across * size + panel
         return
     across, pieces = layout.line_bytes // size, layout.size // size
     end, may_be_empty = (pieces, pieces < threads) if lines is None else (lines * across, True)
@@ -182,7 +193,7 @@ def _pieces(
 
 def _copies(address: Reg, layout: SharedLayout, source: Window, size: int, lines: Int | None) -> None:
     b, side, tensor = trace().b, layout.along, source.matrix.tensor
-    for line, byte in _pieces(layout, size, lines=lines):
+    for line, byte in _pieces(layout, size, source.matrix, lines):
         along = byte * 8 // layout.bits
         indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
         left = least(source.limit(side) - (source.corner[side] + along), size * 8 // layout.bits)
@@ -215,7 +226,7 @@ def _first_pieces(address: Reg, layout: SharedLayout, source: Window, size: int)
 
 def _elements(address: Reg, layout: SharedLayout, source: Window, via: Elements) -> None:
     size = power_dividing(layout.width, 16)
-    for line, byte in _pieces(layout, size, unroll=False):
+    for line, byte in _pieces(layout, size):
         _piece(address, layout, source, line, byte, size, via.rounds)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+from math import gcd
 
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, Type
@@ -25,6 +27,7 @@ from bwgen.tile.transports import STORED_PIECE, Tma, plan_tma_store
 
 _PACKED_VECTOR = 16  # elements of 4 or 6 bits
 _MOST_UNROLLED = 16  # stores of one slice
+_NARROW_IN_A_LAP = 8  # stores of under 16 bytes, each of which would wait for its load from shared memory
 
 
 def store(destination: Window, tile: RegisterTile, *, add: bool = False) -> None:
@@ -221,6 +224,16 @@ def _store_lines(output: Output, buffer: Reg, window: Window, first: Int, width:
     """`width` bytes of each line, from the `first`. Neighbouring lanes store neighbouring vectors."""
     t, size = trace(), output.staged_vector
     across, vectors = width // size, output.buffer.layout.lines * width // size
+    if size < STORED_PIECE <= width // 2 and max(across, 32) % min(across, 32) == 0 == vectors % max(
+        across, 32
+    ):
+        apart, abreast = max(32 // across, 1), max(across // 32, 1)
+        height = apart * gcd(vectors // across // apart, max(_NARROW_IN_A_LAP // abreast, 1))
+        with t.b.count("line", 0, vectors // across, height, empty=False) as top:
+            line, byte = top + t.lane // across, t.lane % across * size + first
+            places = product(range(0, height, apart), range(0, abreast * 32 * size, 32 * size))
+            _store_vectors(output, buffer, window, [(line + down, byte + on) for down, on in places])
+        return
     with t.b.count("vector", t.lane, vectors, 32, empty=vectors < 32) as vector:
         _store_vectors(output, buffer, window, [(vector // across, vector % across * size + first)])
 
