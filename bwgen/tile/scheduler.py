@@ -85,7 +85,8 @@ class Scheduler(Part):
 
     A *unit* is what a cluster does at once: a tile for each pair or CTA, over a range of K. `raster` tiles
     along `raster_side` are visited together. With `runs`, a side is cut at the ends that a tensor holds, and
-    no tile spans two runs; `many_runs` suits hundreds of them.
+    no tile spans two runs; `many_runs` suits hundreds of them. With `uncounted`, a static scheduler may then
+    start before it has seen them all, and `Work.count` is only an upper bound.
     With `never_empty`, a result that has no rows or no columns still has a tile.
     A batch axis that only one operand has is visited as further tiles along its side in `batch_sides`.
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
@@ -111,6 +112,7 @@ class Scheduler(Part):
         last_first: bool | None = None,
         many_runs: bool = False,
         asks_late: bool = False,
+        uncounted: bool = False,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -140,6 +142,16 @@ class Scheduler(Part):
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.raster_side = split_k, never_empty, raster_side
         self.strip_height = max(raster // cluster.tiles[raster_side], 1)
+        self.is_uncounted = False
+        if (
+            uncounted
+            and runs
+            and many_runs
+            and self.source is Source.STRIDED
+            and not (batches or never_empty)
+        ):
+            # The runs then come in order, so the first unit that is missing is the end.
+            self.is_uncounted, self.raster_side, self.strip_height = True, runs[1], 1
         # With runs, these counts are upper bounds.
         self.units_along = [ceil_div(shape[side], tile[side] * cluster.tiles[side]) for side in Side]
         if runs:
@@ -176,7 +188,9 @@ class Scheduler(Part):
 
     def without_runs(self) -> Iterator[Work]:
         """For a role that needs no tile's run or place along that side. Blackwell spares it the search."""
-        return self._units(finds_runs=self.narrow is not None or not self.program.target.has_tmem)
+        return self._units(
+            finds_runs=self.narrow is not None or self.is_uncounted or not self.program.target.has_tmem
+        )
 
     def _units(self, finds_runs: bool) -> Iterator[Work]:
         """The whole warp runs this. A CTA of the grid names the work, whatever cluster came of it."""
@@ -202,7 +216,9 @@ class Scheduler(Part):
             place = (column % cluster.x, b.held(y)) if t.program.fallback else (t.cta.x, t.cta.y)
             with b.when(exists, "tile"), b.inline("the loop over tiles"):
                 t.tile_scope = b.scope
-                work, has_steps = self._narrowed(decoder.work(whole, split, *place, finds_runs))
+                work, is_found = decoder.work(whole, split, *place, finds_runs)
+                b.leave(done, self.is_uncounted and b.negation(is_found))
+                work, has_steps = self._narrowed(work)
                 with b.when(has_steps, "part"):
                     yield work
             if queue:
@@ -249,8 +265,9 @@ class _Decoder:
             self.runs = Runs(
                 ends, self.sizes[side], scheduler.tile[side] * self.cluster.tiles[side], scheduler.many_runs
             )
-            found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
-            self.units_along[side] = least(found, self.units_along[side])
+            if not scheduler.is_uncounted:
+                found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
+                self.units_along[side] = least(found, self.units_along[side])
         self.abreast = [integer(scheduler.batches_along(side), f"batches_{_LETTERS[side]}") for side in Side]
         self.spans = [self.units_along[side] * self.abreast[side] for side in Side]
         self.per_batch = self.spans[0] * self.spans[1]
@@ -259,8 +276,8 @@ class _Decoder:
             whole_units, steps, parts
         )
 
-    def work(self, whole: Int, split: Split, x: Int, y: Int, finds_runs: bool) -> Work:
-        """(x, y) is this CTA's place in the unit."""
+    def work(self, whole: Int, split: Split, x: Int, y: Int, finds_runs: bool) -> tuple[Work, Condition]:
+        """With whether the runs have that unit. (x, y) is this CTA's place in it."""
         scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
         number = whole // self.per_batch if None in scheduler.batch_sides else 0
         units, places = self._rasterised(whole - times(number, self.per_batch)), (x // group, y)
@@ -272,9 +289,10 @@ class _Decoder:
         index = [units[side] * tiles[side] + places[side] for side in Side]
         corner, end = [index[side] * scheduler.tile[side] for side in Side], [*self.sizes]
         run: Int = 0
+        is_found: Condition = True
         if scheduler.runs and finds_runs:
             side = scheduler.runs[1]
-            run, first, end[side] = self.runs.find(units[side])
+            run, first, end[side], is_found = self.runs.find(units[side], scheduler.is_uncounted)
             corner[side] = first + places[side] * scheduler.tile[side]
         batch = self._batch(numbers)
 
@@ -294,7 +312,7 @@ class _Decoder:
             number,
             x + y * self.cluster.x,
             edges,
-        )
+        ), is_found
 
     def _batch(self, numbers: dict[Side | None, Int]) -> list[Int]:
         """The axes along each side, and those along neither, are the digits of one number."""
@@ -315,7 +333,8 @@ class _Decoder:
         order = 1 if self.scheduler.raster_side is Side.ROWS else -1
         height, (down, across) = self.scheduler.strip_height, self.spans[::order]
         strip = named("strip", unit // (across * height))
-        inside, rows = unit - strip * height * across, least(down - strip * height, height)
+        inside = unit - strip * height * across
+        rows = least(down - strip * height, height) if height > 1 else 1
         column = inside // rows
         backwards = (strip & 1) == 1 if self.scheduler.last_first is None else self.scheduler.last_first
         return [strip * height + inside % rows, choose(backwards, across - 1 - column, column)][::order]

@@ -102,7 +102,13 @@ def test_counts_and_registers_add_up_with_a_gather_an_input_and_two_ctas(machine
 
 @pytest.mark.parametrize(
     "schedule",
-    [{"swap": 0, "max_sms": 1}, pytest.param({"swap": 1, "raster": 1}, marks=pytest.mark.exhaustive)],
+    [
+        {"swap": 0, "max_sms": 1},
+        pytest.param({"swap": 1, "cluster": (1, 2)}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"swap": 1, "raster": 1, "scheduler": "dynamic", "max_sms": 2}, marks=pytest.mark.exhaustive
+        ),
+    ],
     ids=str,
 )
 def test_hundreds_of_runs_are_searched_from_where_the_last_tile_lay(machine, schedule):

@@ -179,6 +179,7 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         max_sms=schedule.max_sms,
         runs=(plan.tensors[run.ends.name], tile.Side(AXES.index(run.axis))) if run else None,
         many_runs=plan.has_many_runs,
+        uncounted=not any(each.blocked and each.role == "out" for each in problem.tensors),  # tiles pad those
         never_empty=bool(problem.reductions),  # a reduction over nothing still has a result to write
         narrow=(lambda work: loop.Stretch(plan, work).all_steps()) if problem.bounds else None,
     )
