@@ -5,7 +5,7 @@ Nobody waits for anybody, so it does not matter which CTAs are resident or what 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,6 +17,8 @@ from bwgen.tile.merges import ADD, Merge
 from bwgen.tile.origin import misuse
 from bwgen.tile.regions import round_up
 from bwgen.tile.registers import RegisterTile, variable
+from bwgen.tile.roles import registers_at_launch
+from bwgen.tile.scalars import ceil_div, choose, least, loop, times
 from bwgen.tile.scheduler import Scheduler, Source, Work
 from bwgen.tile.slicing import Accumulator, layout_of, slices
 from bwgen.tile.tmem import TmemTile
@@ -24,7 +26,8 @@ from bwgen.tile.trace import trace
 
 PAST_L1: ops.Cache = ".cg"
 _VECTOR = 4  # words
-_LOADS_IN_FLIGHT = 64  # words of one thread
+_LOADS_IN_FLIGHT = 64  # words of one thread; twice as many where it has the registers
+_GROUP = 16  # parts
 
 
 def arrives_last(counter: Reg, members: Int) -> Condition:
@@ -107,35 +110,64 @@ class _Parts:
                 piece.store(new)
 
     def meet(self, scheduler: Scheduler, work: Work, finished: str) -> None:
-        """Leaves by `finished`, unless this warp now has the whole result."""
+        """Leaves by `finished`, unless this warp now has the whole result.
+
+        One warp would take long over many parts, so those meet in groups, and then the groups' totals do.
+        """
         t, b, split = self.t, self.b, work.split
         seats, warp_bytes = t.program.cluster.size * t.role.width, 32 * 4 * self.words
+        is_stream_k = scheduler.source is Source.STREAM_K
+        has_groups = scheduler.most_parts > _GROUP and not is_stream_k
         with t.hoisted():
-            counters = t.workspace("counters", scheduler.meetings * (seats * 4))
+            meetings = scheduler.slots if has_groups else scheduler.meetings
+            counters = t.workspace("counters", meetings * (seats * 4))
             scratch = t.workspace("scratch", scheduler.slots * (seats * warp_bytes))
         seat = work.cta * t.role.width + t.warp_in_tile
-        counter = counters + b.widen(split.meeting * seats + seat, 4)
-        first = scratch + b.widen(split.first_slot * seats + seat, warp_bytes) + b.widen(t.lane, 16)
+
+        def gather(meeting: Int, slot: Int, pitch: Int, part: Int, parts: Int) -> None:
+            counter = counters + b.widen(meeting * seats + seat, 4)
+            first = scratch + b.widen(slot * seats + seat, warp_bytes) + b.widen(t.lane, 16)
+
+            def place(number: Int) -> Reg:
+                return first + b.widen(times(number, pitch), seats * warp_bytes)
+
+            with b.when(parts > 1, "combine"):
+                self._gather(counter, place, part, parts, is_stream_k, finished)
+
+        if not has_groups:
+            gather(split.meeting, split.first_slot, 1, split.part, split.parts)
+            return
+        for level in loop(0, choose(split.parts > _GROUP, 2, 1), name="level", empty=False):
+            pitch = choose(level == 0, 1, _GROUP)
+            start = choose(level == 0, split.part & -_GROUP, 0)
+            parts = choose(level == 0, least(split.parts - start, _GROUP), ceil_div(split.parts, _GROUP))
+            part = choose(level == 0, split.part % _GROUP, split.part // _GROUP)
+            gather(split.first_slot + start + level, split.first_slot + start, pitch, part, parts)
+
+    def _gather(
+        self, counter: Reg, place: Callable[[Int], Reg], part: Int, parts: Int, looks: bool, finished: str
+    ) -> None:
+        """If it `looks`, it first sees whether the other parts are long done, as is usual in stream K."""
+        b = self.b
+        needless: Condition = False
         # The first two parts merge the same either way round, so their warps need not read their own back.
-        keeps = split.part < 2
-        with b.when(split.parts > 1, "combine"):
-            needless: Condition = False
-            if scheduler.source is Source.STREAM_K:  # where the other parts are often long done
-                arrived = b.shuffle("idx", b.load("global", counter, cache=".relaxed.gpu")[0], 0)
-                needless = b.all(keeps, arrived == split.parts - 1)
-            with b.when(b.negation(needless), "share"):
-                self._share(first + b.widen(split.part, seats * warp_bytes))
-            b.leave(finished, b.negation(arrives_last(counter, split.parts)))
-            with b.when(b.negation(keeps), "restart"):
-                for _, tiles, new in self._pieces():
-                    new += self._masked(tiles, False)
-            together = min(max(_LOADS_IN_FLIGHT // self.words, 1), 8)
-            with b.count("part", 0, split.parts, together, empty=False) as start:
-                parts = [start + number for number in range(together)]
-                wanted = [b.all(p < split.parts, b.negation(b.all(keeps, p == split.part))) for p in parts]
-                places = [first + b.widen(part, seats * warp_bytes) for part in parts]
-                with b.when(together > 1 or wanted[0], "add_part"):
-                    self._merge(list(zip(places, wanted if together > 1 else [True], strict=True)))
+        keeps = part < 2
+        if looks:
+            arrived = b.shuffle("idx", b.load("global", counter, cache=".relaxed.gpu")[0], 0)
+            needless = b.all(keeps, arrived == parts - 1)
+        with b.when(b.negation(needless), "share"):
+            self._share(place(part))
+        b.leave(finished, b.negation(arrives_last(counter, parts)))
+        with b.when(b.negation(keeps), "restart"):
+            for _, tiles, new in self._pieces():
+                new += self._masked(tiles, False)
+        is_roomy = registers_at_launch(self.t.program.roles) >= self.words + 3 * _LOADS_IN_FLIGHT
+        together = min(max(_LOADS_IN_FLIGHT * (1 + is_roomy) // self.words, 1), 8)
+        with b.count("part", 0, parts, together, empty=False) as start:
+            others = [start + number for number in range(together)]
+            wanted = [b.all(p < parts, b.negation(b.all(keeps, p == part))) for p in others]
+            with b.when(together > 1 or wanted[0], "add_part"):
+                self._merge(list(zip(map(place, others), wanted if together > 1 else [True], strict=True)))
 
     def _states(self, tiles: Sequence[RegisterTile]) -> list[Sequence[RegisterTile]]:
         width = len(self.merge.identity)

@@ -24,6 +24,11 @@ def test_under_dynamic_scheduling_nobody_leaves_while_a_slow_peer_can_address_it
     machine.exact(ADDING, schedule, seed=seed)
 
 
+@pytest.mark.parametrize("steps", sweep([3, 17, 35], quick=[17]))
+def test_many_parts_meet_in_groups(machine, steps):
+    machine.exact(ADDING, {"tile": (64, 16, 16), "split_k": 35}, {"M": 8, "N": 24, "K": 16 * steps})
+
+
 def test_each_tile_is_computed_once_though_launch_control_refuses_while_work_remains(blackwell):
     kernel = blackwell.build(ADDING, {"tile": (128, 16, 64), "scheduler": "dynamic"}, {"N": 40})
     launched = []
