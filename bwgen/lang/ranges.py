@@ -64,11 +64,13 @@ class Ranges:
 
 def _mismatch(index: Index, size: Size, first: _Use, use: _Use) -> SpecError:
     needed = spelled(use.needs(size))
+    is_part = not use.of_let and use.axis.dim is not None and is_within(use.needs(size), use.axis)
     return refusal(
         "index-size",
         f"`{index.name}` ranges over {spelled(size)}, which does not match this axis",
         Label(use.span, f"this axis has size {spelled(use.axis)}"),
         Label(first.span, f"the range comes from this one, of size {spelled(first.axis)}"),
         cause="each index ranges over one size",
-        fix=f"check the order of the indices, or declare this axis as `{needed}`",
+        fix=f"check the order of the indices, or declare this axis as `{needed}`"
+        + f"; to take its first {needed}, read it through a `let`" * is_part,
     )

@@ -135,6 +135,12 @@ def test_a_keyword_used_as_a_name_says_so(use, word):
     assert f"`{word}` is a reserved word" in error.message
 
 
+def test_half_of_an_axis_is_read_as_the_error_says():
+    halves = "kernel k {{ dim N = 8; in x: f32[2 * N]; out y: f32[N]; {} y[n] = {name}[n] * {name}[N + n] }}"
+    assert "first N, read it through a `let`" in refusal(halves.format("", name="x")).fix
+    assert bwgen.compile(halves.format("let both[j] = x[j];", name="both")).family == "rows"
+
+
 def test_an_error_gives_the_place_the_source_the_cause_and_the_fix(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my gemm.bwk").write_text(sample("gemm").source.text.replace("b[n, k]", "b[k, n]"))
