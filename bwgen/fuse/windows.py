@@ -11,7 +11,16 @@ from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.temporaries import Scope, Temporaries
 from bwgen.lang.conditions import applied
 from bwgen.lang.nodes import Expr, Read
-from bwgen.lang.terms import Equation, Index, Reduce, free_indices, outermost_reductions, positions_in
+from bwgen.lang.terms import (
+    Equation,
+    Graph,
+    Index,
+    Reduce,
+    affine,
+    free_indices,
+    outermost_reductions,
+    positions_in,
+)
 from bwgen.signature import Call
 
 _MOST_TAPS = 8
@@ -42,6 +51,7 @@ def with_vectors(temporaries: Temporaries, questions: Questions, equation: Equat
         if (
             isinstance(expr, Reduce)
             and _is_short_sum(expr)
+            and _overlaps(graph, expr, column)
             and questions.ask(lambda call: is_streamed(call, expr.index))
         ):
             taps = (((expr.index, graph.number(n, expr.span)),) for n in range(expr.size.times))
@@ -70,6 +80,13 @@ def with_vectors(temporaries: Temporaries, questions: Questions, equation: Equat
 def _is_short_sum(total: Reduce) -> bool:
     is_short = total.size.dim is None and 0 < total.size.times <= _MOST_TAPS
     return is_short and total.function == "sum" and not outermost_reductions(total.body)
+
+
+def _overlaps(graph: Graph, total: Reduce, column: Index) -> bool:
+    """Or else each column has terms of its own, as in pooling, and the vectors had better run along those."""
+    first = graph.substitute(total.body, ((total.index, graph.number(0, total.span)),))
+    forms = (affine(at) for x in first.walk() if isinstance(x, Read) for at in x.indices)
+    return not any(form and form.index == column and form.times >= max(total.size.times, 4) for form in forms)
 
 
 def _is_table(read: Read, column: Index) -> bool:

@@ -17,6 +17,13 @@ FORMS = {
         "48 * B * S",
         "r",
     ),
+    "running minimum from the next place": (
+        LONG,
+        BRIEF,
+        ROW + "min(j, where(j > s, x[b, j], inf))",
+        "48 * B * S",
+        "r",
+    ),
     "running count": (LONG, BRIEF, ROW + "sum(j, where(j < s, x[b, j] > 0, 0))", "48 * B * S", "r"),
     "state of chunks": (
         "C = 64, L = 64, D = 512",
