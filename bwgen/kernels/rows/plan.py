@@ -27,6 +27,7 @@ _LONG_CHASE = (
     6  # loads, as in a bisection. ptxas runs one point's after another's, so only more warps hide them.
 )
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
+_SMALL_TEAM, _MANY_ROWS = 64, 32  # threads; for each SM
 _CTAS_PER_SM = 8  # enough to even out, however they are placed
 
 _nests: WeakKeyDictionary[Rows, Nest] = WeakKeyDictionary()
@@ -194,6 +195,9 @@ class _Planner:
         vector = self._held_through(longest)
         if vector == 1 or work * vector <= self.points * _MANY_THREADS:  # L2 has room for two to an SM
             most = min(most, _MANY_THREADS)
+        are_many = self._length(self.nest.grid) >= self.call.sms * _MANY_ROWS and work <= MOST_THREADS
+        if len(self.rows) > 1 and are_many and not self.nest.revisited:
+            most = min(most, _SMALL_TEAM)  # whose CTA has other rows to load while one is reduced
         coalesced = min(work, 8 if vector > 2 else 32)
         return min(_power_above(max(ceil_div(work, max(self.usual_points // vector, 1)), coalesced)), most), 1
 
