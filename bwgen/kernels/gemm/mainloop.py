@@ -15,9 +15,9 @@ from bwgen.kernels.gemm.epilogue import Epilogue
 from bwgen.kernels.gemm.loop import steps_of
 from bwgen.kernels.gemm.operands import Home
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.promotion import Totals, promotions, take_factors
+from bwgen.kernels.gemm.promotion import Ahead, Piece, Reader, Totals, promotions, take_factors
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
-from bwgen.tile import Accumulator, Condition, Pipeline, Scheduler, Work
+from bwgen.tile import Accumulator, Condition, Int, Pipeline, Scheduler, Work
 
 __all__ = ["Sources", "finish", "issue", "math"]
 
@@ -25,7 +25,7 @@ __all__ = ["Sources", "finish", "issue", "math"]
 Destination = Callable[[Stage, Batch], AbstractContextManager[tuple[Accumulator, Condition]]]
 
 
-def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination) -> None:
+def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination, ahead: Ahead | None = None) -> None:
     """Without promotion, a stage is one batch of MMAs and a tile has one accumulator.
 
     An addend's steps are like any others, unless its operands lie another way in the stage.
@@ -33,6 +33,8 @@ def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination)
     alike = all(load.buffer.layout == load.host.layout for load in plan.loads if load.host)
     for segment in range(1 if alike else len(plan.problem.depths)):
         for step in work.steps if alike else steps_of(plan, work, segment):
+            if ahead:
+                ahead.advance(step)
             with sources.consume(plan, work, step, segment) as stage:
                 for batch in batches_of(plan):
                     with destination(stage, batch) as (accumulator, accumulate):
@@ -130,19 +132,24 @@ def _in_registers(plan: Plan, work: Work, sources: Sources) -> list[Accumulator]
         tile.fragment_layout(geometry.pass_rows, geometry.instruction_n), None, format, "partial"
     )
 
+    batches = batches_of(plan)
+
+    def pieces_of(step: Int, batch: Batch, read: Reader) -> list[Piece]:
+        depth = step * geometry.k + batch.k_blocks.start * plan.mma.k
+        return [*totals.pieces(partial, batch.operands.start, batch.rows.start, depth, read)]
+
+    ahead = Ahead(work.first_step, lambda step, read: [pieces_of(step, batch, read) for batch in batches])
+
     @contextmanager
     def promoted(stage: Stage, batch: Batch) -> Iterator[tuple[Accumulator, Condition]]:
         """While one warpgroup adds to its totals, the tensor cores serve the other."""
-        depth = stage.step * geometry.k + batch.k_blocks.start * plan.mma.k
-        pieces = list(
-            totals.pieces(partial, batch.operands.start, batch.rows.start, depth)
-        )  # which reads the scales
+        pieces = pieces_of(stage.step, batch, ahead.read)
         yield partial, False
         if batch.is_last:
             stage.release()
         totals.add(pieces)
 
-    mainloop(plan, work, sources, promoted)
+    mainloop(plan, work, sources, promoted, ahead)
     return [*totals.tiles]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from math import gcd
 
@@ -16,7 +16,9 @@ from bwgen.kernels.gemm.plan import Plan
 from bwgen.tile import F32, I32, Int, Reg, RegisterTile, Slice
 
 _TMEM_COLUMNS = 32  # loaded at once, beside the totals
+_MOST_AHEAD = 8  # scales, which each take a register for a whole step
 Piece = tuple[Slice, RegisterTile | None]  # with its scales
+Reader = Callable[[Point, Read], Reg]
 
 
 class Totals:
@@ -27,7 +29,13 @@ class Totals:
         self.tiles = [tile.full(plan.geometry.layout, 0, format, "total") for _ in plan.problem.products]
 
     def pieces(
-        self, partial: tile.Accumulator, operand: int, row: int, depth: Int, release: bool = False
+        self,
+        partial: tile.Accumulator,
+        operand: int,
+        row: int,
+        depth: Int,
+        read: Reader = Point.value,
+        release: bool = False,
     ) -> Iterator[Piece]:
         """Of one instruction's result, which has the rows from `row` on, and K from `depth` on."""
         plan, geometry = self.plan, self.plan.geometry
@@ -43,7 +51,7 @@ class Totals:
                 factor = self.staged[operand * len(piece.slicing) + piece.index]
                 yield piece, RegisterTile.of(piece.layout, [factor] * len(piece.layout.cells))
             else:
-                yield piece, self._factors(scales, piece.layout, corner, depth) if scales else None
+                yield piece, self._factors(scales, piece.layout, corner, depth, read) if scales else None
 
     def add(self, pieces: Iterable[Piece]) -> None:
         for piece, factors in pieces:
@@ -56,7 +64,7 @@ class Totals:
                 total.set(tile.packed_fma(partial.to(F32), factors, total))
 
     def _factors(
-        self, scales: list[Read], layout: tile.Layout, corner: tuple[Int, Int], depth: Int
+        self, scales: list[Read], layout: tile.Layout, corner: tuple[Int, Int], depth: Int, read: Reader
     ) -> RegisterTile:
         """Columns that must share a scale ask for the same one, so that it is loaded once."""
         origin, shared, (left, first) = (
@@ -68,9 +76,45 @@ class Totals:
         for (row, column), (_, across) in zip(tile.coordinates(layout, *corner), layout.cells, strict=True):
             column = column if shared == 1 else left + (first + across) // shared * shared
             point = origin.at({Axis.M: row, Axis.N: column, Axis.K: depth})
-            values = [point.value(scale) for scale in scales]
+            values = [read(point, scale) for scale in scales]
             factors.append(values[0] * values[1] if values[1:] else values[0])
         return RegisterTile.of(layout, factors)
+
+
+class Ahead:
+    """A step's scales, read during the step before if they are few: L2 takes longer than a batch of MMAs.
+
+    `visit` reads those of a step, always in the same order.
+    """
+
+    def __init__(self, first: Int, visit: Callable[[Int, Reader], object]) -> None:
+        self._visit = visit
+        self._order = self._read(tile.held(first))
+        own = dict.fromkeys(self._order)
+        self._kept = {x: tile.variable(x, "scale") for x in own} if len(own) <= _MOST_AHEAD else {}
+        # What all lanes share, ptxas moves to a uniform register at once, which waits for the load.
+        self._one = tile.from_lane(tile.lane_index() + 1, tile.lane_index()) - tile.lane_index() if self._kept else 1
+
+    def _read(self, step: Int) -> list[Reg]:
+        values: list[Reg] = []
+
+        def noted(point: Point, scale: Read) -> Reg:
+            values.append(point.value(scale))
+            return values[-1]
+
+        self._visit(step, noted)
+        return values
+
+    def advance(self, step: Int) -> None:
+        """Before the step's wait, past which ptxas sinks no load."""
+        if self._kept:
+            now = {first: tile.held(variable) for first, variable in self._kept.items()}
+            self._taken = (now[first] for first in self._order)
+            for first, value in dict(zip(self._order, self._read(step + self._one), strict=True)).items():
+                self._kept[first].set(value)
+
+    def read(self, point: Point, scale: Read) -> Reg:
+        return next(self._taken) if self._kept else point.value(scale)
 
 
 def columns_sharing(problem: Problem, geometry: Geometry, scales: list[Read]) -> int:
