@@ -73,6 +73,8 @@ def _divisions(plan: Plan) -> Iterator[Keys]:
     m, n, k = plan.schedule.tile or (128, 128, 64)
     for depth in (k // 2, 2 * k):
         yield _FITTED | {"tile": (m, n, depth), "swizzle": "auto"}
+    if plan.widens_in_registers:
+        yield from (_FITTED | {"inner_split": shares} for shares in (1, 2, 4))
 
 
 def _details(plan: Plan) -> Iterator[Keys]:

@@ -89,18 +89,20 @@ def mma_group() -> AbstractContextManager[object]:
     return nullcontext() if t.program.target.has_tmem else t.flight.group()
 
 
-def mma_wait() -> None:
-    """On Hopper, waits here for every MMA, rather than where its result is first needed.
+def mma_wait(but: int = 0) -> None:
+    """On Hopper, waits here for all MMAs `but` so many last groups, and not where a result is first needed.
 
     ptxas moves a wait to the top of its basic block, ahead of the work that was to overlap the MMA. So a
-    loop of one lap, which ptxas cannot see through, starts a new block.
+    loop of one lap, which ptxas cannot see through, starts a new block. While other groups run on, a branch
+    would make ptxas serialise those with their A in registers.
     """
     t = trace()
-    if t.flight.groups:
+    running = t.flight.groups[-but:] if but else []
+    if t.flight.groups and not but:
         always = t.for_role("always", lambda: t.b.special("dynamic_smem_size") != 1)
         with t.b.loop("before_wait", until=always, unroll=True):
             t.b.emit(ops.SyncWarp())
-    t.flight.wait(lambda group: True)
+    t.flight.wait(lambda group: group not in running)
 
 
 def fragment_layout(rows: int, columns: int, operand: Format | None = None) -> Layout:

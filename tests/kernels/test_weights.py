@@ -168,6 +168,25 @@ def test_a_gate_and_its_values_are_both_the_mmas_a(machine, rows):
     assert is_one_kernel_that_widens_its_a(compiled) and len(compiled.plan.along(tile.ROWS)) == 2
 
 
+@pytest.mark.parametrize(
+    ("spec", "keys"),
+    [
+        (weighted(ZERO_POINT, block=128), {"tile": (64, 8, 256), "inner_split": 4, "split_k": 2}),
+        (weighted(SCALED, "i4", "f32", "i8", 128), {"tile": (64, 8, 256)}),
+        (gemm("i8", "i8", d="i32"), {"tile": (64, 8, 128)}),
+        (gemm("f32", "f32"), {"tile": (64, 8, 64), "scheduler": "stream_k"}),
+    ],
+    ids=["zero points", "promoted scales", "integers", "pieces"],
+)
+def test_sets_of_warpgroups_share_out_each_stage(machine, spec, keys):
+    if machine.arch != "sm_90a":
+        with pytest.raises(bwgen.ScheduleError, match="has no `inner_split`"):
+            bwgen.compile(spec, machine.arch, {"inner_split": 2})
+        return
+    keys = {"swap": 1, "inner_split": 2, "max_sms": 2} | keys
+    assert machine.exact(spec, keys, {"M": 3, "N": 136, "K": 416}).plan.geometry.inner_split > 1
+
+
 @pytest.mark.parametrize(("x", "w"), [("e4m3", "u4"), ("e5m2", "e2m1"), ("i8", "i4")])
 def test_four_bits_multiply_eight(machine, x, w):
     codes = every_code(FORMATS[w], np.random.default_rng(0), (40, 288))

@@ -20,6 +20,7 @@ from bwgen.kernels.gemm.slices import EpiloguePlanner
 from bwgen.signature import Call
 
 _MOST_STAGES = 8  # more hide no more latency
+_WEIGHTS_IN_FLIGHT, _FEW_COLUMNS = 64 << 10, 64  # bytes of an SM, beside a tile of up to so many
 _RASTER, _STREAM_K_PARTS = 8, 8
 _MOST_DIVISOR = 128
 _FEW_RUNS = 256
@@ -175,6 +176,14 @@ def _can_overlap(plan: Plan, columns: int) -> bool:
     return is_plain and not (reduces or geometry.promote_every) and columns <= min(geometry.warp_columns, 128)
 
 
+def _useful_stages(plan: Plan) -> int:
+    """DRAM serves together all that is asked of a row, and weights that arrive in bursts are widened late."""
+    if not plan.widens_in_registers or plan.geometry.n > _FEW_COLUMNS:
+        return _MOST_STAGES
+    size = sum(a.load.buffer.layout.size for a in plan.along(tile.ROWS))
+    return min(max(_WEIGHTS_IN_FLIGHT // size, 3), _MOST_STAGES)
+
+
 def _fit_shared(
     plan: Plan, program: tile.Program, smaller: Iterator[EpiloguePlan], wanted: int | None
 ) -> Plan:
@@ -189,7 +198,7 @@ def _fit_shared(
             break
         program = declare(plan := replace(plan, epilogue=epilogue))
     _, _, fitting, rest, plan = max(options)
-    stages = wanted or max(min(fitting, _MOST_STAGES), 1)
+    stages = wanted or max(min(fitting, _useful_stages(plan)), 1)
     if stages > fitting:
         raise Refusal(
             "smem-overflow",

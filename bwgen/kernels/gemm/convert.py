@@ -50,11 +50,11 @@ class Converter:
         return pieces
 
     def parts(
-        self, rows: range, layout_of: Callable[[int], Layout], columns: int
+        self, rows: range, layout_of: Callable[[int], Layout], columns: int, start: int = 0
     ) -> Iterator[tuple[int, RegisterTile]]:
         """Of a weight, widened so many of each warp's columns at a time, with the first of each."""
         source, width = self.stage[self.operand.load.buffer], _stretch(self.plan, self.operand)
-        for first in range(0, source.shape[1], width):
+        for first in range(start, source.shape[1], width):
             own = source[rows.start : rows.stop, first : first + width]
             yield from zip(count(first, columns), self._widened(own, layout_of(width), columns))
 
@@ -110,7 +110,11 @@ def _stretch(plan: Plan, operand: Operand) -> int:
     """The columns of a weight whose factors a thread loads together, and prepares in pairs."""
     blocks = [block_along_k(factor) for factor in operand.weight.factors.values()]
     finest = gcd(_MOST_STRETCH, operand.ends_within, *blocks)
-    return gcd(plan.geometry.k, _MOST_STRETCH, max(_MOST_FACTORS * finest, WIDENED_TOGETHER))
+    return gcd(
+        plan.geometry.k // plan.geometry.inner_split,
+        _MOST_STRETCH,
+        max(_MOST_FACTORS * finest, WIDENED_TOGETHER),
+    )
 
 
 def _coarsened(layout: Layout, block: int) -> tuple[Layout, int]:

@@ -27,8 +27,9 @@ _TAIL_PARTS = 4
 _WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
 _HANDOVER_CYCLES = 380  # the least for a scaled partial result in tensor memory, as its budget predicts
-_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (26, 58), 100  # weights, on each chip; for each stage
-_UNHIDDEN = 0.3  # of the shorter of widening and multiplying, where Hopper's warpgroups do both
+_WIDENED_PER_CYCLE, _WIDENING_CYCLES = (50, 58), 100  # weights, on each chip; for each stage
+_WGMMA_SLOTS, _SLOTS_PER_COLUMN = 9, 0.22  # that a scheduler loses to a wgmma with its A in registers
+_STALLS = {1: 1.55, 2: 1.12, 3: 1.03}  # a factor on its issue slots, by the warps that it has to choose from
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
 
@@ -257,9 +258,11 @@ class Estimate:
             widening = rows * load.counts[0] * k / _WIDENED_PER_CYCLE[load.in_tmem]
             if load.in_tmem:
                 return max(cycles, widening) + _WIDENING_CYCLES
-            alone = rows == 64 or self.schedule.accumulators == 2
-            unhidden = 1 if alone else _UNHIDDEN
-            return max(cycles, widening) + unhidden * min(cycles, widening) + _WIDENING_CYCLES
+            warps = 1 if self.schedule.accumulators == 2 else 2 if rows == 256 else rows // 64
+            wgmmas = rows // 64 * load.counts[0] * k / mma.k
+            slots = widening + wgmmas * (_WGMMA_SLOTS + _SLOTS_PER_COLUMN * columns / load.counts[0])
+            slots *= _STALLS.get(warps * (self.schedule.inner_split or 1), 1)
+            return float((cycles**4 + slots**4) ** 0.25 + _WIDENING_CYCLES)
         rows = max(rows, height)  # the lanes that 64 rows leave empty convert as long as the others
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48

@@ -16,6 +16,7 @@ from bwgen.tile import WARPGROUP, Layout
 _MOST_HELD = 192  # registers of one thread
 _LEAST_SHARE = 32  # columns of a warp, that are worth its while
 _MOST_K_BLOCKS = 32  # of a stage, which are unrolled
+_MOST_WARPGROUPS = 6  # that multiply, beside those that load and copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Geometry:
     warps: tuple[int, int]  # of the epilogue, down and across one instruction's result
     warp_rows: int
     by_row: bool = False  # a thread of the epilogue has a row to itself
+    inner_split: int = 1  # sets of those warps, which each multiply a share of every stage's K
 
     @property
     def rows(self) -> int:
@@ -75,17 +77,33 @@ def plan_geometry(
     (m, n, k), products = schedule.tile, len(problem.products)
     n //= problem.heads
     multiple = max(mma.k, 4 * mma.hardware_scale[1] if mma.hardware_scale else 0)
-    if k % multiple or k > _MOST_K_BLOCKS * mma.k:
-        reason = f"one instruction sums {mma.k}" + ", and scales travel in fours" * (multiple > mma.k)
-        message = f"the tile's K must be a multiple of {multiple} up to {_MOST_K_BLOCKS * mma.k}, not {k}"
+    shares = _inner_split(target, schedule)
+    multiple, most = multiple * shares, _MOST_K_BLOCKS * mma.k * shares
+    if k % multiple or k > most:
+        reason = f"one instruction sums {mma.k}" + ", and scales travel in fours" * bool(mma.hardware_scale)
+        reason += f", and {shares} sets of warps share a stage" * (shares > 1)
+        message = f"the tile's K must be a multiple of {multiple} up to {most}, not {k}"
         raise Refusal("tile-shape", message, reason, tile="")
-    interval = _promote_every(mma, k // mma.k, schedule.promote_every)
+    interval = _promote_every(mma, k // mma.k // shares, schedule.promote_every)
     if target.has_tmem:
         ping_pong, spread = False, _quarters(mma, m, n, problem, schedule, interval)
     else:
         ping_pong = (schedule.accumulators or 1) > 1
         spread = _warpgroups(mma, m, n, products, schedule.accumulators or 1, interval, widest)
-    return Geometry(m, n, k, schedule.cta_group, k // mma.k, interval, ping_pong, *spread)
+    return Geometry(m, n, k, schedule.cta_group, k // mma.k, interval, ping_pong, *spread, inner_split=shares)
+
+
+def _inner_split(target: Target, schedule: Schedule) -> int:
+    assert schedule.tile
+    shares, warpgroups = schedule.inner_split or 1, 2 if schedule.tile[0] == 256 else schedule.tile[0] // 64
+    if shares > 1 and target.has_tmem:
+        cause = "one thread issues all the MMAs of a tile there"
+        raise Refusal("target-lacks", f"{target} has no `inner_split`", cause, inner_split="")
+    if shares > 1 and ((schedule.accumulators or 1) > 1 or shares * warpgroups > _MOST_WARPGROUPS):
+        cause = f"it takes one accumulator, and at most {_MOST_WARPGROUPS} warpgroups multiply"
+        message = f"this tile cannot have `inner_split = {shares}`"
+        raise Refusal("tile-shape", message, cause, inner_split="", tile="", accumulators="")
+    return shares
 
 
 def with_more_warps(geometry: Geometry, mma: MmaConfig, problem: Problem) -> Geometry | None:

@@ -22,6 +22,7 @@ class Shape:
     accumulators: int | None = None
     swap: int = 0
     depth: int = 1  # of a stage, in swizzled rows of 128 bytes
+    inner_split: int | None = None
     scheduler: str | None = None
     fallback: tuple[int, int] | None = None  # with one, it is for operands whose MMAs outrun L2
     for_straddling: bool = False  # rows that are not aligned to lines of L2
@@ -82,10 +83,12 @@ _SHAPES = {
 # Weights that are widened are the MMA's A, whichever way round that is, and the activations' rows its N.
 _WIDENING_SHAPES = {
     "wgmma": (
-        *(Shape(128, n) for n in (8, 16, 32, 64, 128, 256)),
-        *(Shape(192, n, handicap=1.03) for n in (8, 16, 64)),
-        Shape(64, 16, handicap=1.05),
-        Shape(64, 64, handicap=1.1),
+        *(Shape(m, n, inner_split=2) for m in (128, 64) for n in (8, 16, 32)),
+        Shape(64, 64, inner_split=2),
+        *(Shape(128, n) for n in (16, 64, 96, 128, 192, 256)),
+        *(Shape(192, n, handicap=1.02) for n in (16, 64, 128)),
+        Shape(256, 144, handicap=1.02),
+        Shape(64, 32, handicap=1.1),
     ),
     "tcgen05": (
         Shape(256, 256, (2, 1), cta_group=2),
@@ -96,6 +99,7 @@ _WIDENING_SHAPES = {
 _THROUGH_SHARED = 2  # the handicap of widening a B, which must go back to shared memory
 _WIDENED_DEPTH = 256
 _MOST_STAGED_LINES = 256  # of 128 bytes of the activations; half as many beside weights of a byte
+_MOST_STAGE_BYTES = 64 << 10  # so that Hopper has three
 
 
 def stage_depth(mma: MmaConfig) -> int:
@@ -123,7 +127,9 @@ def candidates(
         # A warpgroup looks up the rows of a gather ahead of the loop only if there are 16 or more.
         least = 16 if any(isinstance(index, Read) for index in problem.b[0].read.indices) else 8
         shapes = [
-            _deepened(shape, problem, mma) for shape in _WIDENING_SHAPES[target.unit] if shape.n >= least
+            _deepened(shape, problem, mma, target.has_tmem)
+            for shape in _WIDENING_SHAPES[target.unit]
+            if shape.n >= least
         ]
     shapes = [
         shape
@@ -138,11 +144,17 @@ def candidates(
     return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
 
 
-def _deepened(shape: Shape, problem: Problem, mma: MmaConfig) -> Shape:
+def _deepened(shape: Shape, problem: Problem, mma: MmaConfig, has_tmem: bool) -> Shape:
     """Each stage costs the widening warps a wait, so it is as deep as their registers and its size allow."""
-    filling = _WIDENED_DEPTH // stage_depth(mma) // (1 + len(problem.more_a))
-    lines = shape.n * (2 if problem.a.read.tensor.format.bits > 4 else 1)
-    return replace(shape, depth=1 << max(min(filling, _MOST_STAGED_LINES // lines), 1).bit_length() - 1)
+    k = stage_depth(mma)
+    if has_tmem:
+        filling = _WIDENED_DEPTH // k // (1 + len(problem.more_a))
+        fitting = _MOST_STAGED_LINES // (shape.n * (2 if problem.a.read.tensor.format.bits > 4 else 1))
+    else:
+        filling = _WIDENED_DEPTH * (shape.inner_split or 1) // k
+        weights = shape.m * k * problem.a.read.tensor.format.bits // 8 * (1 + len(problem.more_a))
+        fitting = _MOST_STAGE_BYTES // (weights + 128 * shape.n)
+    return replace(shape, depth=1 << max(min(filling, fitting), 1).bit_length() - 1)
 
 
 def _schedule(
@@ -171,5 +183,6 @@ def _schedule(
         accumulators=shape.accumulators,
         scheduler=shape.scheduler,
         swap=swap,
+        inner_split=None if wanted.tile else shape.inner_split,
     )
     return schedule.updated(wanted.keys())

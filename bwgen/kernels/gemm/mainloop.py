@@ -6,8 +6,9 @@ them. On Hopper the warpgroups that multiply also finish, so the accumulators st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 from bwgen import tile
 from bwgen.kernels.gemm.convert import read_ahead
@@ -17,15 +18,23 @@ from bwgen.kernels.gemm.operands import Home
 from bwgen.kernels.gemm.plan import Plan
 from bwgen.kernels.gemm.promotion import Ahead, Piece, Reader, Totals, promotions, take_factors
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
-from bwgen.tile import Accumulator, Condition, Int, Pipeline, Scheduler, Work
+from bwgen.tile import Accumulator, Condition, Int, Pipeline, RegisterTile, Scheduler, Work
 
-__all__ = ["Sources", "finish", "issue", "math"]
+__all__ = ["Sources", "assist", "finish", "issue", "math", "sums_buffers"]
 
+A = TypeVar("A", RegisterTile, tile.TmemTile)
 # Gives the accumulator that a batch of MMAs goes into, and whether they add to what it holds.
 Destination = Callable[[Stage, Batch], AbstractContextManager[tuple[Accumulator, Condition]]]
 
 
-def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination, ahead: Ahead | None = None) -> None:
+def mainloop(
+    plan: Plan,
+    work: Work,
+    sources: Sources,
+    destination: Destination,
+    share: int = 0,
+    ahead: Ahead | None = None,
+) -> None:
     """Without promotion, a stage is one batch of MMAs and a tile has one accumulator.
 
     An addend's steps are like any others, unless its operands lie another way in the stage.
@@ -36,7 +45,7 @@ def mainloop(plan: Plan, work: Work, sources: Sources, destination: Destination,
             if ahead:
                 ahead.advance(step)
             with sources.consume(plan, work, step, segment) as stage:
-                for batch in batches_of(plan):
+                for batch in batches_of(plan, share):
                     with destination(stage, batch) as (accumulator, accumulate):
                         stage.multiply(batch, accumulator, accumulate)
 
@@ -99,7 +108,12 @@ def _promoted(
 
 
 def math(
-    plan: Plan, scheduler: Scheduler, sources: Sources, epilogue: Epilogue, turns: tile.Turns | None
+    plan: Plan,
+    scheduler: Scheduler,
+    sources: Sources,
+    epilogue: Epilogue,
+    turns: tile.Turns | None,
+    sums: Pipeline | None,
 ) -> None:
     """In ping-pong, each warpgroup multiplies its tile while the other finishes one."""
     turn = tile.variable(0, "turn")
@@ -111,6 +125,8 @@ def math(
             products = _in_registers(plan, work, sources)
             if turns:
                 turns.pass_on()
+            if sums:
+                _add_shares(plan, products, sums)
             epilogue.finish(work, products)
         if turns:
             with tile.when(tile.is_not(mine), "other_tile"):
@@ -118,21 +134,44 @@ def math(
                 turns.wait()  # a wait that began two laps early would pass on the wrong phase
 
 
-def _in_registers(plan: Plan, work: Work, sources: Sources) -> list[Accumulator]:
+def sums_buffers(plan: Plan, share: int) -> list[tile.Buffer[tile.SharedLayout]]:
+    """Through which a further set of warpgroups hands over its products."""
+    format = tile.I32 if plan.mma.accumulator is tile.I32 and not plan.mma.promoted_blocks else tile.F32
+    layout = tile.SharedLayout.of(format, plan.geometry.rows, plan.geometry.n)
+    return [tile.Buffer(f"sums{share}_{n}", layout) for n in range(len(plan.problem.products))]
+
+
+def assist(plan: Plan, scheduler: Scheduler, sources: Sources, share: int, sums: Pipeline) -> None:
+    """More warps to each of the SM's schedulers hide each other's waits for their MMAs."""
+    for work in scheduler:
+        products = _in_registers(plan, work, sources, share)
+        with sums.produce() as slot:
+            for buffer, product in zip(sums_buffers(plan, share), products, strict=True):
+                slot[buffer].store(product)
+
+
+def _add_shares(plan: Plan, products: Sequence[RegisterTile], sums: Pipeline) -> None:
+    with sums.consume() as slot:
+        for share in range(1, plan.geometry.inner_split):
+            for buffer, product in zip(sums_buffers(plan, share), products, strict=True):
+                product.set(product + slot[buffer].load(product.layout))
+
+
+def _in_registers(plan: Plan, work: Work, sources: Sources, share: int = 0) -> list[RegisterTile]:
     geometry, format = plan.geometry, plan.mma.accumulator
     for a in (a for a in plan.along(tile.ROWS) if a.home is Home.REGISTERS and a.weight.factors):
         read_ahead(plan, work, a, tile.fragment_layout(geometry.rows, plan.mma.kind.k, a.type.format))
     if not geometry.promote_every:
         # Starting from zeros frees each register as soon as the epilogue has read it.
         total = tile.accumulator(geometry.rows, geometry.n * len(plan.problem.products), format)
-        mainloop(plan, work, sources, lambda *_: nullcontext((total, True)))
+        mainloop(plan, work, sources, lambda *_: nullcontext((total, True)), share)
         return _by_product(plan, total)
     totals = Totals(plan, work)
     partial = tile.full(
         tile.fragment_layout(geometry.pass_rows, geometry.instruction_n), None, format, "partial"
     )
 
-    batches = batches_of(plan)
+    batches = batches_of(plan, share)
 
     def pieces_of(step: Int, batch: Batch, read: Reader) -> list[Piece]:
         depth = step * geometry.k + batch.k_blocks.start * plan.mma.k
@@ -149,13 +188,13 @@ def _in_registers(plan: Plan, work: Work, sources: Sources) -> list[Accumulator]
             stage.release()
         totals.add(pieces)
 
-    mainloop(plan, work, sources, promoted, ahead)
+    mainloop(plan, work, sources, promoted, share, ahead)
     return [*totals.tiles]
 
 
-def _by_product(plan: Plan, accumulator: Accumulator) -> list[Accumulator]:
+def _by_product(plan: Plan, accumulator: A) -> list[A]:
     return _columns(accumulator, plan.geometry.n)
 
 
-def _columns(accumulator: Accumulator, width: int) -> list[Accumulator]:
+def _columns(accumulator: A, width: int) -> list[A]:
     return [accumulator[:, first : first + width] for first in range(0, accumulator.shape[1], width)]

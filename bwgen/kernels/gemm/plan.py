@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
+from math import gcd
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis, Expr, Problem, Read
@@ -77,6 +78,20 @@ class Plan:
     def pairs(self) -> list[tuple[Operand, Operand]]:
         """The A and the B of each instruction across a tile, by product and by part."""
         return [(a, b) for a in self.along(tile.ROWS) for b in self.b]
+
+    @property
+    def widens_in_registers(self) -> bool:
+        return self.a.home is Home.REGISTERS and self.a.type.conversion is Conversion.WIDEN
+
+    @property
+    def batch_blocks(self) -> int:
+        """Instructions along K that are waited for together. Weights are widened during the batch before."""
+        geometry = self.geometry
+        own = geometry.k_blocks // geometry.inner_split
+        if geometry.promote_every or not self.widens_in_registers:
+            return geometry.promote_every or own
+        is_one_a = len(self.along(tile.ROWS)) * geometry.rows == geometry.pass_rows
+        return gcd(own, 4 if is_one_a else 2)
 
     @property
     def converting_warps(self) -> int:

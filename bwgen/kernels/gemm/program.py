@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
+from string import digits
 from typing import Any
 
 from bwgen import tile
@@ -21,6 +22,7 @@ _PURPOSES = {
     "mma": "issues the MMAs, from one thread",
     "epilogue": "turns accumulators in tensor memory into results",
     "math": "issues the MMAs, and turns their accumulators into results",
+    "assist": "multiplies a further share of each stage, and hands `math` the sums",
     "copy": "fills stages with what TMA cannot reach",
     "convert": "rewrites operands for the tensor cores",
     "scale": "stages the factors by which partial results are promoted",
@@ -50,7 +52,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     def role(
         name: str, function: Callable[[], None], warps: int, holds: int = 0, ping_pong: bool = False
     ) -> Role:
-        return program.add_role(Role(name, function, warps, _PURPOSES[name], holds, ping_pong))
+        return program.add_role(Role(name, function, warps, _PURPOSES[name.rstrip(digits)], holds, ping_pong))
 
     def producer(name: str, by_tma: bool, warps: int) -> dict[Role, Access]:
         access = producers.access_of(plan, by_tma)
@@ -76,12 +78,20 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     else:
         multiplier = finisher = role(
             "math",
-            lambda: mainloop.math(plan, scheduler, sources(), results(), turns),
+            lambda: mainloop.math(plan, scheduler, sources(), results(), turns, sums),
             warps,
             holds,
             geometry.ping_pong,
         )
         turns = tile.Turns(multiplier) if geometry.ping_pong else None
+
+    def assist(share: int) -> None:
+        assert sums
+        mainloop.assist(plan, scheduler, sources(), share, sums)
+
+    shares = range(1, geometry.inner_split)
+    assistants = [role(f"assist{share}", partial(assist, share), warps, holds) for share in shares]
+    multipliers = [multiplier, *assistants]
     for copier, access in producer("copy", False, WARPGROUP).items():
         fillers[copier], copier.addresses = access, producers.further_addresses(plan)
     scheduler = _scheduler(plan)
@@ -89,7 +99,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
     reads = [
         THREADS if o.home is Home.REGISTERS else MMA for o in plan.operands if o.copied or not o.is_rewritten
     ]
-    readers = {multiplier: reduce(or_, reads)} if reads else {}
+    readers = dict.fromkeys(multipliers, reduce(or_, reads)) if reads else {}
     rewritten = [piece for operand in plan.operands if operand.is_rewritten for piece in operand.pieces]
     if rewritten:
         converter = role(
@@ -117,6 +127,15 @@ def _declare(plan: Plan, program: tile.Program) -> None:
         )
     converted = copies = inputs = outputs = None
     factors: Pipeline | None = None
+    sums: Pipeline | None = None
+    if assistants:
+        sums = Pipeline(
+            "sums",
+            1,
+            *(buffer for share in shares for buffer in mainloop.sums_buffers(plan, share)),
+            producers=dict.fromkeys(assistants, THREADS),
+            consumers={finisher: THREADS},
+        )
     if buffer := promotion.factors_buffer(plan):
         scaler = role("scale", lambda: promotion.stage_factors(plan, scheduler, staged), 1)
         factors = staged = Pipeline(
@@ -128,7 +147,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             _converted_stages(plan, rewritten),
             *rewritten,
             producers={converter: THREADS},
-            consumers={multiplier: MMA},
+            consumers=dict.fromkeys(multipliers, MMA),
         )
     copied = [
         *(o.pieces[0] for o in plan.operands if o.home is Home.TMEM_COPIED),
@@ -194,7 +213,8 @@ def _held_registers(plan: Plan) -> int:
     if plan.target.has_tmem:
         sliced = plan.epilogue.rows * plan.epilogue.columns // 32 if plan.problem.block > 1 else 0
         return max(32 * min(products, 2), products * sliced) + finishing
-    a_blocks = promotes or geometry.k_blocks * geometry.rows // geometry.pass_rows
+    in_flight = min(2 * plan.batch_blocks, geometry.k_blocks // geometry.inner_split)
+    a_blocks = promotes or in_flight * geometry.rows // geometry.pass_rows
     fragments = (
         4 * a_blocks * plan.mma.a.pieces * len(plan.along(tile.ROWS)) if plan.a.home is Home.REGISTERS else 0
     )

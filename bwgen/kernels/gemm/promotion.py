@@ -93,7 +93,9 @@ class Ahead:
         own = dict.fromkeys(self._order)
         self._kept = {x: tile.variable(x, "scale") for x in own} if len(own) <= _MOST_AHEAD else {}
         # What all lanes share, ptxas moves to a uniform register at once, which waits for the load.
-        self._one = tile.from_lane(tile.lane_index() + 1, tile.lane_index()) - tile.lane_index() if self._kept else 1
+        self._one = (
+            tile.from_lane(tile.lane_index() + 1, tile.lane_index()) - tile.lane_index() if self._kept else 1
+        )
 
     def _read(self, step: Int) -> list[Reg]:
         values: list[Reg] = []

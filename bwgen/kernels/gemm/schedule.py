@@ -35,6 +35,7 @@ class Schedule:
     l2_promotion: int | None = None
     l2_hint: str | None = None
     gather: str | None = None
+    inner_split: int | None = None
 
     __setstate__ = unpickle
 
@@ -92,6 +93,7 @@ KEYS = {
     "l2_promotion": Key(128, (0, 64, 128, 256)),
     "l2_hint": Key("none", ("none", "streaming")),
     "gather": Key("threads", ("tma", "threads")),
+    "inner_split": Key(2, (1, 2, 4)),
 }
 DETERMINISTIC = "deterministic"  # a key of the whole spec, which decides its passes and so reaches no plan
 

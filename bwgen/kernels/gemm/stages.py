@@ -27,21 +27,19 @@ class Batch:
     is_last: bool = False
 
 
-def batches_of(plan: Plan) -> list[Batch]:
+def batches_of(plan: Plan, share: int = 0) -> list[Batch]:
     """Promotion on Hopper has registers for the result of only one instruction."""
     geometry, narrow = plan.geometry, plan.geometry.promote_every and not plan.target.has_tmem
-    # The tensor cores multiply one batch of weights while the threads widen the next.
-    widens = plan.a.home is Home.REGISTERS and plan.mma.a.conversion is Conversion.WIDEN
-    together = gcd(geometry.k_blocks, 4) if widens else geometry.k_blocks
-    k_blocks = _cut(geometry.k_blocks, geometry.promote_every or together)
+    own = geometry.k_blocks // geometry.inner_split
+    k_blocks = _cut(own, plan.batch_blocks, share * own)
     rows = _cut(geometry.rows, geometry.pass_rows if narrow else geometry.rows)
     operands = _cut(len(plan.pairs), 1 if narrow else len(plan.pairs))
     *others, last = (Batch(*each) for each in product(k_blocks, rows, operands))
     return [*others, replace(last, is_last=True)]
 
 
-def _cut(whole: int, size: int) -> list[range]:
-    return [range(first, first + size) for first in range(0, whole, size)]
+def _cut(whole: int, size: int, start: int = 0) -> list[range]:
+    return [range(first, first + size) for first in range(start, start + whole, size)]
 
 
 @dataclass(frozen=True)
@@ -118,6 +116,8 @@ class Stage:
                             metadata=metadata,
                             rescale=mma.gain if order and not term else 0,
                         )
+        if plan.widens_in_registers and not batch.is_last:
+            tile.mma_wait(but=1)  # which frees the registers of the batch before
 
     def _a(self, a: Operand, batch: Batch) -> dict[int, list[Any]]:
         """Its pieces, for each instruction along K."""
@@ -137,7 +137,8 @@ class Stage:
                 return tile.fragment_layout(len(batch.rows), width, a.type.format)
 
             parts = self._parts.setdefault(
-                (key[0], batch.rows), converter.parts(batch.rows, layout_of, count * depth)
+                (key[0], batch.rows),
+                converter.parts(batch.rows, layout_of, count * depth, batch.k_blocks.start * depth),
             )
             for first in batch.k_blocks[::count]:
                 pieces = (
