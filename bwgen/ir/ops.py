@@ -365,12 +365,12 @@ class WaitBoxes(Op, family="copy"):
 
 
 class CopyAsync(Op, family="copy"):
-    """Copies `valid` bytes and fills the rest of `size` with zeros."""
+    """Copies `valid` bytes and fills the rest of `size` with zeros. A predicate says whether to copy none."""
 
     destination: OnChip
     source: Global
     size: Literal[4, 8, 16]
-    valid: Int
+    valid: Int | Predicate
 
 
 class WaitCopies(Op, family="copy"):

@@ -67,7 +67,7 @@ from bwgen.tile.functions import (
 )
 from bwgen.tile.gathers import look_up
 from bwgen.tile.layouts import Layout, Mode
-from bwgen.tile.loads import access_of, load, load_registers, prepare_load
+from bwgen.tile.loads import access_of, load, load_registers, looks_ahead, prepare_load
 from bwgen.tile.merges import (
     ADD,
     ARGMAX,
@@ -293,6 +293,7 @@ __all__ = [
     "log",
     "log2",
     "look_up",
+    "looks_ahead",
     "loop",
     "maximum",
     "minimum",

@@ -1,9 +1,12 @@
-"""Lines that are looked up, and that Blackwell's TMA brings four at a time.
+"""Lines that are looked up, once for a whole warp and ahead of their loads.
 
-The role's warps share them out. Each then keeps its indices in uniform registers, where TMA takes them.
+Blackwell's TMA brings them four at a time. The role's warps share them out, and each then keeps its indices
+in uniform registers, where TMA takes them.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, at
@@ -11,23 +14,41 @@ from bwgen.tile.places import Place
 from bwgen.tile.shared_layouts import SharedLayout
 from bwgen.tile.tensors import Window
 from bwgen.tile.trace import trace
-from bwgen.tile.transports import GATHERED, Gather
+from bwgen.tile.transports import GATHERED, CpAsync, Gather, Transport
 
 _OUTSIDE = -1  # of every tensor, so TMA writes zeros
 
 
-def _own_line(layout: SharedLayout, source: Window) -> Int:
+def _own_line(layout: SharedLayout, source: Window, via: Transport | None = None) -> Int:
     """Of the matrix. A lane has one of its warp's."""
     t = trace()
     count = layout.lines // t.role.width
-    return source.corner[layout.along.other] + (t.warp_in_tile * count + t.lane % count)
+    line = t.warp_in_tile * count + t.lane % count
+    if isinstance(via, CpAsync):  # whose warps take turns, with the lines of one instruction
+        together = 32 * via.size // layout.width
+        line = (t.lane % count // together * t.role.width + t.warp_in_tile) * together + t.lane % together
+    return source.corner[layout.along.other] + line
 
 
-def look_up(layout: SharedLayout, source: Window) -> Reg:
+def look_up(layout: SharedLayout, source: Window, via: Transport | None = None) -> Reg:
     """Where this lane's line is in the tensor. Nothing waits for that until `Window.looked_up` uses it."""
-    line, tensor = _own_line(layout, source), source.matrix.tensor
+    line, tensor = _own_line(layout, source, via), source.matrix.tensor
     indices = source.indices(0, line) if layout.transposed else source.indices(line, 0)
     return trace().b.held(indices[tensor.adjacent == 0])
+
+
+def found_for(layout: SharedLayout, source: Window, size: int, lap: int) -> Window:
+    """With the line that this thread copies in a lap, from the lane that looked it up."""
+    t, across, axis = trace(), layout.width // size, source.matrix.tensor.adjacent == 0
+    found = source.found
+    assert found is not None
+    lane = t.lane // across + lap * 32 // across
+    index = t.b.once(("line", found, across, lap), lambda: t.b.shuffle("idx", found, lane))
+
+    def lookup(row: Int, column: Int) -> list[Int]:
+        return [index if number == axis else x for number, x in enumerate(source.indices(row, column))]
+
+    return replace(source, lookup=lookup)
 
 
 def lines_of_warp(layout: SharedLayout, source: Window) -> list[Reg]:

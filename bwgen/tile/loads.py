@@ -12,7 +12,7 @@ from bwgen.ir.values import Condition, Int, Reg, Type, at, split
 from bwgen.tile import codec
 from bwgen.tile.blocks import BlockLayout, BlockTile
 from bwgen.tile.cluster import Side
-from bwgen.tile.gathers import gather_boxes, lines_of_warp
+from bwgen.tile.gathers import found_for, gather_boxes, lines_of_warp
 from bwgen.tile.layouts import Layout
 from bwgen.tile.origin import check_kind, misuse
 from bwgen.tile.places import Access, Place
@@ -157,6 +157,14 @@ def _fastest(place: Place, layout: SharedLayout | BlockLayout, source: Window) -
     )
 
 
+def looks_ahead(layout: SharedLayout | BlockLayout, matrix: Matrix, via: Transport) -> bool:
+    """Whether a load can take its lines from `look_up`."""
+    if not (isinstance(via, CpAsync) and isinstance(layout, SharedLayout)):
+        return isinstance(via, Gather)
+    is_plain = len(matrix.tensor.declared.shape) == 2 and layout.width <= 32 * via.size
+    return is_plain and _unrolls(layout, via.size, matrix) and layout.lines <= _threads()
+
+
 def _threads() -> int:
     return 32 * trace().role.width
 
@@ -192,19 +200,49 @@ def _pieces(
 
 
 def _copies(address: Reg, layout: SharedLayout, source: Window, size: int, lines: Int | None) -> None:
-    b, side, tensor = trace().b, layout.along, source.matrix.tensor
-    for line, byte in _pieces(layout, size, source.matrix, lines):
-        along = byte * 8 // layout.bits
-        indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
-        left = least(source.limit(side) - (source.corner[side] + along), size * 8 // layout.bits)
-        if not source.matrix.spans_axis(side):
-            assert tensor.adjacent is not None
-            left = least(left, extent(tensor.declared.shape[tensor.adjacent]) - indices[tensor.adjacent])
-        valid = b.select(inside, left * layout.bits // 8, 0)  # with 0, nothing is read
-        origin, _ = tensor.address(indices)
-        is_whole = layout.transposed or is_not(_starts_within(source, along, size * 8 // layout.bits))
-        with b.when(is_whole, "piece"):
-            b.emit(ops.CopyAsync(at(address + layout.byte_offset(line, byte)), at(origin), size, valid))  # type: ignore[arg-type]
+    """A copy whose size varies takes a dozen more instructions, so only a line's last step has such."""
+    b, count, matrix = trace().b, size * 8 // layout.bits, source.matrix
+    left = _left(layout, source)
+    is_cut: Condition = True
+    if lines is None and layout.panel_bytes % (_threads() * size) == 0:
+        is_cut = b.all(b.within(left, layout.line_bytes * 8 // layout.bits), left % count > 0)
+        with b.when(is_not(is_cut), "whole_pieces"):
+            for number, (line, byte) in enumerate(_pieces(layout, size, matrix)):
+                own = (
+                    source
+                    if source.found is None
+                    else found_for(layout, source, size, number // layout.panels)
+                )
+                _copy(address, layout, own, line, byte, size, None)
+    with b.when(is_cut, "cut_pieces"):
+        for line, byte in _pieces(layout, size, matrix if matrix.is_strided else None, lines):
+            _copy(address, layout, source, line, byte, size, least(left - byte * 8 // layout.bits, count))
+
+
+def _left(layout: SharedLayout, source: Window) -> Int:
+    """The elements of a line, from the corner on."""
+    side, tensor = layout.along, source.matrix.tensor
+    left = source.limit(side) - source.corner[side]
+    if source.matrix.spans_axis(side):
+        return left
+    assert tensor.adjacent is not None
+    return least(
+        left, extent(tensor.declared.shape[tensor.adjacent]) - source.indices(*source.corner)[tensor.adjacent]
+    )
+
+
+def _copy(
+    address: Reg, layout: SharedLayout, source: Window, line: Int, byte: Int, size: int, valid: Int | None
+) -> None:
+    """Of `valid` elements, or of all."""
+    b, along = trace().b, byte * 8 // layout.bits
+    indices, inside = source.element(*((along, line) if layout.transposed else (line, along)))
+    read = is_not(inside) if valid is None else b.select(inside, valid * layout.bits // 8, 0)
+    origin, _ = source.matrix.tensor.address(indices)
+    is_whole = layout.transposed or is_not(_starts_within(source, along, size * 8 // layout.bits))
+    with b.when(is_whole, "piece"):
+        read = size * (not read) if isinstance(read, bool) else read
+        b.emit(ops.CopyAsync(at(address + layout.byte_offset(line, byte)), at(origin), size, read))  # type: ignore[arg-type]
 
 
 def _starts_within(source: Window, along: Int, count: int) -> Condition:

@@ -68,7 +68,7 @@ def fill_stages(plan: Plan, by_tma: bool, scheduler: tile.Scheduler, operands: t
                 ahead = {
                     duty: tile.variable(_look_up(stretch, duty, first_step(plan, work, segment)), "next_line")
                     for duty in gathers
-                    if isinstance(duty.via, tile.Gather)
+                    if tile.looks_ahead(duty.load.buffer.layout, duty.load.matrix, duty.via)
                 }
                 for step in steps_of(plan, work, segment):
                     found = {duty: tile.held(line) for duty, line in ahead.items()}
@@ -93,7 +93,7 @@ def _clear_edges(
 
 
 def _look_up(stretch: Stretch, duty: Duty, step: tile.Int) -> tile.Reg:
-    return tile.look_up(duty.load.buffer.layout, _window(stretch, duty.load, stretch.place(step)))
+    return tile.look_up(duty.load.buffer.layout, _window(stretch, duty.load, stretch.place(step)), duty.via)
 
 
 def _prepare(stretch: Stretch, duties: Iterable[Duty], place: Place) -> None:
