@@ -25,7 +25,7 @@ from bwgen.formats.arrays import (
     viewed,
 )
 from bwgen.formats.packing import packed_codes
-from bwgen.isa.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, I4, Format
+from bwgen.isa.formats import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I4, Format
 
 _ELEMENTS = {
     "mxfp8": E4M3,
@@ -71,21 +71,21 @@ def quantize(
         raise bad_argument(f"there is no rounding `{rounding}`", suggest(str(rounding), _ROUNDINGS))
     xp, element, length, up = library_of(x), _ELEMENTS[format], x.shape[-1], rounding == "up"
     block = _block(format, block, length)
-    count, is_fixed = blocks_of(length, block), format not in _OF_ANY_BLOCK
-    has_kernel = is_fixed and not (up and format == "nvfp4") and xp is not np and x.is_cuda and x.numel()
-    if has_kernel and (result := _by_kernel(x, element, block, global_scale, up)):
+    count, scale_format = blocks_of(length, block), _scale_format(format, dtype_name(x))
+    type, is_rounded = scale_format.dtype_name, up and scale_format not in (E8M0, F32)
+    has_kernel = not is_rounded and xp is not np and x.is_cuda and x.numel()
+    if has_kernel and (result := _by_kernel(x, element, block, scale_format, global_scale, up)):
         return result
     blocks = _blocks(x, block)
     divisors, usable = _divisors(global_scale, blocks)
     usable = usable & xp.isfinite(blocks).all(-1)
     blocks = divided(xp.where(usable[..., None], blocks, 0), divisors)
-    if is_fixed:
-        scale_format, fit = (E4M3, _by_e4m3) if format == "nvfp4" else (E8M0, _by_power_of_two)
+    if format not in _OF_ANY_BLOCK:
+        fit = _by_e4m3 if scale_format is E4M3 else _by_power_of_two
         codes, scaled = fit(blocks, _LARGEST[element.name], up)
         codes = stored(converted(xp.where(usable, codes, _NAN[scale_format.name]), "uint8"))
-        scales = viewed(codes, scale_format.dtype_name)
+        scales = viewed(codes, type)
     else:
-        type = dtype_name(x) if element is I4 and dtype_name(x) in _SMALLEST else "float32"
         scales, scaled = _by_float(blocks, _LARGEST[element.name], up, type)
         scales = converted(xp.where(usable, scales, math.nan), type)
     values = _codes(scaled, element).reshape(*x.shape[:-1], count * block)
@@ -95,6 +95,12 @@ def quantize(
     return Quantized(
         packed_codes(values, element) if is_packed else viewed(values, element.dtype_name), scales
     )
+
+
+def _scale_format(format: str, type: str) -> Format:
+    if format not in _OF_ANY_BLOCK:
+        return E4M3 if format == "nvfp4" else E8M0
+    return {"float16": F16, "bfloat16": BF16}.get(type, F32) if format == "int4" else F32
 
 
 def _block(format: str, wanted: int | None, length: int) -> int:
@@ -138,7 +144,7 @@ def _by_float(blocks: Array, largest: float, up: bool, type: str) -> tuple[Array
     if up and type != "float32":
         scales = viewed(viewed(scales, "int16") + (converted(scales, "float32") < least), type)
     scales = converted(scales, "float32")
-    return scales, divided(blocks, scales[..., None])
+    return scales, xp.where(xp.isfinite(scales)[..., None], divided(blocks, scales[..., None]), 0)
 
 
 def _codes(scaled: Array, element: Format) -> Array:
@@ -150,7 +156,7 @@ def _codes(scaled: Array, element: Format) -> Array:
 
 
 def _by_kernel(
-    x: Array, element: Format, block: int, global_scale: float | Array, up: bool
+    x: Array, element: Format, block: int, scale: Format, global_scale: float | Array, up: bool
 ) -> Quantized | None:
     """None on a GPU that bwgen cannot compile for."""
     from bwgen.torch import quantizing
@@ -162,7 +168,9 @@ def _by_kernel(
         scales = _global_scales(global_scale, x, (*x.shape[:-1], blocks_of(x.shape[-1], block)))
         if not is_number and is_readable(scales) and not _is_positive(scales).all():
             _divisors(global_scale, _blocks(x, block))  # which refuses all but a zero for zeros
-    return Quantized(*quantizing.quantized(x, scales, element.name, _LARGEST[element.name], block, up))
+    return Quantized(
+        *quantizing.quantized(x, scales, element.name, _LARGEST[element.name], block, scale.name, up)
+    )
 
 
 def nvfp4_global_scale(x: Array) -> Array:

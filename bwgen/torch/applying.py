@@ -30,14 +30,14 @@ def apply(write: Callable[..., str], options: tuple[Any, ...], *inputs: Tensor |
     """The outputs of the spec `write(*options)`, for the inputs that are not None."""
     given = [each for each in inputs if each is not None]
     if torch.compiler.is_compiling():
-        text = write(*[_constant(each) for each in options])
+        text = write(*[constant(each) for each in options])
     else:
         text = _written(write, options)
     results = run(text, given, _autocast_type(given[0]) is not None)
     return results[0] if len(results) == 1 else results
 
 
-def _constant(option: Any) -> Any:
+def constant(option: Any) -> Any:
     """torch.compile makes symbols of numbers, and a spec's text needs their values."""
     if isinstance(option, int | float):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(option)

@@ -9,6 +9,7 @@ import torch
 
 from bwgen.errors import DeviceError
 from bwgen.runtime.cuda import driver, nvrtc
+from bwgen.torch.applying import constant
 from bwgen.torch.operators import run
 from bwgen.torch.specs import TYPES
 
@@ -20,7 +21,7 @@ _SPEC = """kernel quantize {{
   {divided}
   {scaled}
   scale[m, b] = where(peak[m, b] < inf and usable[m, b], fitted[m, b], inf - inf)
-  y[m, k] = where(scale[m, k / {block}] > 0, scaled[m, k], 0)
+  y[m, k] = where(0 < scale[m, k / {block}] and scale[m, k / {block}] < inf, scaled[m, k], 0)
 }}"""
 _AS_IT_IS = "let usable[m, b] = 1; let top[m, b] = peak[m, b]; let value[m, k] = x[m, k]"
 _OVER_GLOBAL_SCALE = """let positive[m, b] = g[m, b] > 0 and g[m, b] < inf
@@ -35,22 +36,31 @@ _BY_POWER_OF_TWO = """let above[m, b] = e8m0(top[m, b])
   let scaled[m, k] = value[m, k] * f32(1 / scale[m, k / 32])"""
 _ROUNDED_UP = """let fitted[m, b] = e8m0(f32(top[m, b] / {largest!r}))
   let scaled[m, k] = value[m, k] * f32(1 / scale[m, k / 32])"""
-_BY_E4M3 = """let fitted[m, b] = maximum(f32(top[m, b] / {largest!r}), 0.001953125)
-  let scaled[m, k] = f32(value[m, k] / scale[m, k / 16])"""
+_BY_FLOAT = """let fitted[m, b] = maximum(f32(top[m, b] / {largest!r}), {smallest!r})
+  let scaled[m, k] = {rounded}(f32(value[m, k] / scale[m, k / {block}]))"""
+_SMALLEST = {"e4m3": 2.0**-9, "f16": 2.0**-24}  # of a scale; any other's is 2 ** -126
 
 
 @torch.compiler.assume_constant_result
-def spec_of(type: str, element: str, largest: float, block: int, has_global_scale: bool, up: bool) -> str:
-    half_step = 0.5 ** (int(math.log2(largest)) + 1)
-    rule = _ROUNDED_UP if up else _BY_POWER_OF_TWO if block == 32 else _BY_E4M3
+def spec_of(
+    type: str, element: str, largest: float, block: int, scale: str, has_global_scale: bool, up: bool
+) -> str:
+    rule = _BY_FLOAT if scale != "e8m0" else _ROUNDED_UP if up else _BY_POWER_OF_TWO
+    scaled = rule.format(
+        half_step=0.5 ** (int(math.log2(largest)) + 1),
+        largest=largest,
+        smallest=_SMALLEST.get(scale, 2.0**-126),
+        block=block,
+        rounded="round" * (element == "i4"),
+    )
     return _SPEC.format(
         type=type,
         element=element,
         block=block,
-        scale="e8m0" if block == 32 else "e4m3",
+        scale=scale,
         given=f"in g: f32[M, K / {block}]" * has_global_scale,
         divided=(_OVER_GLOBAL_SCALE if has_global_scale else _AS_IT_IS).format(block=block),
-        scaled=rule.format(half_step=half_step, largest=largest),
+        scaled=scaled,
     )
 
 
@@ -75,6 +85,7 @@ def quantized(
     element: str,
     largest: float,
     block: int,
+    scale: str,
     up: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The values and the scales. `global_scales` broadcasts to the shape of those."""
@@ -83,6 +94,6 @@ def quantized(
     inputs = [x.reshape(-1, x.shape[-1])]
     if global_scales is not None:
         inputs.append(global_scales.expand(*leading, count).reshape(-1, count))
-    spec = spec_of(TYPES[x.dtype], element, largest, block, global_scales is not None, up)
+    spec = spec_of(TYPES[x.dtype], element, largest, constant(block), scale, global_scales is not None, up)
     values, scales = run(spec, inputs)
     return values.view(*leading, values.shape[-1]), scales.view(*leading, count)

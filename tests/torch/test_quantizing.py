@@ -7,15 +7,18 @@ import torch
 from bwgen import formats
 from bwgen.torch import quantizing
 from bwgen.torch.operators import kernel_of
+from bwgen.torch.specs import TYPES
 from tests.torch.test_traced_formats import as_bytes, in_numpy
 
 FORMATS = {
-    "nvfp4": ("e2m1", 6.0, 16),
-    "mxfp8": ("e4m3", 448.0, 32),
-    "mxfp8_e5m2": ("e5m2", 57344.0, 32),
-    "mxfp6": ("e3m2", 28.0, 32),
-    "mxfp6_e2m3": ("e2m3", 7.5, 32),
-    "mxfp4": ("e2m1", 6.0, 32),
+    "nvfp4": ("e2m1", 6.0, 16, "e4m3"),
+    "mxfp8": ("e4m3", 448.0, 32, "e8m0"),
+    "mxfp8_e5m2": ("e5m2", 57344.0, 32, "e8m0"),
+    "mxfp6": ("e3m2", 28.0, 32, "e8m0"),
+    "mxfp6_e2m3": ("e2m3", 7.5, 32, "e8m0"),
+    "mxfp4": ("e2m1", 6.0, 32, "e8m0"),
+    "int4": ("i4", 7.0, 128, "f32"),
+    "fp8": ("e4m3", 448.0, 128, "f32"),
 }
 
 
@@ -28,7 +31,7 @@ def every_magnitude(rows, length):
     return torch.tensor(x, dtype=torch.float32)
 
 
-QUICK = {("mxfp8", 64), ("mxfp6", 77), ("nvfp4", 96)}
+QUICK = {("mxfp8", 64), ("mxfp6", 77), ("nvfp4", 96), ("int4", 77)}
 CASES = [
     pytest.param(name, length, scale, marks=() if (name, length) in QUICK else pytest.mark.exhaustive)
     for name in FORMATS
@@ -49,6 +52,16 @@ def test_the_kernel_rounds_scales_up_as_numpy_does(device):
     x = every_magnitude(90, 64).to(device)
     wanted = formats.quantize(x.cpu().numpy(), "mxfp8", rounding="up")
     assert as_bytes(quantizing.quantized(x, None, *FORMATS["mxfp8"], up=True)) == as_bytes(wanted)
+
+
+@pytest.mark.parametrize("block", [32, pytest.param(3, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernel_gives_int4_scales_of_the_inputs_type(device, dtype, block):
+    x, tiny = every_magnitude(90, 70).to(dtype), torch.tensor(2.0**-6)
+    wanted = formats.quantize(x, "int4", block=block, global_scale=tiny)
+    found = quantizing.quantized(x.to(device), tiny.to(device), "i4", 7.0, block, TYPES[dtype])
+    assert as_bytes(found[:1]) == as_bytes(wanted[:1])
+    torch.testing.assert_close(found[1].cpu(), wanted.scales, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rounding", ["standard", "up"])

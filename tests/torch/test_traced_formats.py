@@ -1,5 +1,7 @@
 """`bwgen.formats` gives NumPy's bytes on any device, and inside graphs, where Python sees no values."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -19,9 +21,12 @@ def activations(device, rows=300, length=200):
 
 
 def as_bytes(arrays):
+    """The NaNs of f32 are made alike."""
     if isinstance(arrays[0], torch.Tensor):
+        arrays = [x.where(x == x, torch.nan) if x.dtype == torch.float32 else x for x in arrays]
         return [each.contiguous().view(torch.uint8).cpu().numpy().tobytes() for each in arrays]
-    return [(formats.pack(each) if each.dtype.name[5] in "46" else each).tobytes() for each in arrays]
+    is_packed = re.compile("float[46]_|int4").match
+    return [(formats.pack(each) if is_packed(each.dtype.name) else each).tobytes() for each in arrays]
 
 
 def in_numpy(x, name, global_scale=1.0):
