@@ -12,6 +12,7 @@ from bwgen.errors import SpecError
 from bwgen.fuse import diagonals
 from bwgen.fuse.copies import Copies, deep
 from bwgen.fuse.integers import multiplied_out
+from bwgen.fuse.interleaved import of_both_halves
 from bwgen.fuse.moved_rows import Unmoved, by_own_rows
 from bwgen.fuse.problem import LEAST_BLOCK
 from bwgen.fuse.products import Products
@@ -140,7 +141,10 @@ class Operands:
         if parts := diagonals.in_two(self.products, total, product, scope):
             read = self.temporaries.store(parts.total, parts.scope, "product", diagonals.REASON, like=total)
             return self.graph.substitute(read, parts.back)
-        if product.summed.keys() - {nest_of(total)[-1].index} and self.copies.wanted(product, scope):
+        wanted = self.copies.wanted(product, scope)
+        if both := of_both_halves(self.products, total, scope, wanted):
+            return both
+        if product.summed.keys() - {nest_of(total)[-1].index} and wanted:
             total, product = self._deepest_last(total, product)
         own = by_own_rows(self.products, Unmoved(total, product, scope, self.copies.wanted(product, scope)))
         self._moved |= {index for index, _ in own.places}

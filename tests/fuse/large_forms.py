@@ -125,6 +125,14 @@ FORMS = {
         "16 * M * K",
         "r",
     ),
+    "experts with gates in their even columns": (
+        "M = 16, N = 2048, K = 2048, E = 8",
+        SHORT,
+        "in x: bf16[M, K]; in w: bf16[E, K, 2 * N]; in ends: i32[E]; out y: f32[M, N];"
+        "let p[m, j] = sum(k, x[m, k] * w[group(m, ends), k, j]); y[m, n] = silu(p[m, 2 * n]) * p[m, 2 * n + 1]",
+        "2.1 * M * N * K",
+        "g",
+    ),
     "block diagonal": (
         TALL,
         "M = 5, N = 1, K = 150, E = 1",
