@@ -129,7 +129,8 @@ FORMS = {
         "M = 16, N = 2048, K = 2048, E = 8",
         SHORT,
         "in x: bf16[M, K]; in w: bf16[E, K, 2 * N]; in ends: i32[E]; out y: f32[M, N];"
-        "let p[m, j] = sum(k, x[m, k] * w[group(m, ends), k, j]); y[m, n] = silu(p[m, 2 * n]) * p[m, 2 * n + 1]",
+        "let p[m, j] = sum(k, x[m, k] * w[group(m, ends), k, j]);"
+        "y[m, n] = silu(p[m, 2 * n]) * p[m, 2 * n + 1]",
         "2.1 * M * N * K",
         "g",
     ),
