@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from bwgen.ir.values import Int, Reg, Type, Value
-from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, U8, Format
+from bwgen.isa.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, I8, U4, U8, Format
 from bwgen.tile import codec
 from bwgen.tile.cluster import Side
 from bwgen.tile.layouts import Layout, Mode
@@ -25,7 +25,8 @@ from bwgen.tile.trace import trace
 
 _E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 _GAIN = 64.0  # bf16's subnormals count in 2 ** -133, and its largest power of two is 2 ** 127
-_AND_XOR, _AND_OR = 0x6A, 0xEA  # lop3's tables for (a & b) ^ c and (a & b) | c
+_AND_XOR = 0x6A  # lop3's table for (a & b) ^ c
+_BYTES = 0x0101_0101
 
 
 class _Element(NamedTuple):
@@ -205,20 +206,18 @@ class _Weights:
         ]
 
     def in_bytes(self, format: Format) -> list[Reg]:
-        """Four 4-bit codes choose four bytes, and each code's top bit is its sign."""
-        b, stored = trace().b, I4 if self.zero else self.source.format
+        """Four 4-bit codes at a time. They choose their floats in a table."""
+        stored = self.source.format
         if stored.bits != 4 or (stored.is_float and not format.is_float):
             return []
-        values = _E2M1_VALUES if stored.is_float else [n - 16 * (stored.signed and n > 7) for n in range(16)]
-        entries, words = [(_e4m3_code(abs(x)) if format.is_float else int(x)) & 0x7F for x in values], []
-        for codes in self.codes(4):
-            four = codes.picked(0x10) ^ 0x8888 if self.zero else codes.picked(0x10)
-            word = _looked_up(entries, four)
-            signs = _prmt(four << 4, four, 0x5140)
-            words.append(
-                b.compute("lop3.b32", Type.I32, signs, 0x8080_8080, word, _AND_OR) if stored.signed else word
-            )
-        return words
+        fours, flip = [codes.picked(0x10) for codes in self.codes(4)], 8 * stored.signed
+        centre = 8 if self.zero else flip
+        if format.is_float:
+            values = _E2M1_VALUES if stored.is_float else [(code ^ flip) - centre for code in range(16)]
+            return [_looked_up([*map(_e4m3_code, values)], four) for four in fours]
+        words = [_flipped(_prmt(four, four >> 4, 0x5140), 15 * _BYTES, flip * _BYTES) for four in fours]
+        # Counting from 128, no byte borrows from the next.
+        return [word + (128 - centre) * _BYTES ^ 128 * _BYTES for word in words] if centre else words
 
     def _takes_zero(self, format: Format) -> bool:
         """Whether subtracting it from a pair is exact. bf16 holds the integers up to 256."""
@@ -384,11 +383,11 @@ def _integer_pair(codes: _Codes, stored: Format, format: Format, zero: _Element 
 
 def _placed(codes: _Codes, stored: Format, format: Format) -> Reg:
     """Two codes in those floats. A signed one has its top bit flipped, which makes it count from 0."""
-    flip, full, every = -_ends(stored)[0], (1 << stored.bits) - 1, 0x0101_0101
+    flip, full = -_ends(stored)[0], (1 << stored.bits) - 1
     if not codes.lane and stored.bits == 8:
-        return _prmt(codes.low ^ flip * every, 0x64 * (format is F16), 0x4140 + codes.byte * 0x0101)
+        return _prmt(codes.low ^ flip * _BYTES, 0x64 * (format is F16), 0x4140 + codes.byte * 0x0101)
     if not codes.lane and format is BF16:  # two masks serve a word, and a lower nibble's sign is a 0 byte
-        low, high = (_flipped(codes.low, full * every << n, flip * every << n) for n in (0, 4))
+        low, high = (_flipped(codes.low, full * _BYTES << n, flip * _BYTES << n) for n in (0, 4))
         return _prmt(low, high, 0x8480 + codes.byte * 0x0101)
     picks, places, floats = (
         (0, 0x10_0001, 0x5400_6400) if stored.bits == 4 else (0x1100, 0x1_0001, 0x6400_6400)
@@ -422,9 +421,16 @@ def _kept(word: int) -> Reg:
 
 
 def _looked_up(entries: Sequence[int], codes: Reg) -> Reg:
-    """Four of 16 entries under 128. `prmt` chooses among eight, and gives 0 if a code's top bit is set."""
-    words = [int.from_bytes(bytes(entries[first : first + 4]), "little") for first in range(0, 16, 4)]
-    return _prmt(_kept(words[0]), words[1], codes) + _prmt(_kept(words[2]), words[3], codes ^ 0x8888)
+    """Four of 16 bytes. `prmt` chooses among eight under 128, and gives 0 if a code's top bit is set.
+
+    Eight that are larger are even, so it chooses among their halves.
+    """
+    chosen = []
+    for first in (0, 8):
+        halved = int(max(entries[first : first + 8]) > 127)
+        own = int.from_bytes(bytes(entry >> halved for entry in entries[first : first + 8]), "little")
+        chosen.append(_prmt(_kept(own & 0xFFFF_FFFF), own >> 32, codes ^ first * 0x1111) << halved)
+    return chosen[0] + chosen[1]
 
 
 def _e2m1_pairs(codes: Sequence[_Codes], format: Format) -> Iterator[Reg]:
@@ -438,5 +444,6 @@ def _e2m1_pairs(codes: Sequence[_Codes], format: Format) -> Iterator[Reg]:
         yield from (_prmt(four, upper, selector) for selector in (0x4140, 0x4342)[: len(codes) - number])
 
 
-def _e4m3_code(size: float) -> int:
-    return struct.unpack("<I", struct.pack("<f", size))[0] - (120 << 23) >> 20 if size else 0
+def _e4m3_code(value: float) -> int:
+    size = struct.unpack("<I", struct.pack("<f", abs(value)))[0] - (120 << 23) >> 20 if value else 0
+    return 128 * (value < 0) + size
