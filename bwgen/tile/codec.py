@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bwgen.ir.builder import Builder
-from bwgen.ir.values import Int, Reg, Type, is_number
+from bwgen.ir.values import Condition, Int, Reg, Type, is_number
 from bwgen.isa.formats import BF16, E4M3, E5M2, E8M0, F16, F32, I32, TF32, Format
 
 _F32_BIAS, _F32_FRACTION = 127, 23
@@ -34,11 +34,20 @@ def decode(b: Builder, format: Format, word: Reg, shift: Int = 0) -> Reg:
     code = b.compute("bfe.u32", Type.I32, word, shift, format.bits)
     if format is E8M0:  # 0 is 2 ** -127, an f32 subnormal; 255 is NaN
         extreme = b.any(code == 0, code == 255)
-        return b.compute("or.b32", Type.F32, code << _F32_FRACTION, b.select(extreme, 1 << 22, 0))
+        power = b.compute("or.b32", Type.F32, code << _F32_FRACTION, b.select(extreme, 1 << 22, 0))
+        b.remember((E8M0, power), code)  # so that a copy need not round it
+        return power
     # At the low end of an f32's exponent, the code is the value over a power of two, subnormals included.
     magnitude = (code & (1 << format.bits - 1) - 1) << _F32_FRACTION - format.fraction_bits
     tiny = b.compute("or.b32", Type.F32, magnitude, code << 32 - format.bits & _SIGN)
     return tiny * 2.0 ** (_F32_BIAS - _bias(format))
+
+
+def zero_unless(b: Builder, condition: Condition, value: Reg) -> Reg:
+    result = b.held(b.select(condition, value, 0))
+    if (code := b.recalled((E8M0, value))) is not None:
+        b.remember((E8M0, result), b.held(b.select(condition, code, 0)))
+    return result
 
 
 def _from_half(b: Builder, word: Reg, half: int) -> Reg:
@@ -86,6 +95,8 @@ def encode(b: Builder, format: Format, values: Sequence[Reg]) -> tuple[Reg, ...]
 
 def _power_above(b: Builder, value: Reg) -> Reg:
     """The e8m0 code of the least power of two that is no smaller. It saturates at both ends."""
+    if (code := b.recalled((E8M0, value))) is not None:
+        return b.held(code)
     exponent = b.compute("add.s32", Type.I32, _bits_of(b, value), (1 << _F32_FRACTION) - 1) >> _F32_FRACTION
     other = b.select(value != value, 255, 0)
     return b.held(b.select(value > 2.0**-_F32_BIAS, b.binary("min", exponent, 254), other))

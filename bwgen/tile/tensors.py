@@ -137,7 +137,7 @@ class GlobalTensor:
         b, inside = trace().b, self.contains(indices)
         code = self._sparse_code if self.declared.sparse else self.code
         element = codec.decode(b, self.format, code(indices, b.all(guard, inside), unchanged))
-        return b.held(b.select(inside, element, 0.0)) if self.format is E8M0 else element  # which has no zero
+        return codec.zero_unless(b, inside, element) if self.format is E8M0 else element  # which has no zero
 
     def write(self, indices: Sequence[Int], value: Value, guard: Condition = True, add: bool = False) -> None:
         self.write_vector(indices, [value], guard, add)
@@ -157,7 +157,7 @@ class GlobalTensor:
         held = [value if isinstance(value, Reg) else b.held(value) for value in values]
         size, is_ragged = self.access_size(len(values))
         if is_ragged:
-            held = [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(held)]
+            held = [codec.zero_unless(b, self._has(indices, n), value) for n, value in enumerate(held)]
         words, address = codec.encode(b, self.format, held), self.address(indices)[0]
         for byte in range(0, len(values) * bits // 8, size):
             piece = words[byte // 4 :][: size // 4] or [words[byte // 4] >> byte % 4 * 8]
@@ -190,7 +190,7 @@ class GlobalTensor:
             )
         values = codec.unpack(b, self.format, words, min(8 * size, 32), count)
         if is_ragged or self.format is E8M0:
-            return [b.held(b.select(self._has(indices, n), value, 0)) for n, value in enumerate(values)]
+            return [codec.zero_unless(b, self._has(indices, n), value) for n, value in enumerate(values)]
         return values
 
     def access_size(self, count: int) -> tuple[int, bool]:
