@@ -222,6 +222,12 @@ def test_scales_in_odd_rows_are_aligned_ahead_for_many_rows(machine, monkeypatch
     assert copy.family == "rows" and [str(load.via) for load in product.plan.a.factors] == ["TMA"]
 
 
+def test_a_copy_of_e8m0_scales_keeps_every_code_and_rounds_none(machine):
+    kernel = machine.build(spec_of("in s: e8m0[N, K]; out t: e8m0[N, K]", "t[n, k] = s[n, k]"))
+    codes = np.arange(258).astype(np.uint8).reshape(43, 6)
+    assert (kernel(codes).view(np.uint8) == codes).all() and "f32" not in kernel.compiled_for(codes).ptx
+
+
 def test_an_expert_has_only_its_share_of_the_rows():
     sizes = {"T": 4096, "M": 16384, "N": 5760, "K": 3072}
     counts = [len(bwgen.compile(sample("mxfp4_experts"), dims=sizes | {"E": e}).passes) for e in (32, 2)]

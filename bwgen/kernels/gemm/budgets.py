@@ -20,7 +20,7 @@ from bwgen.kernels.gemm.slices import EpiloguePlanner
 from bwgen.signature import Call
 
 _MOST_STAGES = 8  # more hide no more latency
-_WEIGHTS_IN_FLIGHT, _FEW_COLUMNS = 64 << 10, 64  # bytes of an SM, beside a tile of up to so many
+_WEIGHTS_IN_FLIGHT, _FEW_COLUMNS = 48 << 10, 64  # bytes of an SM, beside a tile of up to so many
 _RASTER, _STREAM_K_PARTS = 8, 8
 _MOST_DIVISOR = 128
 _FEW_RUNS = 256
@@ -53,7 +53,8 @@ def make_plan(
     near = "tmem" if target.has_tmem else "registers"
     defaults = {
         "a_source": "smem" if mma.a.conversion is Conversion.KEEP else near,
-        "edge": "fill" if target.has_tmem else "cut",  # cutting was measured only on Hopper
+        # Cutting was measured only on Hopper, and does not pay where widening is slower than TMA.
+        "edge": "fill" if target.has_tmem or mma.a.conversion is Conversion.WIDEN else "cut",
         "swizzle": 128,
         "raster": _RASTER // 2 if problem.scattered else _RASTER,  # so that L2 keeps what it adds to
         "split_k": _STREAM_K_PARTS if schedule.scheduler == "stream_k" else 1,

@@ -261,8 +261,9 @@ class Estimate:
             warps = 1 if self.schedule.accumulators == 2 else 2 if rows == 256 else rows // 64
             wgmmas = rows // 64 * load.counts[0] * k / mma.k
             slots = widening + wgmmas * (_WGMMA_SLOTS + _SLOTS_PER_COLUMN * columns / load.counts[0])
-            slots *= _STALLS.get(warps * (self.schedule.inner_split or 1), 1)
-            return float((cycles**4 + slots**4) ** 0.25 + _WIDENING_CYCLES)
+            warps *= self.schedule.inner_split or 1
+            slots *= _STALLS.get(warps, 1)
+            return float((cycles**4 + slots**4) ** 0.25 + _WIDENING_CYCLES * max(warps / 3, 1))
         rows = max(rows, height)  # the lanes that 64 rows leave empty convert as long as the others
         converted = (rows * load.m.converted / 2 + columns / group * load.n.converted) * k
         return max(cycles, converted / 12) + converted / 48

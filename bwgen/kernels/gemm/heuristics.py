@@ -84,10 +84,11 @@ _SHAPES = {
 _WIDENING_SHAPES = {
     "wgmma": (
         *(Shape(m, n, inner_split=2) for m in (128, 64) for n in (8, 16, 32)),
+        *(Shape(64, n, inner_split=4, handicap=1.02) for n in (8, 16)),
         Shape(64, 64, inner_split=2),
         *(Shape(128, n) for n in (16, 64, 96, 128, 192, 256)),
-        *(Shape(192, n, handicap=1.02) for n in (16, 64, 128)),
-        Shape(256, 144, handicap=1.02),
+        *(Shape(192, n, handicap=1.02) for n in (16, 64)),
+        Shape(192, 128, handicap=0.99),
         Shape(64, 32, handicap=1.1),
     ),
     "tcgen05": (
@@ -96,6 +97,7 @@ _WIDENING_SHAPES = {
         Shape(64, 32, handicap=8),
     ),
 }
+_GATHERING_SHAPE = Shape(256, 128, scheduler="dynamic", handicap=0.85)  # whose rows are gathered less often
 _THROUGH_SHARED = 2  # the handicap of widening a B, which must go back to shared memory
 _WIDENED_DEPTH = 256
 _MOST_STAGED_LINES = 256  # of 128 bytes of the activations; half as many beside weights of a byte
@@ -124,13 +126,7 @@ def candidates(
     """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
     shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
     if mma.a.conversion is Conversion.WIDEN:
-        # A warpgroup looks up the rows of a gather ahead of the loop only if there are 16 or more.
-        least = 16 if any(isinstance(index, Read) for index in problem.b[0].read.indices) else 8
-        shapes = [
-            _deepened(shape, problem, mma, target.has_tmem)
-            for shape in _WIDENING_SHAPES[target.unit]
-            if shape.n >= least
-        ]
+        shapes = _widening_shapes(problem, mma, target)
     shapes = [
         shape
         for shape in shapes
@@ -144,6 +140,17 @@ def candidates(
     return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
 
 
+def _widening_shapes(problem: Problem, mma: MmaConfig, target: Target) -> list[Shape]:
+    shapes = [*_WIDENING_SHAPES[target.unit]]
+    if any(isinstance(index, Read) for index in problem.b[0].read.indices):
+        # A warpgroup looks up the rows of a gather ahead of the loop only if there are 16 or more.
+        shapes = [shape for shape in shapes if shape.n >= 16]
+        shapes += [_GATHERING_SHAPE] * (not target.has_tmem and mma.kind.slot_bits == 16)
+    if problem.a.read.tensor.format.bits > 4:  # for which memory is the bound, and not issue slots
+        shapes = [shape for shape in shapes if shape.inner_split != 4]
+    return [_deepened(shape, problem, mma, target.has_tmem) for shape in shapes]
+
+
 def _deepened(shape: Shape, problem: Problem, mma: MmaConfig, has_tmem: bool) -> Shape:
     """Each stage costs the widening warps a wait, so it is as deep as their registers and its size allow."""
     k = stage_depth(mma)
@@ -151,7 +158,8 @@ def _deepened(shape: Shape, problem: Problem, mma: MmaConfig, has_tmem: bool) ->
         filling = _WIDENED_DEPTH // k // (1 + len(problem.more_a))
         fitting = _MOST_STAGED_LINES // (shape.n * (2 if problem.a.read.tensor.format.bits > 4 else 1))
     else:
-        filling = _WIDENED_DEPTH * (shape.inner_split or 1) // k
+        is_crowded = mma.kind.slot_bits == 8 and shape.n >= 128  # by totals that are promoted
+        filling = 1 if is_crowded else _WIDENED_DEPTH * (2 if shape.inner_split else 1) // k
         weights = shape.m * k * problem.a.read.tensor.format.bits // 8 * (1 + len(problem.more_a))
         fitting = _MOST_STAGE_BYTES // (weights + 128 * shape.n)
     return replace(shape, depth=1 << max(min(filling, fitting), 1).bit_length() - 1)
