@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar, overload
 
 from bwgen.ir import launch, ops
-from bwgen.ir.launch import Term
+from bwgen.ir.launch import Formula, Term
 from bwgen.ir.values import Condition, Int, Reg, Type, Value
+from bwgen.signature import LARGEST_I32
 from bwgen.tile.origin import misuse
 from bwgen.tile.sizes import LaunchSize, at_launch
 from bwgen.tile.trace import trace
@@ -24,6 +25,21 @@ Index = Int | Term
 def integer(value: Index, name: str = "") -> Int:
     """A formula of the host's becomes a parameter of the kernel, under this name."""
     return trace().b.integer(value, name)
+
+
+def divided(value: Int, divisor: Term | Reg, name: str) -> tuple[Int, Int]:
+    """The quotient and the remainder of a number that is not negative.
+
+    A division is a chain of about 200 cycles, so the host gives the reciprocal of a divisor that it knows.
+    The product with that is the quotient, or one less.
+    """
+    b, size = trace().b, integer(divisor, name)
+    if not (isinstance(divisor, Formula) and isinstance(value, Reg)):
+        return value // size, value % size
+    reciprocal = integer(LARGEST_I32 // launch.most(divisor, 1), f"{name}_reciprocal")
+    low = b.compute("mul.hi.u32", Type.I32, b.held(value << 1), reciprocal)
+    left = value - low * size
+    return b.select(left >= size, low + 1, low), b.select(left >= size, left - size, left)
 
 
 def named(name: str, value: T) -> T:

@@ -16,8 +16,10 @@ from bwgen.tile.program import Part, set_grid
 from bwgen.tile.roles import Role
 from bwgen.tile.runs import Runs
 from bwgen.tile.scalars import (
+    Index,
     ceil_div,
     choose,
+    divided,
     elected,
     from_first_lane,
     integer,
@@ -257,9 +259,9 @@ class _Decoder:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.cluster = scheduler, scheduler.program.cluster
-        steps, parts = integer(scheduler.steps, "steps"), integer(scheduler.parts, "parts")
+        steps = integer(scheduler.steps, "steps")
         self.sizes = [integer(scheduler.shape[side], f"size_{_LETTERS[side]}") for side in Side]
-        self.units_along = [integer(scheduler.units_along[side], f"units_{_LETTERS[side]}") for side in Side]
+        self.units_along: list[Index] = [*scheduler.units_along]  # each the host's formula, if it has one
         if scheduler.runs:
             ends, side = scheduler.runs
             self.runs = Runs(
@@ -267,25 +269,29 @@ class _Decoder:
             )
             if not scheduler.is_uncounted:
                 found = most(self.runs.units(), 1) if scheduler.never_empty else self.runs.units()
-                self.units_along[side] = least(found, self.units_along[side])
-        self.abreast = [integer(scheduler.batches_along(side), f"batches_{_LETTERS[side]}") for side in Side]
+                self.units_along[side] = least(found, self._units(side))
+        self.abreast = [scheduler.batches_along(side) for side in Side]
         self.spans = [self.units_along[side] * self.abreast[side] for side in Side]
         self.per_batch = self.spans[0] * self.spans[1]
-        whole_units = self.per_batch * integer(scheduler.batches_along(None), "batches")
-        self.division = (StreamK if scheduler.source is Source.STREAM_K else SplitK)(
-            whole_units, steps, parts
-        )
+        whole_units = integer(self.per_batch * scheduler.batches_along(None), "whole_units")
+        division = StreamK if scheduler.source is Source.STREAM_K else SplitK
+        self.division = division(whole_units, steps, scheduler.parts)
+
+    def _units(self, side: Side) -> Int:
+        return integer(self.units_along[side], f"units_{_LETTERS[side]}")
 
     def work(self, whole: Int, split: Split, x: Int, y: Int, finds_runs: bool) -> tuple[Work, Condition]:
         """With whether the runs have that unit. (x, y) is this CTA's place in it."""
         scheduler, tiles, group = self.scheduler, self.cluster.tiles, self.cluster.cta_group
-        number = whole // self.per_batch if None in scheduler.batch_sides else 0
-        units, places = self._rasterised(whole - times(number, self.per_batch)), (x // group, y)
+        number: Int = 0
+        if None in scheduler.batch_sides:
+            number, whole = divided(whole, self.per_batch, "units_of_batch")
+        units, places = self._rasterised(whole), (x // group, y)
         numbers: dict[Side | None, Int] = {None: number}
         for side in (side for side in Side if side in scheduler.batch_sides):
-            numbers[side] = units[side] // self.units_along[side]
-            units[side] = units[side] % self.units_along[side]
-            number = times(number, self.abreast[side]) + numbers[side]
+            letter = _LETTERS[side]
+            numbers[side], units[side] = divided(units[side], self.units_along[side], f"units_{letter}")
+            number = times(number, integer(self.abreast[side], f"batches_{letter}")) + numbers[side]
         index = [units[side] * tiles[side] + places[side] for side in Side]
         corner, end = [index[side] * scheduler.tile[side] for side in Side], [*self.sizes]
         run: Int = 0
@@ -308,7 +314,7 @@ class _Decoder:
             split,
             run,
             (index[0], index[1]),
-            (self.units_along[0] * tiles[0], self.units_along[1] * tiles[1]),
+            (self._units(Side.ROWS) * tiles[0], self._units(Side.COLUMNS) * tiles[1]),
             number,
             x + y * self.cluster.x,
             edges,
@@ -320,8 +326,7 @@ class _Decoder:
         for axis, side in reversed([*enumerate(sides)]):
             digit = numbers[side]
             if side in sides[:axis]:
-                size = integer(self.scheduler.batches[axis], "batch_size")
-                digit, numbers[side] = digit % size, digit // size
+                numbers[side], digit = divided(digit, self.scheduler.batches[axis], "batch_size")
             digits.append(digit)
         return digits[::-1]
 
@@ -332,9 +337,12 @@ class _Decoder:
         """
         order = 1 if self.scheduler.raster_side is Side.ROWS else -1
         height, (down, across) = self.scheduler.strip_height, self.spans[::order]
-        strip = named("strip", unit // (across * height))
-        inside = unit - strip * height * across
-        rows = least(down - strip * height, height) if height > 1 else 1
-        column = inside // rows
+        strip, inside = divided(unit, across * height, "units_of_strip")
+        strip, (column, row) = named("strip", strip), divided(inside, height, "")
+        if height > 1:  # the last strip may be lower
+            is_low = strip == integer(down // height, "whole_strips")
+            last = divided(inside, most(down % height, 1), "last_height")
+            column, row = choose(is_low, last[0], column), choose(is_low, last[1], row)
         backwards = (strip & 1) == 1 if self.scheduler.last_first is None else self.scheduler.last_first
-        return [strip * height + inside % rows, choose(backwards, across - 1 - column, column)][::order]
+        column = choose(backwards, integer(across, "units_across") - 1 - column, column)
+        return [strip * height + row, column][::order]

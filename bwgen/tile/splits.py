@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from bwgen.ir.launch import Term
 from bwgen.ir.values import Condition, Int
-from bwgen.tile.scalars import all_of, any_of, ceil_div, choose, least, most, named, times
+from bwgen.tile.scalars import all_of, any_of, ceil_div, choose, divided, integer, least, most, named, times
 from bwgen.tile.trace import trace
 
 N = TypeVar("N", int, Int)
@@ -36,14 +37,14 @@ class Split:
 class SplitK:
     """Every tile in the same number of parts, which may be one."""
 
-    def __init__(self, whole_units: Int, steps: Int, parts: Int) -> None:
-        self.steps, self.parts, self.limit = steps, parts, whole_units * parts
+    def __init__(self, whole_units: Int, steps: Int, parts: Term) -> None:
+        self.steps, self.parts, self.limit = steps, parts, whole_units * integer(parts, "parts")
 
     def split(self, unit: Int) -> tuple[Int, Split, Condition]:
         """The whole unit that this one is a part of, which part, and whether there is anything in it."""
-        whole, part = unit // self.parts, unit % self.parts
-        first, end = (times(n, self.steps) // self.parts for n in (part, part + 1))
-        return whole, Split(first, end, part, self.parts, whole, unit - part), True
+        whole, part = divided(unit, self.parts, "parts")
+        first, end = (divided(times(n, self.steps), self.parts, "parts")[0] for n in (part, part + 1))
+        return whole, Split(first, end, part, integer(self.parts, "parts"), whole, unit - part), True
 
 
 class LastWave(Generic[N]):
@@ -67,8 +68,8 @@ class LastWave(Generic[N]):
 class StreamK:
     """Whole waves, and then a last one whose tiles are all cut at the same steps."""
 
-    def __init__(self, whole_units: Int, steps: Int, parts: Int) -> None:
-        t = trace()
+    def __init__(self, whole_units: Int, steps: Int, most_parts: Term) -> None:
+        t, parts = trace(), integer(most_parts, "parts")
         self.steps, width = steps, t.program.cluster.x
         self.clusters = clusters = named("clusters", t.b.special("nctaid.x") // width)
         self.cluster, self.left = t.b.special("ctaid.x") // width, whole_units % clusters
