@@ -196,7 +196,7 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch allows programmatic stream serialization. One whose grid is empty is skipped."""
+    """One whose grid is empty is skipped."""
 
     entry: str
     parameters: tuple[Parameter, ...]
@@ -208,3 +208,4 @@ class Launch:
     counter_bytes: Term
     scratch_bytes: Term
     requirements: tuple[Requirement, ...]
+    starts_early: bool = True  # by programmatic stream serialization

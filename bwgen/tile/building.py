@@ -56,6 +56,8 @@ def build(program: Program) -> Built:
         t.b.emit(roles)
         with t.b.section("teardown", "teardown"):
             _tear_down(t)
+            for part in program.parts:
+                part.leave()
     live = prune(t.b.root.body)
     used = [(parameter, register) for parameter, register in t.b.parameters.values() if register in live]
     used.sort(key=lambda entry: not isinstance(entry[0].value, TensorMap))  # whose alignment would leave gaps
@@ -71,6 +73,7 @@ def build(program: Program) -> Built:
         t.workspace_bytes["counters"],
         t.workspace_bytes["scratch"],
         tuple(program.arguments.requirements),
+        program.starts_early,
     )
     inputs = [register for _, register in used]
     module = Module(program.target, launch, t.b.root.body, t.shared, inputs, program.ctas_per_sm)

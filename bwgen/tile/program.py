@@ -37,6 +37,9 @@ class Part:
     def end_role(self, role: Role) -> None:
         """Emits what a role does last, and checks that it has done its share."""
 
+    def leave(self) -> None:
+        """Emits what every thread does after the teardown, which so costs no time of its own."""
+
 
 class Program:
     def __init__(self, name: str, target: Target, arguments: Arguments) -> None:
@@ -47,6 +50,7 @@ class Program:
         self.ctas_per_sm = 1  # that ptxas leaves registers for; more only if no role holds tiles
         # ptxas spills an address that roles share, where one of them has no register to spare.
         self.roles_own_addresses = False
+        self.starts_early = True  # while the kernel before is ending
         self.roles: list[Role] = []
         self.parts: list[Part] = []
         self.shared: list[Region] = []

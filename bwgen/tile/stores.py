@@ -203,9 +203,9 @@ class Staging(Part):
         with b.when(self._by_tma, "wait"), b.elected():
             b.emit(ops.WaitBoxes(pending))
 
-    def end_role(self, role: Role) -> None:
-        if role is self.role and self is self._sharers[0]:
-            self._wait(0)
+    def leave(self) -> None:
+        if self._by_tma and self is self._sharers[0]:
+            trace().b.emit(ops.WaitBoxes(0))
 
 
 def _scattered_vectors(output: Output) -> list[tuple[Int, Int]]:

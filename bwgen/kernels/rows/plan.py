@@ -28,6 +28,7 @@ _LONG_CHASE = (
 )
 _SERIAL = 32  # vectors that one thread reduces sooner than a team could
 _SMALL_TEAM, _MANY_ROWS = 64, 32  # threads; for each SM
+_MANY_MOVED = 1 << 18  # elements
 _CTAS_PER_SM = 8  # enough to even out, however they are placed
 
 _nests: WeakKeyDictionary[Rows, Nest] = WeakKeyDictionary()
@@ -63,6 +64,7 @@ class RowsPlan:
     vector_items: tuple[tuple[Read, Vector], ...]
     whole: tuple[Loop, ...]  # that take one lap, so that their values stay in registers
     ctas: int  # if not 0, rows are cut into parts until the grid has this many
+    starts_early: bool
     answers: tuple[object, ...] = field(repr=False)  # all else that the kernel takes from a call
     arguments: tile.Arguments = field(compare=False, repr=False)
 
@@ -157,7 +159,21 @@ class _Planner:
         )
         items = tuple(self.spreads.items()), tuple(vectors.items())
         shape = threads, self._ctas_per_sm(threads), (team, stride), *items, tuple(self.whole), self._ctas()
-        return RowsPlan(self.nest, target, *shape, answers, self.arguments)
+        return RowsPlan(self.nest, target, *shape, self._starts_early(), answers, self.arguments)
+
+    def _starts_early(self) -> bool:
+        """Not if it transposes or gathers many elements, which takes every SM's L1.
+
+        Early CTAs crowd onto the first SMs to be free, and find most of L1 taken for a gemm's shared memory.
+        """
+        lines = [(x, self.arguments.adjacent.get(x.tensor.name)) for x in self.nest.reads]
+        gathers = any(
+            isinstance(node, Read) and not node.axes.isdisjoint(self.across) and read.axes > node.axes
+            for read, axis in lines
+            if axis is not None
+            for node in read.indices[axis].walk()
+        )
+        return not (gathers or len(self.across) > 1) or self._length(self.nest.grid) < _MANY_MOVED
 
     def _vectors(self, axis: Axis) -> int:
         return max(ceil_div(self.call.size(axis.size), self.spreads[axis].vector), 1)

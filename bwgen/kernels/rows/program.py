@@ -18,7 +18,7 @@ _LEAST_LAPS = 2  # of a part of a reduction
 
 def declare(plan: RowsPlan) -> tile.Program:
     with tile.Program(plan.nest.name, plan.target, plan.arguments).declared() as program:
-        program.ctas_per_sm = plan.ctas_per_sm
+        program.ctas_per_sm, program.starts_early = plan.ctas_per_sm, plan.starts_early
         _Kernel(plan)
     return program
 

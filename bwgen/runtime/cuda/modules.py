@@ -55,7 +55,7 @@ def load(compiled: Launchable, gpu: Gpu) -> Loaded:
 
 
 def config_of(launch: Launch, grid: tuple[int, int]) -> Config:
-    attributes: dict[int, tuple[int, ...]] = {_PROGRAMMATIC_SERIALIZATION: (1,)}
+    attributes: dict[int, tuple[int, ...]] = {_PROGRAMMATIC_SERIALIZATION: (int(launch.starts_early),)}
     if launch.fallback_cluster:
         attributes |= {_CLUSTER: (*launch.fallback_cluster, 1), _PREFERRED_CLUSTER: (*launch.cluster, 1)}
     elif prod(launch.cluster) > 1:
