@@ -46,7 +46,7 @@ def estimates(row):
     for swap, problem in enumerate((problem_of(_SPEC), transposed_of(_SPEC))):
         mma = choose_mma(problem, SM_100A)
         load = Workload.of(problem, mma, SM_100A, call)
-        found += [Estimate(load, each) for each in candidates(problem, mma, SM_100A, Schedule(), swap, False)]
+        found += [Estimate(load, each) for each in candidates(problem, mma, SM_100A, Schedule(), swap)]
     return found
 
 

@@ -33,7 +33,7 @@ def near_the_best(shape, target, sms):
     timed = []
     for swap, (problem, method, workload) in enumerate(views(shape, target, sms)):
         for schedule in candidates(
-            problem, method, target, Schedule(), swap, workload.straddles, workload.thin
+            problem, method, target, Schedule(), swap, workload.traits, workload.depth
         ):
             estimate = Estimate(workload, schedule)
             for scheduler, parts, _ in estimate.divisions():

@@ -50,7 +50,7 @@ class Chip:
     handoff: int = 140  # from an arrival to the warp that waited for it
 
 
-HOPPER = Chip(1500, 1 / 1.98, 0.22, 1 / 3050, cost.HOPPER.l2_byte, cost.HOPPER.sm_byte, 6)
+HOPPER = Chip(1500, 1 / 1.98, 0.22, 1 / 3050, cost.WIDENING.l2_byte, cost.WIDENING.sm_byte, 6)
 _FITTED = cost.BLACKWELL
 BLACKWELL = Chip(
     _FITTED.launch + _FITTED.crowded_launch,

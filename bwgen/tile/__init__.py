@@ -28,7 +28,7 @@ from bwgen.tile.blocks import BlockLayout, BlockTile
 from bwgen.tile.buffers import Buffer, Slot, allocate
 from bwgen.tile.building import Built, build
 from bwgen.tile.cluster import Cluster, Side
-from bwgen.tile.combine import combined
+from bwgen.tile.combine import MEETING, combined
 from bwgen.tile.definition import Definition, kernel
 from bwgen.tile.edges import Cut, clear_edges
 from bwgen.tile.functions import (
@@ -172,6 +172,7 @@ __all__ = [
     "I32",
     "LOGSUMEXP",
     "MAX",
+    "MEETING",
     "MIN",
     "MMA",
     "NATURAL_LOGSUMEXP",

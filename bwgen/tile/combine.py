@@ -27,7 +27,7 @@ from bwgen.tile.trace import trace
 PAST_L1: ops.Cache = ".cg"
 _VECTOR = 4  # words
 _LOADS_IN_FLIGHT = 64  # words of one thread; twice as many where it has the registers
-_GROUP = 16  # parts
+MEETING = 16  # parts, at most, in a group
 
 
 def arrives_last(counter: Reg, members: Int) -> Condition:
@@ -117,7 +117,7 @@ class _Parts:
         t, b, split = self.t, self.b, work.split
         seats, warp_bytes = t.program.cluster.size * t.role.width, 32 * 4 * self.words
         is_stream_k = scheduler.source is Source.STREAM_K
-        has_groups = scheduler.most_parts > _GROUP and not is_stream_k
+        has_groups = scheduler.most_parts > MEETING and not is_stream_k
         with t.hoisted():
             meetings = scheduler.slots if has_groups else scheduler.meetings
             counters = t.workspace("counters", meetings * (seats * 4))
@@ -137,11 +137,11 @@ class _Parts:
         if not has_groups:
             gather(split.meeting, split.first_slot, 1, split.part, split.parts)
             return
-        for level in loop(0, choose(split.parts > _GROUP, 2, 1), name="level", empty=False):
-            pitch = choose(level == 0, 1, _GROUP)
-            start = choose(level == 0, split.part & -_GROUP, 0)
-            parts = choose(level == 0, least(split.parts - start, _GROUP), ceil_div(split.parts, _GROUP))
-            part = choose(level == 0, split.part % _GROUP, split.part // _GROUP)
+        for level in loop(0, choose(split.parts > MEETING, 2, 1), name="level", empty=False):
+            pitch = choose(level == 0, 1, MEETING)
+            start = choose(level == 0, split.part & -MEETING, 0)
+            parts = choose(level == 0, least(split.parts - start, MEETING), ceil_div(split.parts, MEETING))
+            part = choose(level == 0, split.part % MEETING, split.part // MEETING)
             gather(split.first_slot + start + level, split.first_slot + start, pitch, part, parts)
 
     def _gather(

@@ -10,6 +10,8 @@ from bwgen import tile
 from bwgen.fuse.problem import Axis, Problem
 from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
+from bwgen.kernels.gemm.cost import MOST_STAGES
+from bwgen.kernels.gemm.crowding import is_crowded
 from bwgen.kernels.gemm.geometry import Geometry, plan_geometry, with_more_warps
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.operands import Operand, OperandPlanner
@@ -19,7 +21,6 @@ from bwgen.kernels.gemm.schedule import KEYS, Refusal, Schedule
 from bwgen.kernels.gemm.slices import EpiloguePlanner
 from bwgen.signature import Call
 
-_MOST_STAGES = 8  # more hide no more latency
 _WEIGHTS_IN_FLIGHT, _FEW_COLUMNS = 48 << 10, 64  # bytes of an SM, beside a tile of up to so many
 _RASTER, _STREAM_K_PARTS = 8, 8
 _MOST_DIVISOR = 128
@@ -84,7 +85,7 @@ def _plan(
     may_join = not (target.has_tmem or geometry.promote_every or problem.more_a)
     joined = may_join and _lie_end_to_end(operands[1:], widest)
     chosen = {
-        "stages": schedule.stages or _MOST_STAGES,
+        "stages": schedule.stages or MOST_STAGES,
         "accumulators": schedule.accumulators or (2 if target.has_tmem else 1),
         "promote_every": geometry.promote_every,
     }
@@ -107,7 +108,9 @@ def _plan(
     )
     with _blaming():
         program = declare(plan)
-        tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
+        shares = tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
+    spare = min(shares[role] - role.holds for role in program.roles if role.holds)
+    plan = replace(plan, is_crowded=is_crowded(plan, spare))
     if not target.has_tmem and tile.widest_wgmma(program.roles) < widest:
         return make_plan(problem, mma, target, call, schedule, tile.widest_wgmma(program.roles))
     if program.tmem:
@@ -180,9 +183,9 @@ def _can_overlap(plan: Plan, columns: int) -> bool:
 def _useful_stages(plan: Plan) -> int:
     """DRAM serves together all that is asked of a row, and weights that arrive in bursts are widened late."""
     if not plan.widens_in_registers or plan.geometry.n > _FEW_COLUMNS:
-        return _MOST_STAGES
+        return MOST_STAGES
     size = sum(a.load.buffer.layout.size for a in plan.along(tile.ROWS))
-    return min(max(_WEIGHTS_IN_FLIGHT // size, 3), _MOST_STAGES)
+    return min(max(_WEIGHTS_IN_FLIGHT // size, 3), MOST_STAGES)
 
 
 def _fit_shared(
@@ -192,7 +195,7 @@ def _fit_shared(
     pitch = next(region.pitch for region in program.shared if region.name == "operands")
     options: list[tuple[int, int, int, int, Plan]] = []
     while True:
-        rest = program.shared_bytes - (wanted or _MOST_STAGES) * pitch
+        rest = program.shared_bytes - (wanted or MOST_STAGES) * pitch
         fitting = (SHARED_BYTES - rest) // pitch
         options.append((min(fitting, wanted or 4), -len(options), fitting, rest, plan))
         if fitting >= (wanted or 4) or (epilogue := next(smaller, None)) is None:

@@ -123,7 +123,7 @@ class Planner:
     def _timed(self, view: _View, call: Call, wanted: Schedule, swap: int) -> Iterator[_Timed]:
         loads = {1: Workload.of(*view, self.target, call)}
         for schedule, handicap in candidates(
-            *view, self.target, wanted, swap, loads[1].straddles, loads[1].thin
+            *view, self.target, wanted, swap, loads[1].traits, loads[1].depth
         ).items():
             assert schedule.tile
             m, n, k = schedule.tile
@@ -140,6 +140,7 @@ class Planner:
     def _search(self, call: Call, wanted: Schedule) -> Plan:
         if wanted.promote_every and self._promoting:
             return self._promoting._search(call, wanted)
+        crowded: Plan | None = None
         refusals, facts = [], call_facts(problem_of(self.spec), call)
         for problem, mma, schedule in self.ranked(call, wanted):
             if (schedule, facts) not in self._outcomes:
@@ -147,9 +148,14 @@ class Planner:
                     self._outcomes[schedule, facts] = make_plan(problem, mma, self.target, call, schedule)
                 except Refusal as refusal:
                     self._outcomes[schedule, facts] = refusal
-            if isinstance(outcome := self._outcomes[schedule, facts], Plan):
+            if isinstance(outcome := self._outcomes[schedule, facts], Refusal):
+                refusals.append(outcome)
+            elif outcome.is_crowded and wanted.tile is None:
+                crowded = crowded or outcome
+            else:
                 return outcome
-            refusals.append(outcome)
+        if crowded:
+            return crowded
         if self._promoting:
             return self._promoting._search(call, wanted)
         if not refusals:

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 from math import gcd, prod
 
 from bwgen.fuse.columns import Moved, Periodic
 from bwgen.fuse.problem import Apply, Axis, Expr, Operand, Problem, Read
 from bwgen.isa.mma import K_BYTES, MAX_N
-from bwgen.isa.targets import Target
+from bwgen.isa.targets import SHARED_BYTES, Target
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.schedule import Schedule
 from bwgen.signature import Call
-from bwgen.tile import LastWave
+from bwgen.tile import MEETING, LastWave
 
 _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
 _LINE = 128  # bytes of L2
 _SHARED_BYTES_PER_CYCLE = 128
 LEAST_TCGEN05_CYCLES = 28  # of an MMA, however narrow
 IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
+_SURE_IN_LARGE_CLUSTERS = 0.88  # on any Hopper card, each of whose 8 GPCs may have a TPC left over
+MOST_STAGES = 8  # more hide no more latency
 _MOST_PARTS = 16
-_MOST_LONG_PARTS, _LONG_STEPS = 64, 32  # a part of that many steps is worth a longer meeting
-_THIN = 16
+_MOST_LONG_PARTS, _LONG_STEPS = 256, 32  # a part of that many steps is worth a longer meeting
+_THIN, _WIDEST_SLICE = 32, 64  # columns
+_FEW_WAVES, _SHALLOW_BYTES = 3.5, 512  # of tiles of 128 x 128; of a row
+_MANY_SUMS = 1 << 20  # of a result, from which a short K is worth a kernel of its own
+_STAGING_BYTES = 1 << 14  # about what the epilogue takes of shared memory
 _TAIL_PARTS = 4
 _WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
@@ -37,43 +43,94 @@ _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near t
 class Costs:
     """In nanoseconds, for one of whatever the name says."""
 
-    launch: float = 864.0
-    crowded_launch: float = 390.0  # on over half of the SMs, where the next kernel cannot set up beside it
-    clustered_launch: float = 288.0
-    mma_cycle: float = 0.412
-    hot_cycle: float = 0.252  # more, if every SM multiplies: the clock then drops to the power limit
-    sm_byte: float = 0.00918
-    filled_byte: float = 0.00511  # past a tensor's edge
-    l2_byte: float = 5.91e-05
-    straddle: float = 2.05  # a factor: the extra cost of a row that lies across two lines of L2
-    gathering_step: float = 500.0  # the least that a step takes, if threads gather an operand
-    dram_byte: float = 0.00031
-    twice: float = 0.166  # a factor: that of bytes which several clusters fetch at once
-    uneven_dram: float = 0.204  # a factor: on just over half of the SMs, loads are slower than on half or all
-    uneven_l2: float = 0.511
-    overlap: float = 4.52  # the exponent with which these times are added
-    exposed_sum: float = 0.0319
-    swapped_sum: float = 0.031  # more, for a store of short rows
-    meeting: float = 1120.0
-    shared_sum: float = 0.119
-    gathered_sum: float = 0.0361
+    launch: float = 1760.0
+    crowded_launch: float = 153.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 198.0
+    mma_cycle: float = 0.47
+    hot_cycle: float = 0.26  # more, if every SM multiplies: the clock then drops to the power limit
+    cool_zeros: float = 0.758  # a factor: the share of that which rows past the edge are spared
+    sm_byte: float = 0.00624  # that comes into an SM
+    asked_byte: float = 0.0038  # that its own TMA asks for
+    filled_byte: float = 0.00511  # past a tensor's edge, where boxes are not cut
+    l2_byte: float = 4.66e-05
+    straddle: float = 2.19  # a factor: the extra cost of a row that lies across two lines of L2
+    refill: float = 958.0  # from the release of a stage until it is full again
+    gathering_step: float = 350.0  # the least that a step takes, if threads gather an operand
+    gathered_byte: float = 0.009  # more
+    dram_byte: float = 0.00031  # of an H100; an H200's is 0.000221
+    twice: float = 0.305  # a factor: that of bytes which several clusters fetch at once
+    thrice: float = 0.337  # more, if over two do
+    uneven_dram: float = 0.247  # a factor: on just over half of the SMs, loads are slower than on half or all
+    uneven_l2: float = 0.39
+    overlap: float = 4.64  # the exponent with which these times are added
+    next_tile: float = 513.0
+    exposed_sum: float = 0.0221
+    swapped_sum: float = 0.00501  # more, for a store of short rows
+    narrow_slice: float = 0.377  # a factor: for each further slice in 64 columns
+    lone_finish: float = 2.75  # a factor: in ping-pong, one warpgroup finishes a whole tile
+    meeting: float = 844.0
+    shared_sum: float = 0.0663
+    gathered_sum: float = 0.0381
 
 
 HOPPER = Costs()
+# Fewer terms, as fitted on an H100. The cycles of widening were set against these.
+WIDENING = Costs(
+    launch=864.0,
+    crowded_launch=390.0,
+    clustered_launch=288.0,
+    mma_cycle=0.412,
+    hot_cycle=0.252,
+    cool_zeros=0,
+    sm_byte=0.00918,
+    asked_byte=0,
+    l2_byte=5.91e-05,
+    straddle=2.05,
+    refill=0,
+    gathering_step=500.0,
+    gathered_byte=0,
+    twice=0.166,
+    thrice=0,
+    uneven_dram=0.204,
+    uneven_l2=0.511,
+    overlap=4.52,
+    next_tile=0,
+    exposed_sum=0.0319,
+    swapped_sum=0.031,
+    narrow_slice=0,
+    lone_finish=1,
+    meeting=1120.0,
+    shared_sum=0.119,
+    gathered_sum=0.0361,
+)
 # `python -m benchmarks.fit_b200` fits the first three, and the next three are published rates.
 BLACKWELL = replace(
-    HOPPER,
+    WIDENING,
     launch=1700.0,
     hot_cycle=0.229,
     dram_byte=0.000161,
     mma_cycle=1 / 1.965,
     l2_byte=1 / 16_900,
     sm_byte=1 / (128 * 1.31),
-    gathering_step=HOPPER.gathering_step / 2,
+    gathering_step=WIDENING.gathering_step / 2,
     uneven_dram=0,
     uneven_l2=0,
     overlap=8,
 )
+
+
+class Trait(Flag):
+    """Of a workload, that makes further tiles worth ranking."""
+
+    NONE = 0
+    FEW_TILES = auto()
+    MANY_TILES = auto()
+    THIN = auto()  # so few columns, or so few in a run, that each tile is soon done
+    SHALLOW = auto()  # so short a K that the epilogue takes most of the time
+    ALIGNED = auto()  # every row, to a line of L2
+    STRADDLING = auto()  # not so
+    GATHERED_COLUMNS = auto()
+    INDIRECT = auto()  # threads promote, convert or gather
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,14 +176,35 @@ class Workload:
         return first * self.laps + sum(others)
 
     @property
-    def straddles(self) -> bool:
-        return self.m.straddling + self.n.straddling > 0
+    def traits(self) -> Trait:
+        tiles = self.batches * _units(self.m, 128) * _units(self.n, 128) * self.products
+        has = {
+            Trait.ALIGNED: self.m.straddling + self.n.straddling == 0,
+            Trait.GATHERED_COLUMNS: self.n.gathered,
+            Trait.STRADDLING: self.m.straddling + self.n.straddling > 0,
+            Trait.THIN: self.n.count <= _THIN * max(self.n.run_ends, 1),
+            Trait.SHALLOW: self.k * self.m.bytes <= _SHALLOW_BYTES,
+            Trait.MANY_TILES: tiles > _FEW_WAVES * self.sms,
+            Trait.FEW_TILES: tiles <= _FEW_WAVES * self.sms,
+            Trait.INDIRECT: self.promotes
+            or self.m.converted
+            or self.n.converted
+            or self.m.gathered
+            or self.n.gathered,
+        }
+        return Trait(sum(trait.value for trait in has if has[trait]))
 
     @property
-    def thin(self) -> int:
-        """If the result has few columns: the height of a tile that gives every SM one. Otherwise 0."""
-        height = 128 if self.m.count * self.batches >= 128 * self.sms else 64
-        return height if self.n.count <= _THIN < self.m.count else 0
+    def promotes(self) -> bool:
+        return bool(self.mma.promoted_blocks or self.mma.terms > 1 or self.mma.kind.name == "f8")
+
+    @property
+    def depth(self) -> int | None:
+        """Of a stage that holds all of a short K. TMA would fill the rest of a deeper one, which is slow."""
+        is_plain = not (self.m.converted or self.n.converted or self.mma.promoted_blocks or self.in_tmem)
+        is_large = self.batches * self.m.count * self.n.count >= _MANY_SUMS
+        deep = max(1 << (max(self.depths) - 1).bit_length(), self.mma.k)
+        return deep if is_plain and is_large and deep <= 4 * self.mma.k else None
 
     @staticmethod
     def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
@@ -210,34 +288,45 @@ class Estimate:
     def __init__(self, load: Workload, schedule: Schedule, costs: Costs | None = None) -> None:
         assert schedule.tile and schedule.cluster and schedule.cta_group
         self.load, self.schedule = load, schedule
-        self.costs = costs = costs or (BLACKWELL if load.in_tmem else HOPPER)
+        widens = Conversion.WIDEN in (load.mma.a.conversion, load.mma.b.conversion)
+        self.costs = costs = costs or (BLACKWELL if load.in_tmem else WIDENING if widens else HOPPER)
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
         self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
         reachable = reachable_sms(load.sms, self.size, bool(schedule.fallback_cluster))
+        if self.size > 2 and not load.in_tmem:
+            reachable = int(load.sms * _SURE_IN_LARGE_CLUSTERS)
         self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
         self.steps = load.steps(k)
         rows, columns = m // group, n * load.products
-        self.sums = rows * columns
+        self.sums, self.slices = rows * columns, _WIDEST_SLICE // gcd(n, _WIDEST_SLICE)
         self.cycles = self._cycles(rows, columns, k, group)
         a, b = rows * load.counts[0] * k * load.m.bytes, n * load.counts[1] // group * k * load.n.bytes
-        self.sm_bytes = a + b
-        waves = -(-self.units // self.clusters)
-        self.filled_bytes = max(
-            size * _filled(side, extent // sharers, not load.in_tmem) / min(waves, _units(side, extent))
-            for size, side, extent, sharers in (
-                (a / y, load.m, rows, y),
-                (b / pairs, load.n, n // group, pairs),
+        self.stages = max(min((SHARED_BYTES - _STAGING_BYTES) // (a + b), MOST_STAGES), 2)
+        self.gathered = a * load.m.gathered + b * load.n.gathered
+        self.filled_bytes = 0.0
+        if load.in_tmem:
+            waves = -(-self.units // self.clusters)
+            self.filled_bytes = max(
+                size * _filled(side, extent // sharers) / min(waves, _units(side, extent))
+                for size, side, extent, sharers in (
+                    (a / y, load.m, rows, y),
+                    (b / pairs, load.n, n // group, pairs),
+                )
             )
-        )
-        a, b = (size * (1 + costs.straddle * side.straddling) for size, side in ((a, load.m), (b, load.n)))
-        self.l2_bytes = a / (1 if load.m.gathered else y) + b / (1 if load.n.gathered else pairs)
+        self.sm_bytes = self.asked_bytes = self.l2_bytes = 0.0
+        self.fullness = 1.0
+        for size, side, extent, abreast, sharers in ((a, load.m, m, pairs, y), (b, load.n, n, y, pairs)):
+            most, mean = (1.0, 1.0) if load.in_tmem else _loaded(side, extent, abreast)
+            asked = size * (1 + costs.straddle * side.straddling) / (1 if side.gathered else sharers)
+            self.sm_bytes += size * most
+            self.asked_bytes += asked * most
+            self.l2_bytes += asked * mean
+            self.fullness *= mean
         of_a = load.m.count * load.m.bytes * load.counts[0] * max(load.n.run_ends, 1) / load.n.batches
         of_b = load.n.count * load.n.bytes * load.counts[1] * max(load.m.run_ends, 1) / load.m.batches
-        if (m * pairs < load.m.count or load.m.batches > 1) and not load.m.run_ends:
-            of_b *= 1 + costs.twice
-        if (n * y < load.n.count or load.n.batches > 1) and not load.n.run_ends:
-            of_a *= 1 + costs.twice
+        of_a *= _again(costs, load.n, n * y)
+        of_b *= _again(costs, load.m, m * pairs)
         self.dram_bytes = load.batches * ((of_a + of_b) * load.k + 2 * load.m.count * load.n.count)
 
     def _cycles(self, rows: int, columns: int, k: int, group: int) -> float:
@@ -248,8 +337,7 @@ class Estimate:
         reading = (height * (not load.m.converted) + width / group) * K_BYTES / _SHARED_BYTES_PER_CYCLE
         each = max(width / 2, reading, LEAST_TCGEN05_CYCLES * load.in_tmem)
         cycles = each * -(-rows // height) * columns / width * k / mma.k * mma.terms
-        promotes = mma.promoted_blocks or mma.terms > 1 or mma.kind.name == "f8"
-        if promotes and not load.in_tmem:
+        if load.promotes and not load.in_tmem:
             alone = rows == 64 or self.schedule.accumulators == 2  # so that nobody multiplies while it adds
             cycles = cycles * (1.6 if alone else 1) + _PROMOTION_CYCLES * -(-columns // 192)
         if mma.promoted_blocks and load.in_tmem:
@@ -280,25 +368,34 @@ class Estimate:
             waves, busy = -(-units * parts // clusters), min(units * parts, clusters)
             steps, sharing = waves * -(-self.steps // parts), busy / clusters * waves
         all_steps = units * self.size * self.steps
-        heat = all_steps / (steps * load.sms)
+        heat = all_steps / (steps * load.sms) * (1 - costs.cool_zeros * (1 - self.fullness))
         share = busy * self.size / load.sms
         uneven = 2 * (1 - share) if share > 0.5 else 0
         l2_factor = 1 + costs.uneven_l2 * uneven
+        ping_pong = not load.in_tmem and self.schedule.accumulators == 2
+        each_sum = costs.exposed_sum + (costs.swapped_sum if self.schedule.swap else 0)
+        finish = self.sums * each_sum * load.finishing * (costs.lone_finish if ping_pong else 1)
+        finish *= 1 + costs.narrow_slice * (self.slices - 1)
+        between = 0 if load.in_tmem else (waves - 1) * (finish + costs.next_tile)
+        multiplying = steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat)
         bounds = (
-            steps * self.cycles * (costs.mma_cycle + costs.hot_cycle * heat),
+            max(multiplying, (multiplying + between) / 2 * ping_pong),
             steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
-            steps * costs.gathering_step * (load.m.gathered or load.n.gathered),
+            steps * self.asked_bytes * costs.asked_byte,
+            steps * costs.refill / (self.stages - 1),
+            steps * (costs.gathering_step * bool(self.gathered) + self.gathered * costs.gathered_byte),
             all_steps * self.l2_bytes * costs.l2_byte * l2_factor,
             self.dram_bytes * costs.dram_byte * (1 + costs.uneven_dram * uneven),
         )
         time: float = sum(bound**costs.overlap for bound in bounds) ** (1 / costs.overlap)
-        hidden = load.in_tmem or self.schedule.accumulators == 2
-        exposed = costs.exposed_sum + (costs.swapped_sum if self.schedule.swap else 0)
-        time += self.sums * exposed * (load.finishing * (1 if hidden else waves) + load.gathering * waves)
+        time += finish + between * (not ping_pong) + self.sums * each_sum * load.gathering * waves
         time += costs.launch + costs.crowded_launch * (2 * busy * self.size > load.sms)
         time += costs.clustered_launch * (self.size > 1)
         if parts > 1:
-            time += costs.meeting + self.sums * (costs.shared_sum * sharing + costs.gathered_sum * parts)
+            groups = -(-parts // MEETING)
+            levels, gathered = (2, MEETING + groups) if groups > 1 else (1, parts)
+            time += costs.meeting * levels
+            time += self.sums * (costs.shared_sum * sharing + costs.gathered_sum * gathered)
         return time
 
     def _last_wave(self, left: int, most_parts: int) -> tuple[int, int, int]:
@@ -327,10 +424,22 @@ class Estimate:
         return time, {"scheduler": scheduler, "split_k": parts}
 
 
-def _filled(rows: Rows, lines: int, cuts: bool) -> float:
+def _again(costs: Costs, other: Rows, extent: int) -> float:
+    """The factor on an operand's bytes from memory, by the units along the other side."""
+    readers = 1 if other.run_ends else _units(other, extent) * other.batches
+    return 1 + costs.twice * (readers > 1) + costs.thrice * (readers > 2)
+
+
+def _filled(rows: Rows, lines: int) -> float:
     """The share of the last slice's lines that TMA has to fill."""
-    past = -rows.count % (lines := max(lines, 1))
-    return 0 if cuts else past / lines
+    return -rows.count % max(lines, 1) / max(lines, 1)
+
+
+def _loaded(rows: Rows, extent: int, abreast: int) -> tuple[float, float]:
+    """The share of a tile's lines that boxes bring which stop at the edge: at most, and on average."""
+    if rows.run_ends or rows.gathered:
+        return 1, 1
+    return min(rows.count / extent, 1), rows.count / (_units(rows, extent * abreast) * extent * abreast)
 
 
 def _units(rows: Rows, extent: int) -> int:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from bwgen.fuse.problem import Axis, Problem, Read
 from bwgen.isa.targets import Target
+from bwgen.kernels.gemm.cost import Trait
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.schedule import Schedule
 
@@ -25,35 +26,92 @@ class Shape:
     inner_split: int | None = None
     scheduler: str | None = None
     fallback: tuple[int, int] | None = None  # with one, it is for operands whose MMAs outrun L2
-    for_straddling: bool = False  # rows that are not aligned to lines of L2
-    for_thin: bool = False  # a result of 16 columns or fewer
+    needs: Trait = Trait.NONE
     handicap: float = 1  # on its predicted time, so that it is compiled only where it is clearly better
+
+
+def _only_if(trait: Trait, *shapes: Shape) -> list[Shape]:
+    return [replace(shape, needs=trait) for shape in shapes]
 
 
 _SHAPES = {
     "wgmma": (
-        Shape(128, 256, (2, 1), handicap=1.01),
-        Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic"),
-        Shape(128, 160, accumulators=2),
-        Shape(128, 128, (2, 1), accumulators=2),
-        Shape(128, 128, accumulators=2, handicap=1.02),
-        Shape(128, 96),
-        Shape(128, 96, (1, 2), handicap=1.02),
-        Shape(128, 64, (2, 1), handicap=1.02),
-        Shape(64, 128, depth=2, handicap=1.02),
-        Shape(64, 64, (2, 1), depth=2),
-        Shape(128, 32, swap=1, depth=2, handicap=1.05),
-        Shape(64, 32, swap=1, depth=2, handicap=1.05),
-        # Rows that straddle lines of L2 make its traffic the bound, which larger tiles lower.
-        Shape(128, 208, (2, 1), accumulators=2, for_straddling=True, handicap=1.02),
-        Shape(128, 160, (2, 1), accumulators=2, for_straddling=True),
-        Shape(256, 160, (1, 2), for_straddling=True, handicap=1.04),
-        Shape(128, 32, (2, 1), swap=1, depth=2, for_straddling=True),
-        Shape(64, 64, (1, 2), depth=2, for_straddling=True),
-        # A tile that is mostly past the last column is slower than its bytes say.
-        *(Shape(m, 16, depth=2, for_thin=True, handicap=0.9) for m in (128, 64)),
+        Shape(128, 256, (2, 1), handicap=0.997),
+        Shape(128, 224, (2, 1), handicap=1.03),
+        Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic", handicap=1.01),
+        Shape(128, 192, (2, 1), accumulators=2, scheduler="dynamic", needs=Trait.MANY_TILES, handicap=0.985),
+        Shape(128, 128, (2, 1), accumulators=2, handicap=1.01),
+        *_only_if(
+            Trait.ALIGNED,
+            Shape(128, 160, accumulators=2),
+            Shape(128, 64),
+            Shape(64, 64, (2, 1), depth=2),
+            Shape(64, 32, swap=1, depth=2),
+        ),
+        *_only_if(
+            Trait.ALIGNED | Trait.FEW_TILES,  # where those would leave many SMs idle, or tiles half empty
+            Shape(128, 160, swap=1, handicap=1.03),
+            Shape(128, 128, accumulators=2, handicap=1.06),
+            Shape(128, 112, (2, 1), handicap=1.03),
+            Shape(128, 112, (1, 2), swap=1, handicap=0.99),
+            Shape(128, 96),
+            Shape(128, 96, accumulators=2, handicap=1.01),
+            *(Shape(128, 96, (2, 1), swap=swap, handicap=1.01) for swap in (0, 1)),
+            Shape(128, 80),
+            Shape(128, 64, (1, 2), swap=1, handicap=1.02),
+            Shape(192, 96, handicap=1.11),
+            Shape(192, 80, handicap=0.99),
+            Shape(192, 48, handicap=1.02),
+            Shape(64, 128, handicap=1.06),
+            Shape(64, 96, depth=2, handicap=1.01),
+            Shape(64, 96, (2, 1), depth=2, handicap=1.04),
+            Shape(64, 64, depth=2, handicap=1.04),
+            Shape(64, 32, (1, 2), swap=1, depth=2, handicap=1.03),
+        ),
+        *_only_if(
+            Trait.THIN,
+            Shape(128, 32, swap=1, depth=2, handicap=1.04),
+            Shape(128, 16, swap=1, depth=2, handicap=0.97),
+            Shape(64, 16, swap=1, depth=4, handicap=1.02),
+            Shape(64, 16, depth=2, handicap=0.92),
+            *(
+                Shape(128, n, accumulators=2, swap=swap, depth=2, handicap=1.02)
+                for n in (16, 32)
+                for swap in (0, 1)
+            ),
+            Shape(64, 32, accumulators=2, depth=2, handicap=1.02),
+        ),
+        *_only_if(
+            Trait.SHALLOW,
+            Shape(64, 256, accumulators=2),
+            Shape(128, 128, accumulators=2),
+            Shape(128, 64, accumulators=2, handicap=1.03),
+        ),
+        *_only_if(
+            Trait.STRADDLING,  # which makes L2's traffic the bound; larger tiles and clusters lower that
+            Shape(256, 160, (1, 2), handicap=1.02),
+            Shape(128, 208, (2, 1), accumulators=2),
+            Shape(128, 192, (2, 1), accumulators=2, swap=1, handicap=1.06),
+            Shape(128, 176, (2, 1), accumulators=2),
+            Shape(128, 160, (2, 1), accumulators=2),
+            Shape(128, 128, (1, 2), handicap=1.03),
+            Shape(64, 32, swap=1, depth=2, handicap=1.01),
+        ),
+        *_only_if(
+            Trait.STRADDLING | Trait.FEW_TILES,
+            Shape(128, 128, (2, 2)),
+            Shape(128, 96, (1, 4)),
+            Shape(64, 128, (2, 1), swap=1),
+            Shape(64, 96, (1, 2)),
+            Shape(64, 96, (2, 1), swap=1),
+            Shape(64, 96, (4, 1), swap=1, handicap=1.09),
+            Shape(64, 64, (2, 2), depth=2),
+            Shape(64, 32, (1, 2), swap=1, depth=2, handicap=1.06),
+        ),
+        Shape(256, 128, (1, 2), needs=Trait.GATHERED_COLUMNS, handicap=0.96),
         # For accumulators that are promoted, operands that are converted, and what fits nothing above.
-        Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.005),
+        Shape(128, 192, (2, 1), scheduler="dynamic", needs=Trait.INDIRECT, handicap=0.995),
+        Shape(128, 192, (2, 1), scheduler="dynamic", handicap=1.05),
         Shape(128, 256, handicap=1.1),
         Shape(128, 128, (2, 1), handicap=1.05),
         Shape(128, 128, handicap=1.1),
@@ -120,24 +178,23 @@ def candidates(
     target: Target,
     wanted: Schedule,
     swap: int,
-    straddles: bool,
-    thin: int = 0,
+    traits: Trait = Trait.NONE,
+    depth: int | None = None,
 ) -> dict[Schedule, float]:
     """Schedules with the wanted keys, and their handicaps. The split, and mostly the scheduler, stay open."""
     shapes = [shape for shape in _SHAPES[target.unit] if shape.swap == swap or wanted.swap is not None]
     if mma.a.conversion is Conversion.WIDEN:
         shapes = _widening_shapes(problem, mma, target)
-    shapes = [
-        shape
-        for shape in shapes
-        if straddles >= shape.for_straddling and (not shape.for_thin or shape.m == thin)
-    ]
+    shapes = [shape for shape in shapes if shape.needs in traits]
     is_open = not (wanted.tile or wanted.cluster or wanted.cta_group or wanted.scheduler or problem.run)
     if not (is_open and (mma.sparse or mma.kind.slot_bits == 4)):
         shapes = [shape for shape in shapes if not shape.fallback]
     shapes.sort(key=lambda shape: -shape.handicap)  # of two that the wanted keys make alike, the last counts
     detour = _THROUGH_SHARED if mma.b.conversion is Conversion.WIDEN else 1
-    return {_schedule(shape, problem, mma, target, wanted, swap): shape.handicap * detour for shape in shapes}
+    return {
+        _schedule(shape, problem, mma, target, wanted, swap, depth): shape.handicap * detour
+        for shape in shapes
+    }
 
 
 def _widening_shapes(problem: Problem, mma: MmaConfig, target: Target) -> list[Shape]:
@@ -166,7 +223,13 @@ def _deepened(shape: Shape, problem: Problem, mma: MmaConfig, has_tmem: bool) ->
 
 
 def _schedule(
-    shape: Shape, problem: Problem, mma: MmaConfig, target: Target, wanted: Schedule, swap: int
+    shape: Shape,
+    problem: Problem,
+    mma: MmaConfig,
+    target: Target,
+    wanted: Schedule,
+    swap: int,
+    deepest: int | None,
 ) -> Schedule:
     # Promoted totals stay in registers, and converting warps leave too few for the widest tile.
     width, depth = (min(shape.n, 128), 1) if _splits(mma) else (shape.n, shape.depth)
@@ -175,6 +238,8 @@ def _schedule(
     share = 1 << (len(problem.products) - 1).bit_length()
     n = max(width // share // 8 * 8, 64 if mma.hardware_scale else min(width, 16))
     n = max(n // problem.block, 1) * problem.block
+    if n * share > max(width, 64) and not (target.has_tmem or mma.a.conversion is Conversion.WIDEN):
+        depth = 1  # or a tile that blocks have widened would leave few stages
     cluster, group = shape.cluster, shape.cta_group
     if wanted.tile and target.has_tmem:
         group = wanted.cta_group or (2 if wanted.tile[0] > 128 else 1)  # a pair only where it is needed
@@ -184,7 +249,7 @@ def _schedule(
     if wanted.cta_group == 2 or wanted.fallback_cluster:
         cluster = wanted.fallback_cluster or (2, 1)
     schedule = Schedule(
-        (shape.m, n, stage_depth(mma) * depth),
+        (shape.m, n, min(stage_depth(mma) * depth, deepest or 1 << 30)),
         group,
         cluster,
         shape.fallback,

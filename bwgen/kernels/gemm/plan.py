@@ -59,6 +59,7 @@ class Plan:
     arguments: tile.Arguments = field(compare=False, repr=False)
     tensors: Mapping[str, tile.GlobalTensor] = field(compare=False, repr=False)
     overlap: int = 0  # columns of tensor memory that its two accumulators share
+    is_crowded: bool = False  # so that it is likely to spill
 
     def __hash__(self) -> int:
         return hash(self.schedule)  # the whole is slow to hash, and few plans share a schedule
