@@ -181,7 +181,8 @@ class Pipeline(Ring):
         def give_back() -> None:
             t.flight.wait(lambda group: lease in group.reads)
             lease.finish_stores()
-            slots.release(index, lease.bytes if lease.more_bytes is None else lease.more_bytes + lease.bytes)
+            brought = lease.bytes - lease.missing
+            slots.release(index, brought if lease.more_bytes is None else lease.more_bytes + brought)
 
         access = self._access[waits_on][t.role]
         lease = Lease(

@@ -38,7 +38,8 @@ class Lease:
     warps: int  # that hold it together
     open: bool = True
     loaded: dict[str, int] = field(default_factory=dict)  # the bytes that TMA brings into each buffer
-    bytes: Int = 0
+    bytes: int = 0
+    missing: Int = 0  # of those, past an edge
     more_bytes: Reg | None = None  # from loads that are in a branch or a loop
     is_storing: bool = False  # to tensor memory
     is_held: Reg | None = None  # if it has been released on some paths only
@@ -63,14 +64,14 @@ class Lease:
     def expect(self, name: str, size: int, missing: Int = 0) -> None:
         """Each warp brings an equal share, and expects that."""
         b, self.loaded[name] = trace().b, self.loaded.get(name, 0) + size
-        share = size // self.warps - missing
+        size //= self.warps
         if b.scope is self.scope:
-            self.bytes += share
+            self.bytes, self.missing = self.bytes + size, self.missing + missing
             return
         if self.more_bytes is None:
             with b.outside(self.scope):
                 self.more_bytes = b.variable("more_bytes", 0)
-        b.update(self.more_bytes, "add.s32", self.more_bytes, share)
+        b.update(self.more_bytes, "add.s32", self.more_bytes, size - missing)
 
     def finish_stores(self) -> None:
         if self.is_storing:

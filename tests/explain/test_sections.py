@@ -115,7 +115,8 @@ def test_its_counts_bytes_fences_and_descriptors_are_those_in_the_ptx(sample, ar
     }
     assert counts == initialised != {}
     said = {size.replace(",", "") for size in re.findall(r"expects ([\d,]+) bytes", prose(section))}
-    assert said == set(re.findall(r"expect_tx.*\], (\d+);", ptx))
+    whole = dict(re.findall(r"sub\.s32 (%\w+), (\d+), ", ptx))  # less what lies past an edge
+    assert said == {whole.get(size, size) for size in re.findall(r"expect_tx.*\], (%?\w+);", ptx)}
     assert ("tcgen05.fence" in prose(section)) == ("tcgen05.fence" in ptx)
 
     expressions = re.findall(r"mov\.b\d\d %\w+,  // .*descriptor.*\n([^;]*);", ptx)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import bwgen
@@ -52,5 +54,6 @@ def test_the_first_tile_is_found_before_the_wait_for_the_earlier_kernel(rows):
     except bwgen.DeviceError as error:
         pytest.skip(error.message)
     before_wait, after_wait = listing[: listing.index("UTMALDG")].split("ACQBULK")
-    assert "MUFU.RCP" in before_wait  # the divisions
-    assert "MUFU.RCP" not in after_wait
+    quotient = re.compile(r"IMAD\.(HI|WIDE)\.U32")  # a product with a reciprocal
+    assert quotient.search(before_wait) and not quotient.search(after_wait)
+    assert "MUFU.RCP" not in listing
