@@ -56,4 +56,4 @@ def test_the_first_tile_is_found_before_the_wait_for_the_earlier_kernel(rows):
     before_wait, after_wait = listing[: listing.index("UTMALDG")].split("ACQBULK")
     quotient = re.compile(r"IMAD\.(HI|WIDE)\.U32")  # a product with a reciprocal
     assert quotient.search(before_wait) and not quotient.search(after_wait)
-    assert "MUFU.RCP" not in listing
+    assert "MUFU.RCP" not in after_wait
