@@ -285,5 +285,7 @@ def test_random_weights_under_random_tiles(machine, seed):
     tiles = [(128, 16, 256), (64, 32, 64), (128, 48, 48), (256, 32, 128), (128, 16, 16), (128, 32, 192)]
     schedule = {"swap": draw.choice([0, 1, 1]), "tile": draw.choice(tiles), "split_k": draw.choice([1, 2])}
     schedule |= draw.choice([{}, {}, {}, {"a_source": "smem"}, {"promote_every": 1}])
+    if machine.arch == "sm_90a" and seed % 2 and schedule["tile"][2] % 32 == 0:
+        schedule["inner_split"] = 2
     dims = {"M": draw.randint(1, 40), "N": draw.choice([7, 48, 144]), "K": draw.choice([1, 77, 96, 256, 544])}
     machine.judged(spec, schedule, dims)
