@@ -52,10 +52,12 @@ def make_plan(
 ) -> Plan:
     """The schedule has its tile, CTA group, cluster and scheduler. Raises Refusal."""
     near = "tmem" if target.has_tmem else "registers"
+    assert schedule.tile
+    is_bound_by_widening = mma.a.conversion is Conversion.WIDEN and schedule.tile[1] <= _FEW_COLUMNS // 4
     defaults = {
         "a_source": "smem" if mma.a.conversion is Conversion.KEEP else near,
-        # Cutting was measured only on Hopper, and does not pay where widening is slower than TMA.
-        "edge": "fill" if target.has_tmem or mma.a.conversion is Conversion.WIDEN else "cut",
+        # Cutting was measured only on Hopper, and does not pay where widening is far slower than TMA.
+        "edge": "fill" if target.has_tmem or is_bound_by_widening else "cut",
         "swizzle": 128,
         "raster": _RASTER // 2 if problem.scattered else _RASTER,  # so that L2 keeps what it adds to
         "split_k": _STREAM_K_PARTS if schedule.scheduler == "stream_k" else 1,

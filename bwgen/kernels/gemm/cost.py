@@ -36,6 +36,7 @@ _HANDOVER_CYCLES = 380  # the least for a scaled partial result in tensor memory
 _WIDENED_PER_CYCLE, _WIDENING_CYCLES = (50, 58), 100  # weights, on each chip; for each stage
 _WGMMA_SLOTS, _SLOTS_PER_COLUMN = 9, 0.22  # that a scheduler loses to a wgmma with its A in registers
 _STALLS = {1: 1.55, 2: 1.12, 3: 1.03}  # a factor on its issue slots, by the warps that it has to choose from
+_WIDENING_DIVIDED = 0.96  # an H200 gained more than this model says from widening on more SMs
 _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near tie is not worth
 
 
@@ -412,7 +413,9 @@ class Estimate:
         if schedule.split_k is None and plain != "stream_k":
             most = max(min(self.steps // _LONG_STEPS, _MOST_LONG_PARTS), _MOST_PARTS)
             filling = min(self.clusters // self.units, most, self.steps // 2)
-            yield from ((plain, parts, _DIVIDED_HANDICAP) for parts in (filling, filling // 2) if parts > 1)
+            widens = self.load.mma.a.conversion is Conversion.WIDEN and not self.load.in_tmem
+            handicap = _WIDENING_DIVIDED if widens else _DIVIDED_HANDICAP
+            yield from ((plain, parts, handicap) for parts in (filling, filling // 2) if parts > 1)
             if schedule.scheduler is None and not self.load.is_uneven and self.units > self.clusters:
                 yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
 
