@@ -20,6 +20,7 @@ from bwgen.lang.terms import Equation, Index, Reduce, scaled
 from bwgen.signature import Call, Size
 
 _FEW_PAIRS = 1 << 22  # comparing so many takes no longer than a further kernel does to start
+_MANY_SEARCHES = 1 << 19  # of a run, that take longer than a further merge
 _FIRST_RUN = 128
 _MERGED = 16  # runs in each later pass, and up to twice as many in the last
 
@@ -30,6 +31,9 @@ def _widths(keys: Size, searches: list[list[Size]], call: Call) -> tuple[int, ..
     widths = [_FIRST_RUN] * (count > 2 * _FIRST_RUN and count * most > _FEW_PAIRS)
     while widths and count > 2 * _MERGED * widths[-1]:
         widths.append(_MERGED * widths[-1])
+    places = volume(call, searches[0])
+    if widths and 4 * places >= count and places * count >= _MANY_SEARCHES * widths[-1]:
+        widths.append(1 << (count - 1).bit_length())  # so that each place is searched for in one run
     return tuple(widths)
 
 

@@ -44,6 +44,13 @@ def test_a_million_places_are_sorted_with_a_few_hundred_searches_each():
     assert sum(passes_of(load(SCATTER), call, deterministic=True).work(call)) < 300 * 10**6
 
 
+def test_many_places_are_each_searched_for_once(machine, short_runs, monkeypatch):
+    monkeypatch.setattr(sorting, "_MANY_SEARCHES", 0)
+    call = Call({"M": 75, "N": 4, "V": 40}, 132)
+    cut = machine.exact(SCATTER, {"deterministic": 1}, dims=call.dims).cut
+    assert next(each for each in cut.passes if each.name == "lasts").work(call) == 40
+
+
 @pytest.mark.exhaustive
 def test_merged_runs_keep_the_terms_of_a_place_in_their_order(machine, short_runs):
     rng = np.random.default_rng(0)
