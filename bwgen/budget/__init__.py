@@ -67,6 +67,9 @@ def jobs(
                 each.spec, call.dims, {x.name: values[x.name] for x in tensors if x.role != "out"}
             )
             values |= {name: np.asarray(value, np.int32) for name, value in made.items()}
+        else:  # or later passes would take its zeros for its results
+            unknown = {x.name for x in tensors if x.role != "in"} & temporaries
+            values = {name: value for name, value in values.items() if name not in unknown}
     found = {kernel: _job(kernel, call, values) for kernel in compiled.passes}
     return {kernel: job for kernel, job in found.items() if job.units}
 
