@@ -23,7 +23,7 @@ from bwgen.runtime.cuda.driver import find_gpu
 
 HOST, UNSEEN = "host", "unseen"
 BRIEF = Effort(rounds=6, turn_seconds=0.002, warm_seconds=0.1)
-_UNSEEN_SHAPES, _UNSEEN_SEED = 64, 1000  # never give this seed to `benchmarks.sweep`
+_UNSEEN_SHAPES, _UNSEEN_SEED = 200, 1000  # never give this seed to `benchmarks.sweep`
 _TOGETHER = "attention"  # its cases take longer to compile than to time, and many fit the GPU at once
 _MOST_CHILDREN = 32
 _OTHER_WORK = ("bare product", "even lengths")  # peers whose results are not the case's
