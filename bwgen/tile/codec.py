@@ -90,7 +90,11 @@ def encode(b: Builder, format: Format, values: Sequence[Reg]) -> tuple[Reg, ...]
     if format.bits == 16:
         return tuple(b.compute(f"cvt.rn.{format}x2.f32", Type.I32, *pair) for pair in pairs)
     codes = [b.compute(f"cvt.rn.satfinite.{format}x2.f32", Type.B16, *pair) for pair in pairs]
-    return tuple(pack(b, [b.compute("cvt.u32.u16", Type.I32, code) for code in codes], 16))
+    # ptxas merges a conversion into the other half of a word only if a `mov` joins them.
+    halves = [tuple(codes[first : first + 2]) for first in range(0, len(codes), 2)]
+    return tuple(
+        b.compute("mov.b32", Type.I32, x) if x[1:] else b.compute("cvt.u32.u16", Type.I32, *x) for x in halves
+    )
 
 
 def _power_above(b: Builder, value: Reg) -> Reg:

@@ -101,8 +101,9 @@ def load(
         if waits and isinstance(destination, SharedTile) and not layout.transposed:
             # Zeros that are stored need no address in the tensor, which may take divisions.
             lines = least(source.limit(Side.ROWS) - source.corner[0], layout.rows)
-            destination.keep_rows(0, lines)
         _copies(place.address, layout, source, via.size, lines)
+        if lines is not None and isinstance(destination, SharedTile):
+            destination.keep_rows(0, lines)  # while the copies are on their way
         if source.first_column is not None and not layout.transposed:
             place.touch(Access.THREADS)
             _first_pieces(place.address, layout, source, via.size)
