@@ -57,6 +57,13 @@ def scheduler(plan: AttentionPlan, program: Program) -> Section:
         f"The tiles of {counted(plan.schedule.raster, 'head')} are taken together, to share operands in "
         f"L2. Scheduler: {found.source.value}."
     )
+    if found.weigh:
+        text = (
+            f"A unit of work is {counted(program.cluster.size, 'tile')} of {plan.rows} rows. The kernel "
+            f"counts all their steps, and gives each team of {counted(found.team, 'cluster')} an equal share."
+        )
+    if plan.is_cut:
+        text += " Where that cuts a tile, the last of its parts to end merges them, in a fixed order."
     return Section("Scheduler", [text + " No tile spans two sequences." * bool(plan.problem.run)])
 
 

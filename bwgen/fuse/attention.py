@@ -15,6 +15,8 @@ from bwgen.signature import Size, Tensor
 
 ATTENTION_BATCH_AXES = (*BATCH_AXES, Axis.BATCH3)  # one more than a product has, for the parts of the keys
 BLOCK = 128  # queries and keys, that a mask is summarised over
+# With no more rows and more keys, Hopper's kernel evens out the lengths of a batch itself.
+FEW_ROWS, FEW_KEYS = 128, 512
 
 
 class Kind(Enum):

@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from bwgen.fuse.attention import ATTENTION_BATCH_AXES, Kind
-from bwgen.fuse.masks import is_positive
+from bwgen.fuse.attention import ATTENTION_BATCH_AXES, FEW_KEYS, FEW_ROWS, Kind
+from bwgen.fuse.masks import bounds_of, is_positive
 from bwgen.fuse.questions import Questions, volume
 from bwgen.fuse.recognition import WIDEST, Chain, Recogniser, Term, terms_of
 from bwgen.fuse.reshaping import Reshaped, concatenated, remainders, split
@@ -22,6 +22,7 @@ from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.slow_paths import SlowPaths
 from bwgen.fuse.temporaries import Scope, inside, own_scope
 from bwgen.fuse.weights import Scaling, Weights, gains_of, masked_scores, scaled
+from bwgen.isa.targets import Target
 from bwgen.lang.conditions import all_of, applied, stretch_of
 from bwgen.lang.folding import constant
 from bwgen.lang.nodes import Apply, Cast, Expr, Read
@@ -34,6 +35,7 @@ _BLOCK = 128  # rows of a tile, and keys that a part starts at a multiple of
 _FEWEST_KEYS = 256  # of a part
 _WAVES = 8  # of uneven parts
 _LIGHT = 128  # a part's keys for each row, at which its results add 3% to the traffic
+_FEWEST_MERGED = 4
 _MANY_WEIGHTS = 1 << 24
 _PARTS = (64, 32, 16, 8, 4, 2)
 _ONE = Size(None)
@@ -41,9 +43,9 @@ _Key = tuple[object, ...]  # a pattern, and the sizes of its indices
 
 
 class Chains:
-    def __init__(self, scatters: Scatters, questions: Questions, slow: SlowPaths) -> None:
+    def __init__(self, scatters: Scatters, questions: Questions, slow: SlowPaths, target: Target) -> None:
         self.temporaries, self.graph, self.questions = scatters.temporaries, scatters.graph, questions
-        self.recogniser, self.slow = Recogniser(scatters, questions), slow
+        self.recogniser, self.slow, self.target = Recogniser(scatters, questions), slow, target
         self.results: dict[Tensor, tuple[Chain, Kind]] = {}  # the temporaries that the passes write
         self._found: dict[_Key, tuple[Expr, tuple[Index, ...]]] = {}  # a reduction's value, and its indices
         self._normalised: set[_Key] = set()  # the scores of which the spec takes any statistic
@@ -236,13 +238,18 @@ class Chains:
         reads = (x for part in chain.mask for x in part.walk() if isinstance(x, Read))
         uneven = [batches[index] for index in batches.keys() & {i for x in reads for i in free_indices(x)}]
 
+        is_bounded = not bounds_of(self.graph, chain.mask, *chain.key)[2]
+
         def best(call: Call) -> int:
             heads, keys = volume(call, [shared[1]]), call.size(chain.key[1])
             rows = volume(call, [chain.scope[chain.query]]) * heads
             height = _BLOCK // 2 if call.size(chain.scope[chain.column]) > WIDEST[False][1] else _BLOCK
             tiles = max(volume(call, batches.values()) // heads, 1) * -(-rows // height)
             room = min(call.sms // tiles, keys // _FEWEST_KEYS)
-            if volume(call, uneven) > 1:
+            is_cut = is_bounded and not self.target.has_tmem and rows <= FEW_ROWS and keys > FEW_KEYS
+            if volume(call, uneven) > 1 and is_cut:  # the kernel merges a few parts sooner than a pass does
+                room = room if room >= _FEWEST_MERGED else 1
+            elif volume(call, uneven) > 1:
                 room = max(
                     room, min(_WAVES * call.sms // tiles, keys // _FEWEST_KEYS, keys // (_LIGHT * rows))
                 )

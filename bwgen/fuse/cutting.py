@@ -77,7 +77,7 @@ class Cutter:
         self.arranger = Arranger(temporaries, questions)
         self.slow = SlowPaths()
         self.copies = Copies(temporaries, questions, self.slow, target, self.products.tf32)
-        self.chains = Chains(self.scatters, questions, self.slow)
+        self.chains = Chains(self.scatters, questions, self.slow, target)
         self.sweeps = Sweeps(self.scatters, questions)
         self._stored: dict[int, tuple[tuple[int, ...], str]] = {}  # by kind: the axes to widen, and why
         self._holders: set[Tensor] = set()  # of those

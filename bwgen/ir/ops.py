@@ -329,6 +329,14 @@ class PrefetchMap(Op, family="copy"):
     map: Wide
 
 
+class PrefetchBox(Op, family="copy"):
+    map: Wide
+    coordinates: tuple[Int, ...]
+
+    def verify(self) -> None:
+        _check_coordinates(self.coordinates)
+
+
 class LoadBox(Op, family="copy"):
     destination: OnChip
     map: Wide

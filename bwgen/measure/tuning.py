@@ -101,6 +101,7 @@ def _attention_tiles(plan: AttentionPlan) -> Iterator[Keys]:
 
 def _attention_divisions(plan: AttentionPlan) -> Iterator[Keys]:
     yield from ({"scheduler": scheduler} for scheduler in ("static", "dynamic"))
+    yield {"scheduler": "stream_k", "raster": "auto"}
     yield from ({"stages": stages, "slice": "auto"} for stages in (2, 3, 4, 6))
     yield from ({"cluster": cluster} for cluster in _CLUSTERS[:2])
     yield from ({"a_source": source} for source in ("smem", "registers"))

@@ -73,6 +73,7 @@ from bwgen.tile.merges import (
     ARGMAX,
     LOGSUMEXP,
     MAX,
+    MAX_OF_BITS,
     MIN,
     NATURAL_LOGSUMEXP,
     SOFTMAX,
@@ -108,6 +109,7 @@ from bwgen.tile.scalars import (
     ceil_div,
     choose,
     comment,
+    divided,
     elected,
     from_first_lane,
     from_lane,
@@ -134,6 +136,7 @@ from bwgen.tile.stores import Output, Staging, store
 from bwgen.tile.tcgen05 import copy_to_tmem
 from bwgen.tile.teams import Partial, Team
 from bwgen.tile.tensors import GlobalTensor, Matrix, Walk, Window, extent
+from bwgen.tile.tma import prefetch
 from bwgen.tile.tmem import TmemLayout, TmemTile
 from bwgen.tile.trace import cluster_index, cta, lane_index, target, thread_index, warp_index
 from bwgen.tile.transports import (
@@ -172,6 +175,7 @@ __all__ = [
     "I32",
     "LOGSUMEXP",
     "MAX",
+    "MAX_OF_BITS",
     "MEETING",
     "MIN",
     "MMA",
@@ -262,6 +266,7 @@ __all__ = [
     "cos",
     "cta",
     "divide",
+    "divided",
     "elected",
     "elementwise",
     "erf",
@@ -311,6 +316,7 @@ __all__ = [
     "plan_gather",
     "plan_load",
     "power_dividing",
+    "prefetch",
     "prepare_load",
     "product",
     "reads_transposed",

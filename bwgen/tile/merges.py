@@ -65,6 +65,12 @@ def _type_of(x: Reg | RegisterTile) -> Type:
     return (x.values[0] if isinstance(x, RegisterTile) else x).type
 
 
+def _greater_bits(first: State, second: State) -> State:
+    b = trace().b
+    bits = (b.compute("mov.b32", Type.I32, state[0]) for state in (first, second))
+    return [b.compute("mov.b32", Type.F32, b.binary("max", *bits))]
+
+
 def _softmax(first: State, second: State) -> State:
     """A maximum in units of log2, and sums that are weighted by 2 ** (score - maximum)."""
     peak = maximum(first[0], second[0])
@@ -116,6 +122,7 @@ def _argmax(state: State) -> Any:
 
 ADD = Merge(lambda first, second: [first[0] + second[0]], (0.0,))
 MAX = Merge(lambda first, second: [maximum(first[0], second[0])], (-inf,))
+MAX_OF_BITS = Merge(_greater_bits, (-inf,))
 MIN = Merge(lambda first, second: [minimum(first[0], second[0])], (inf,))
 ARGMAX = Merge(_join_argmax, (-inf, 0.0), _start_argmax, _argmax, integers=(1,))
 NATURAL_LOGSUMEXP = Merge(

@@ -29,6 +29,7 @@ from bwgen.tile.scalars import (
     named,
     times,
 )
+from bwgen.tile.shares import Shares
 from bwgen.tile.splits import Split, SplitK, StreamK
 from bwgen.tile.tensors import GlobalTensor
 from bwgen.tile.trace import trace
@@ -94,6 +95,8 @@ class Scheduler(Part):
     `narrow` gives the first of a tile's steps and their number, at least 1 and alike for all of a unit.
     `last_first` says at which end every strip starts, for tiles that take longer there.
     With `asks_late`, a dynamic one picks a cluster's next unit only when the loader is done with this one.
+    The last strip has at least `closing` units, so that its short ones can even out the end.
+    With `weigh`, which counts a tile's steps, stream K gives each cluster an equal share of all of those.
     """
 
     def __init__(
@@ -115,6 +118,8 @@ class Scheduler(Part):
         many_runs: bool = False,
         asks_late: bool = False,
         uncounted: bool = False,
+        closing: int = 0,
+        weigh: Callable[[Work], Int] | None = None,
     ) -> None:
         super().__init__()
         cluster, self.origin = self.program.cluster, caller()
@@ -138,12 +143,15 @@ class Scheduler(Part):
                 "`max_sms` takes a counter in place of launch control, and a counter hands out whole clusters"
             )
             raise misuse("scheduler", message, cause=cause)
+        if weigh and (self.source is not Source.STREAM_K or runs or narrow):
+            raise misuse("scheduler", "`weigh` is for stream K, with neither `runs` nor `narrow`")
         self.shape, self.tile, self.batches, self.runs = shape, tile, tuple(batches), runs
-        self.narrow, self.many_runs = narrow, many_runs
+        self.narrow, self.many_runs, self.closing, self.weigh = narrow, many_runs, closing, weigh
         self.last_first = False if many_runs and last_first is None else last_first  # runs are found forwards
         self.batch_sides = (*batch_sides, *[None] * (len(batches) - len(batch_sides)))
         self.most_parts, self.never_empty, self.raster_side = split_k, never_empty, raster_side
-        self.strip_height = max(raster // cluster.tiles[raster_side], 1)
+        together = max(raster // cluster.tiles[raster_side], 1)
+        self.strip_height, self.team = (1, together) if weigh else (together, 1)
         self.is_uncounted = False
         if (
             uncounted
@@ -168,7 +176,10 @@ class Scheduler(Part):
         units = whole_units * self.parts
         room = least(Resident(), max_sms // cluster.size) if max_sms else Resident()
         clusters = units if self.source is Source.LAUNCH_CONTROL else least(units, room)
+        if weigh:
+            clusters = most(clusters // together, 1) * together
         set_grid(clusters)
+        self.whole_units, self.clusters = whole_units, clusters
         # Of the parts of tiles: how many sets of them meet, and how many there can be.
         self.meetings, self.slots = (
             (clusters, clusters * 2) if self.source is Source.STREAM_K else (whole_units, units)
@@ -274,8 +285,17 @@ class _Decoder:
         self.spans = [self.units_along[side] * self.abreast[side] for side in Side]
         self.per_batch = self.spans[0] * self.spans[1]
         whole_units = integer(self.per_batch * scheduler.batches_along(None), "whole_units")
-        division = StreamK if scheduler.source is Source.STREAM_K else SplitK
-        self.division = division(whole_units, steps, scheduler.parts)
+        self.division: Shares | StreamK | SplitK
+        if scheduler.weigh:
+            sizes = scheduler.whole_units, scheduler.clusters, scheduler.team, scheduler.most_parts
+            self.division = Shares(self._weight, *sizes)
+        else:
+            division = StreamK if scheduler.source is Source.STREAM_K else SplitK
+            self.division = division(whole_units, steps, scheduler.parts)
+
+    def _weight(self, whole: Int) -> Int:
+        assert self.scheduler.weigh
+        return self.scheduler.weigh(self.work(whole, Split(0, 0), 0, 0, finds_runs=False)[0])
 
     def _units(self, side: Side) -> Int:
         return integer(self.units_along[side], f"units_{_LETTERS[side]}")
@@ -339,7 +359,14 @@ class _Decoder:
         height, (down, across) = self.scheduler.strip_height, self.spans[::order]
         strip, inside = divided(unit, across * height, "units_of_strip")
         strip, (column, row) = named("strip", strip), divided(inside, height, "")
-        if height > 1:  # the last strip may be lower
+        if closing := self.scheduler.closing:
+            strips = most(down - ceil_div(closing, most(across, 1)), 0) // height
+            is_last = strip >= integer(strips, "whole_strips")
+            inside = unit - integer(strips * height * across, "units_before_last")
+            last = divided(inside, most(down - strips * height, 1), "last_height")
+            strip = least(strip, integer(strips))
+            column, row = choose(is_last, last[0], column), choose(is_last, last[1], row)
+        elif height > 1:  # the last strip may be lower
             is_low = strip == integer(down // height, "whole_strips")
             last = divided(inside, most(down % height, 1), "last_height")
             column, row = choose(is_low, last[0], column), choose(is_low, last[1], row)

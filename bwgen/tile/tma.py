@@ -66,6 +66,14 @@ def load_boxes(
             )
 
 
+def prefetch(layout: SharedLayout, source: Window, via: Tma, multicast: Side | None = None) -> None:
+    """Brings a tile into L2. The CTAs that share it by `multicast` each bring their own slices."""
+    t = trace()
+    with t.b.elected():
+        for tiling, _, coordinates in _slices(source.matrix.tensor.name, layout, source, via, multicast):
+            t.b.emit(ops.PrefetchBox(tiling, coordinates))
+
+
 def store_boxes(address: Reg, layout: SharedLayout, window: Window, tma: Tma, add: bool) -> None:
     t = trace()
     for tensor_map, offset, coordinates in _panels(layout, window, tma, 0):

@@ -47,8 +47,8 @@ PACKED = spec_of(
 class Run(Given):
     """A spec that has one attention pass, and example inputs that a test may change."""
 
-    def __init__(self, machine, spec, sms=8, **dims):
-        self.kernel = bwgen.build(spec, machine.arch, machine.device, dims=dims, sms=sms)
+    def __init__(self, machine, spec, sms=8, schedule=None, **dims):
+        self.kernel = bwgen.build(spec, machine.arch, machine.device, schedule, dims, sms=sms)
         self.given = example_inputs(self.kernel.spec, self.kernel.dims)
 
     def outputs(self, place=dense):
@@ -277,3 +277,47 @@ def test_the_ragged_end_of_a_padded_row_is_stored_from_its_own_slice(machine):
     chain = "y[m, n] = sum(r, relu(sum(k, x[m, k] * a[r, k])) * b[n, r])"
     spec = spec_of(tensors, chain, dims="M = 37, N = 39, K = 40, R = 16")
     machine.judged(spec, place=lambda name, array: Guarded(array, padding=name == "y"))
+
+
+LENGTHS = spec_of(
+    "in q: f16[B, H, S, D]; in k: f16[B, H, T, D]; in length: i32[B]; in reach: i32[H]",
+    "out o: f32[B, H, S, D]; out lse: f32[B, H, S]; out peak: f32[B, H, S]",
+    "let product[b, h, i, j] = sum(d, q[b, h, i, d] * k[b, h, j, d])",
+    "let s[b, h, i, j] = where(length[b] - reach[h] <= j and j < length[b], product[b, h, i, j], -inf)",
+    "o[b, h, i, e] = sum(j, softmax(j, s[b, h, i, j]) * k[b, h, j, e])",
+    "lse[b, h, i] = logsumexp(j, s[b, h, i, j])",
+    "peak[b, h, i] = max(j, s[b, h, i, j])",
+    dims="B = 1, H = 1, S = 2, T = 1024, D = 16",
+)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[1024, 0, 70], pytest.param([*range(34), 900, 640], marks=pytest.mark.exhaustive)]
+)
+def test_uneven_sequences_are_cut_into_equal_shares_with_no_second_pass(machine, lengths):
+    run = Run(machine, LENGTHS, sms=4, B=len(lengths)).set(length=lengths, reach=1024)
+    run.judged()
+    assert machine.has_pairs or (run.compiled.plan.is_cut and len(run.compiled.passes) == 1)
+
+
+def test_a_tile_that_is_cut_where_its_neighbour_is_may_have_more_keys_or_fewer(machine):
+    if machine.has_pairs:
+        pytest.skip("Blackwell cuts no tile")
+    run = Run(machine, LENGTHS, sms=6, schedule={"scheduler": "stream_k", "raster": 2}, H=4)
+    run.set(length=1000, reach=[1024, 100, 700, 1024]).judged()
+
+
+@pytest.mark.exhaustive
+def test_both_halves_of_a_latent_output_merge_where_a_sequence_is_cut(machine):
+    run = Run(machine, sample("latent"), sms=3, B=2, H=20, T=1024, Pages=32)
+    run.set(table=np.arange(32).reshape(2, 16), length=[1000, 3], scale=0.1).judged()
+
+
+@pytest.mark.parametrize("length", [130, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_two_tiles_of_latent_heads_share_each_page_whose_rest_is_nan(machine, length):
+    keys = -(-length // 64) * 64
+    run = Run(machine, sample("latent"), sms=6, B=1 + (length > 200), H=70, T=keys, Pages=17)
+    run.set(table=np.arange(keys // 64), length=3, scale=0.1).given["length"][0] = length
+    run.given["cache"][length // 64, length % 64 :] = np.nan
+    run.judged()
+    assert machine.has_pairs or (run.compiled.plan.is_shared_out and run.compiled.plan.ctas == 2)

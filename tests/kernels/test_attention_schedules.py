@@ -57,6 +57,11 @@ def test_8_bit_values_meet_8_bit_weights_however_they_lie(machine, values):
     assert bool(plan.v.converted) == (not machine.has_pairs)
 
 
+@pytest.mark.exhaustive
+def test_a_few_queries_take_long_steps_of_an_8_bit_cache(machine):
+    assert judged_plan(machine, unmasked(kv="e4m3"), S=5, D=128).keys == 128
+
+
 def test_a_few_queries_can_have_8_bit_weights(machine):
     assert judged_plan(machine, unmasked("e4m3", "e4m3"), S=5).weights.bits == 8
 
@@ -130,3 +135,11 @@ def test_a_score_is_right_where_blackwell_takes_its_keys_in_pairs(blackwell, que
 def test_a_tile_is_chosen_that_a_table_of_blocks_can_skip(arch, block):
     compiled = bwgen.compile(sample("block_sparse").replace("128", str(block)), arch, dims={"S": 1 << 15})
     assert compiled.plan.skips and bool(compiled.plan.by_element) == (block < 64)
+
+
+@pytest.mark.parametrize("stored", ["bf16", pytest.param("e4m3", marks=pytest.mark.exhaustive)])
+def test_a_last_wave_of_few_tiles_is_cut_along_the_keys(machine, stored):
+    if machine.has_pairs:
+        pytest.skip("Blackwell cuts no tile")
+    schedule = {"tile": (128, 64, 32), "scheduler": "stream_k"}
+    assert judged_plan(machine, unmasked(stored, stored), schedule, sms=3, S=400, T=170, D=32).is_cut

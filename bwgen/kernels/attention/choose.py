@@ -22,6 +22,7 @@ from bwgen.signature import Call, Size
 P = TypeVar("P")
 KEYS = ("tile", "stages", "scheduler", "raster", "slice", "cluster", "a_source", "promote_every")
 
+_PAGE_FETCH = 128
 _LEAST_PAGE = 8  # keys: a box starts where the swizzle does
 _POLYNOMIAL_PERIOD = 8  # on Blackwell, where exponentials would take as long as the products
 
@@ -71,11 +72,13 @@ class _Planner(Heuristics):
         columns = max(self.depth, value_tiles * width * self.is_latent)
         group = schedule.cluster[0] if self.target.has_tmem else 1
         self.sharers = schedule.cluster[0] // group
-        k = self._by_key("k", problem.k, problem.depth, keys // group, columns)
+        border = width // 2 * self._shares_out(schedule)
+        k = self._by_key("k", problem.k, problem.depth, keys // group, columns - border)
+        k = replace(k, first_column=border)
         k = self._converted(
             k, k.buffer.layout.format if q.buffer.layout.bits == 8 else q.buffer.layout.format
         )
-        v = None
+        v = self._by_key("v", problem.k, problem.depth, keys, border) if border else None
         if not self.is_latent:
             v = self._by_key("v", problem.v, problem.sizes[Axis.N], keys, width // group)
             v = self._converted(v, self.weights, transposed=self.is_promoted)
@@ -94,7 +97,9 @@ class _Planner(Heuristics):
             weights=self.weights,
             polynomial_period=_POLYNOMIAL_PERIOD * self.target.has_tmem,
             overlaps=bool(v),
-            is_streamed=self.rows <= rows and value_tiles == 1 and (self.is_packed or self.heads == 1),
+            is_streamed=self.rows <= rows * self.sharers
+            and value_tiles == 1
+            and (self.is_packed or self.heads == 1),
             is_packed=self.is_packed,
             q=q,
             k=k,
@@ -118,6 +123,14 @@ class _Planner(Heuristics):
             check_budgets(declare(plan))
         return plan
 
+    def _shares_out(self, schedule: Schedule) -> bool:
+        """It pays where several tiles read a cache. Under one, memory is the bound."""
+        _, keys, width = schedule.tile
+        has_room = keys <= 64 and schedule.stages > 1 and schedule.a_source == "smem"
+        is_as_stored = self.problem.k.tensor.format is self.problem.q.tensor.format
+        is_whole = width > WIDEST and width >= self.columns and self.rows > 64
+        return is_whole and has_room and is_as_stored and not self.target.has_tmem
+
     def _check(self, schedule: Schedule) -> None:
         rows, keys, width = schedule.tile
         heights, unit = self.heights[: 1 if width > WIDEST else None], self.column_unit(width)
@@ -131,8 +144,11 @@ class _Planner(Heuristics):
             raise tile.ProgramError(
                 f"a tile of attention cannot be {rows} x {keys} x {width}", code="tile-shape", cause=cause
             )
-        if schedule.scheduler == "stream_k":
-            raise tile.ProgramError("attention's scheduler is static or dynamic", code="scheduler")
+        if schedule.scheduler == "stream_k" and not self.can_cut:
+            cause = "stream_k takes Hopper, and neither packed sequences nor blocks to skip"
+            raise tile.ProgramError(
+                "this attention's scheduler is static or dynamic", code="scheduler", cause=cause
+            )
         if schedule.a_source not in ("smem", *["registers"] * (not self.target.has_tmem)):
             message = f"on {self.target} the queries cannot come from {schedule.a_source}"
             raise tile.ProgramError(message, code="a-source", cause="on Hopper registers can hold them")
@@ -142,8 +158,11 @@ class _Planner(Heuristics):
             )
 
     def _check_cluster(self, schedule: Schedule, k: Load, v: Load | None) -> None:
-        are_plain = v and all(isinstance(x.via, tile.Tma) and not (x.page or x.converted) for x in (k, v))
-        can_share = self.is_even and are_plain and (schedule.tile[0] > 64 or not self.target.has_tmem)
+        pages = (0,) if self.target.has_tmem else (0, schedule.tile[1])
+        loads = [x for x in (k, v) if x]
+        are_plain = all(isinstance(x.via, tile.Tma) and x.page in pages and not x.converted for x in loads)
+        can_pair = self.is_even and v and schedule.tile[0] > 64
+        can_share = are_plain and (can_pair if self.target.has_tmem else self.are_rows_alike)
         if schedule.cluster != (1, 1) and not (schedule.cluster == (2, 1) and can_share):
             cause = "two tiles can share keys and values that all queries see, and that TMA loads as they are"
             cause += "; in a pair each has 128 queries or more" * self.target.has_tmem
@@ -185,10 +204,12 @@ class _Planner(Heuristics):
             return load
         outer = tuple(each for each in range(len(read.indices)) if each not in (axis, matrix.walks[1].axis))
         paged = tile.Matrix(tensor, (tile.Walk(Size(None, page), axis), matrix.walks[1]), outer)
-        via = tile.plan_load(paged, replace(load.buffer.layout, rows=gcd(page, keys)))
-        return (
-            replace(load, matrix=paged, via=via, page=gcd(page, keys)) if isinstance(via, tile.Tma) else load
-        )
+        box = replace(load.buffer.layout, rows=gcd(page, keys))
+        via = tile.plan_load(paged, box, sharers=self.sharers, l2_promotion=_PAGE_FETCH)
+        if not isinstance(via, tile.Tma):
+            return load
+        buffer = replace(load.buffer, multicast=tile.COLUMNS if via.multicast else None)
+        return replace(load, matrix=paged, buffer=buffer, via=via, page=gcd(page, keys))
 
     def _output(self, number: int, store: Store, schedule: Schedule) -> tile.Output:
         matrix = self._by_query(store.target, self.problem.sizes[Axis.N])

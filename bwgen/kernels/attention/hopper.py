@@ -12,14 +12,16 @@ from dataclasses import dataclass
 
 from bwgen import tile
 from bwgen.kernels.attention.epilogue import finish
+from bwgen.kernels.attention.heuristics import up
 from bwgen.kernels.attention.parts import Parts
 from bwgen.kernels.attention.plan import Plan
-from bwgen.kernels.attention.softmax import Rescaling, Softmax, Statistics
+from bwgen.kernels.attention.softmax import OVER_KEYS, Rescaling, Softmax, Statistics
 from bwgen.kernels.attention.steps import Steps
 from bwgen.tile import COLUMNS, Condition, Int, RegisterTile, SharedTile
 
 _VECTOR = 8  # of bf16
-_ROOMY = 192  # the deepest head that leaves registers to spare
+_NARROW = 128  # columns of an output
+_ROOMY = 64  # the deepest head that leaves registers to spare
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,14 @@ class Math:
     """One tile, in the warpgroups that take its softmax."""
 
     def __init__(
-        self, parts: Parts, work: tile.Work, turns: tile.Turns | None, leading: tile.Slot | None
+        self,
+        parts: Parts,
+        work: tile.Work,
+        turns: tile.Turns | None,
+        leading: tile.Slot | None,
+        handover: Handover | None,
     ) -> None:
-        self.leading = leading
+        self.leading, self.handover = leading, handover
         self.parts, self.plan, self.work, self.turns = parts, parts.plan, work, turns
         plan = parts.plan
         self.scores = tile.full(tile.fragment_layout(plan.rows, plan.keys), None, name="scores")
@@ -83,50 +90,74 @@ class Math:
         self.weights = tile.full(layout, None, plan.weights, "weights")
 
     def overlapped(self) -> None:
-        parts = self.parts
+        """Weights can be rounded amid their exponentials only once the step before's have been read.
+
+        So those wait for the product with V, unless that is long.
+        """
+        parts, plan = self.parts, self.plan
         with self._queries() as q:
+            if plan.is_shared_out:
+                self._begin()
             with parts.keys.consume() as (k,):
                 with self._turn():
-                    parts.score(self.scores, q, k)
-                self._begin()
+                    self._score(q, k)
+                if not plan.is_shared_out:
+                    self._begin()
             steps = self.steps
-            self._take(*self.softmax.step(self.scores, steps.key)[1])
+            rescaling, weights = self.softmax.step(self.scores, steps.key)
+            self._take(*weights)
+            self._hand_over(rescaling)
             for step, before in steps.rest():
                 with parts.values.consume() as (v,):
                     parts.clear_unused(steps, v, before)
                     with parts.keys.consume() as (k,), self._turn():
-                        parts.score(self.scores, self._unhoisted(q), k)
+                        self._score(self._unhoisted(q), k)
                         self._attend(v)
-                    rescaling, (weights,) = self.softmax.step(self.scores, steps.key)
+                    rescaling, weights = self.softmax.step(self.scores, steps.key)
+                    made = [*weights] if plan.own_width > _NARROW else []
                     tile.mma_wait()
+                self._take(*made, *weights)
+                self._hand_over(rescaling)
                 self.output.rescale(rescaling, step)
-                self._take(weights)
         with parts.values.consume() as (v,):
             parts.clear_unused(steps, v, steps.key)
             self._attend(v)
 
-    def in_turn(self, handover: Handover | None) -> None:
+    def in_turn(self) -> None:
         """One product at a time, where registers or stages are too few to overlap them."""
-        parts = self.parts
+        parts, plan = self.parts, self.plan
         self._begin()
         with self._queries() as q:
             for step, key in self.steps.numbered():
                 with parts.keys.consume() as slot:
                     (k,) = slot
                     parts.score(self.scores, q, k)
-                    if self.plan.v:
+                    if plan.v:
                         slot.release()
                     rescaling, weights = self.softmax.step(self.scores, key)
                     self.output.rescale(rescaling, step)
-                    self._take(next(weights))
-                    next(weights, None)
-                    with parts.values.consume() if self.plan.v else nullcontext(slot) as (v,):
+                    self._take(*weights)
+                    with parts.values.consume() if plan.v else nullcontext(slot) as (v,):
                         parts.clear_unused(self.steps, v, key)
-                        if handover and rescaling:
-                            with handover.weights.produce() as (shared, factors):
-                                shared.store(self.weights)
-                                factors.store(rescaling.shrink)
                         self._attend(v)
+                        self._hand_over(rescaling)
+
+    def _score(self, q: SharedTile | RegisterTile, k: SharedTile) -> None:
+        """Where a cache's columns are shared out, the first ones are in the slot of the values."""
+        parts, plan, border = self.parts, self.plan, self.plan.k.first_column
+        if not plan.is_shared_out:
+            parts.score(self.scores, q, k)
+            return
+        parts.clear_unused(self.steps, k, self.steps.key)
+        tile.mma(self.scores, q[:, border:], k[:, : plan.depth - border], accumulate=False)
+        (v,) = parts.values.upcoming()
+        tile.mma(self.scores, q[:, :border], v)
+
+    def _hand_over(self, rescaling: Rescaling | None) -> None:
+        if self.handover and rescaling:
+            with self.handover.weights.produce() as (shared, factors):
+                shared.store(self.weights)
+                factors.store(rescaling.shrink)
 
     def _begin(self) -> None:
         self.steps, self.output = self.parts.steps_of(self.work), Output(self.plan, self.leading)
@@ -147,9 +178,9 @@ class Math:
     def _unhoisted(self, q: SharedTile | RegisterTile) -> SharedTile | RegisterTile:
         """ptxas keeps each of its descriptors in two registers, unless they seem to change with the step.
 
-        A formula on the scores of a deep head needs those registers.
+        A formula on the scores of a deep head, or a wide output, needs those registers.
         """
-        is_crowded = self.plan.problem.score.children and self.plan.depth > _ROOMY
+        is_crowded = (self.plan.problem.score.children or self.handover) and self.plan.depth > _ROOMY
         if not (is_crowded and isinstance(q, SharedTile)):
             return q
         zero = tile.least(self.steps.key, 0)  # no key is negative
@@ -182,16 +213,15 @@ def math(
         with tile.when(turns.own == plan.groups - 1, "first_turn"):
             turns.pass_on()
     for work in parts.scheduler:
-        own = Math(parts, work, turns, leading)
-        own.overlapped() if plan.overlaps else own.in_turn(handover)
+        own = Math(parts, work, turns, leading, handover)
+        own.overlapped() if plan.overlaps else own.in_turn()
         statistics = own.softmax.statistics() if plan.problem.is_softmax else None
         if handover and statistics:
             with handover.statistics.produce() as (base, total):
                 base.store(statistics.base)
                 total.store(statistics.total)
         own.output.complete()
-        queries, output = own.steps.queries, own.output.accumulator
-        finish(plan, queries, (queries.row, 0), output, output.layout, statistics, staging)
+        _finish(parts, work, own.steps, 0, own.output.accumulator, statistics, staging)
     if turns:
         with tile.when(turns.own == 0, "last_turn"):
             turns.wait()
@@ -206,8 +236,34 @@ def other_half(parts: Parts, staging: tile.Staging | None, handover: Handover) -
             with parts.keys.consume() as (k,), handover.weights.consume() as (weights, factors):
                 shrink = factors.load(flat)
                 output.rescale(Rescaling(tile.in_any_lane(tile.any_of(*(shrink != 1.0).values)), shrink))
-                tile.mma(accumulator, weights, parts.operand(steps, k, plan.own_width))
+                tile.mma(accumulator, weights, parts.operand(steps, k, plan.own_width - plan.k.first_column))
         with handover.statistics.consume() as (base, total):
             statistics = Statistics(base.load(flat), total.load(flat))
-        corner = steps.queries.row, plan.own_width
-        finish(plan, steps.queries, corner, accumulator, accumulator.layout, statistics, staging)
+        _finish(parts, work, steps, plan.own_width, accumulator, statistics, staging)
+
+
+def _finish(
+    parts: Parts,
+    work: tile.Work,
+    steps: Steps,
+    column: int,
+    output: RegisterTile,
+    statistics: Statistics | None,
+    staging: tile.Staging | None,
+) -> None:
+    """Where a tile is cut, the last of its parts to end finishes it."""
+    plan, queries = parts.plan, steps.queries
+    if not plan.is_cut:
+        finish(plan, queries, (queries.row, column), output, output.layout, statistics, staging)
+        return
+    is_crowded = plan.groups > 2 or plan.own_width > _NARROW  # registers cannot hold the output twice
+    columns = up(_NARROW // (1 + is_crowded), plan.schedule.slice)
+    by_row, rule = ((statistics.base, statistics.total), OVER_KEYS) if statistics else ((), tile.ADD)
+    tile.mma_wait()
+    with tile.when(queries.row + 16 * tile.warp_index() < queries.end, "has_rows"):
+        for first in range(0, plan.own_width, columns):
+            own = output[:, first : min(first + columns, plan.own_width)]
+            state = [tile.variable(each, "by_row") for each in by_row]
+            with tile.combined(parts.scheduler, work, *state, own, merge=rule):
+                whole = Statistics(*(each.held() for each in state)) if state else None
+                finish(plan, queries, (queries.row, column + first), own, own.layout, whole, staging)

@@ -15,6 +15,7 @@ from bwgen.signature import Compound, Size
 
 HEIGHTS = {"wgmma": (64, 128, 192), "tcgen05": (64, 128, 256)}  # of a tile
 WIDEST = 256  # columns of an MMA
+_CLOSING = 512  # tiles, which is about four to an SM
 _ALIGNED_KEYS = 16  # where keys are neighbours in memory
 
 
@@ -26,6 +27,7 @@ class Load:
     via: tile.Transport
     page: int = 0  # the keys of one box, if they lie in pages
     converted: tile.Buffer[tile.SharedLayout] | None = None  # if the tensor cores cannot take it as stored
+    first_column: int = 0  # of the matrix, that the buffer starts with
 
     def __str__(self) -> str:
         pages = f", {self.page} keys at a time" * bool(self.page)
@@ -92,6 +94,17 @@ class Tiling:
         return self.schedule.cluster[0]
 
     @property
+    def is_cut(self) -> bool:
+        """Whether several CTAs may each have some of a tile's steps."""
+        return self.schedule.scheduler == "stream_k"
+
+    @property
+    def closing(self) -> int:
+        """The tiles of the last heads, which go longest first: with too few, a long one ends alone."""
+        bounds = (each for each in (self.problem.first, self.problem.end) if each)
+        return _CLOSING * (self.schedule.scheduler == "dynamic" and any(Axis.M in x.axes for x in bounds))
+
+    @property
     def stepped(self) -> tuple[Load, ...]:
         """The loads of each step."""
         return tuple(load for load in self.loads if Axis.K in load.read.axes)
@@ -100,7 +113,8 @@ class Tiling:
     def alignment(self) -> int:
         """Of the keys at which a step can start."""
         transposed = (_ALIGNED_KEYS for load in self.stepped if load.matrix.adjacent is tile.ROWS)
-        return lcm(*(load.page or 1 for load in self.stepped), *transposed, self.keys if self.skips else 1)
+        by_blocks = self.keys if self.skips or self.clear else 1
+        return lcm(*(load.page or 1 for load in self.stepped), *transposed, by_blocks)
 
     @property
     def packing(self) -> tuple[Axis, Size] | None:
@@ -159,6 +173,23 @@ class Plan(Tiling):
     def asks_late(self) -> bool:
         """Long tiles that differ balance best if none is taken early. Those of 64 heads in L2 are short."""
         return bool(self.problem.end) and not self.problem.first and self.schedule.raster < 64
+
+    @property
+    def is_shared_out(self) -> bool:
+        """Whether `v` has the first columns of a cache that is also the keys, and `k` the others.
+
+        Each warpgroup then frees its own half of the values, so the two can lag behind each other.
+        """
+        return bool(self.k.first_column)
+
+    @property
+    def converters(self) -> int:
+        """Warps. Two transpose from the loader's warpgroup, and so leave the others their registers.
+
+        One warpgroup widens a cache at half the rate at which a short tile could take it.
+        """
+        is_short = self.rows == 64 and self.width <= 128 and not self.target.has_tmem
+        return 2 if self.weights.bits == 8 else tile.WARPGROUP * (1 + is_short)
 
     @property
     def cta_group(self) -> int:

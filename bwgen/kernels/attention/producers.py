@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from bwgen import tile
 from bwgen.fuse.problem import Axis
@@ -28,6 +29,16 @@ def fill_stages(plan: Plan, scheduler: tile.Scheduler, pipelines: Mapping[Load, 
                 for first, window in windows:
                     part = whole[first : first + (load.page or whole.shape[0]), :]
                     tile.load(part, window, load.via, evict_first=plan.is_streamed)
+            if plan.is_shared_out and load is plan.k:
+                _prefetch(plan.values, _windows(plan, plan.values, queries, key))
+
+
+def _prefetch(load: Load, windows: Iterable[tuple[int, tile.Window]]) -> None:
+    """For a slot that falls free too shortly before it is needed to wait for DRAM."""
+    layout = replace(load.buffer.layout, rows=load.page or load.buffer.layout.rows)
+    if isinstance(load.via, tile.Tma):
+        for _, window in windows:
+            tile.prefetch(layout, window, load.via, load.buffer.multicast)
 
 
 @contextmanager
@@ -39,7 +50,7 @@ def _produced(load: Load, pipeline: tile.Pipeline) -> Iterator[tile.Slot]:
 
 def _windows(plan: Plan, load: Load, queries: Queries, key: Int) -> Iterable[tuple[int, tile.Window]]:
     """Each with its first row in the buffer. Each lane looks up one page, which takes few registers."""
-    origin, column = queries.origin, queries.column if load is plan.v else 0
+    origin, column = queries.origin, queries.column if load is plan.v else load.first_column
     if plan.cta_group == 2:  # each CTA has half of each product's B
         if load is plan.v:
             column = column + queries.cta * load.buffer.layout.columns

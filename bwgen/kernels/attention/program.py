@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from bwgen import tile
+from bwgen.fuse.problem import Axis
 from bwgen.kernels.attention import blackwell, hopper
 from bwgen.kernels.attention.convert import convert
 from bwgen.kernels.attention.parts import Parts
 from bwgen.kernels.attention.plan import Load, Plan, rows_of
 from bwgen.kernels.attention.producers import fill_stages
-from bwgen.kernels.attention.steps import Steps, may_hold_nan
+from bwgen.kernels.attention.steps import Steps, about_how_many, may_hold_nan
 from bwgen.tile import BF16, F32, MMA, THREADS, WARPGROUP, Buffer, Pipeline, Role
 
 _PURPOSES = {
@@ -28,7 +29,7 @@ _PURPOSES = {
 }
 _STATISTICS_STAGES = _CONVERTED_STAGES = 2
 _PAGE_REGISTERS = 32  # for the places of a step's pages, where a short tile leaves them
-_TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave the others their registers
+_MOST_PARTS = 16  # of a tile that is cut: one warp reads them one after another
 
 
 def declare(plan: Plan) -> tile.Program:
@@ -36,7 +37,8 @@ def declare(plan: Plan) -> tile.Program:
         # On Hopper, a window and a formula on the scores together leave no uniform register to spare.
         # On Blackwell, the warps that look up pages have none.
         is_crowded = plan.problem.first and plan.problem.score.children
-        program.roles_own_addresses = bool(is_crowded) or plan.target.has_tmem
+        is_long = plan.is_cut or plan.is_shared_out  # and so has many addresses to keep
+        program.roles_own_addresses = bool(is_crowded) or is_long or plan.target.has_tmem
         _declare(plan, program)
     return program
 
@@ -67,13 +69,15 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             holds = _PAGE_REGISTERS * (name == "load_values")
             fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps, holds))
     if rewritten := [load for load in plan.loads if load.converted]:
-        converter = _role(program, "convert", rewrite, _TRANSPOSERS if plan.weights.bits == 8 else WARPGROUP)
+        converter = _role(program, "convert", rewrite, plan.converters)
     roles = _blackwell_roles if plan.target.has_tmem else _hopper_roles
     multipliers = roles(plan, program, lambda: parts)
     scheduler = _scheduler(plan)
     for load, name in zip(plan.loads, ("queries", "keys", "values"), strict=False):
         stages, producers = plan.schedule.stages, {fillers[load]: tile.access_of(load.via)}
         consumers, buffers = dict.fromkeys(multipliers, MMA), [load.converted or load.buffer]
+        if load is plan.v:  # which holds no columns of another warpgroup's
+            consumers = {multipliers[0]: MMA}
         if load is plan.q:
             stages = 2 if plan.depth <= 64 else 1  # small heads have room, and short tiles to start
             if isinstance(load.via, tile.CpAsync):  # waiting once for each tile spares a warp that notifies
@@ -103,7 +107,8 @@ def _filler_of(plan: Plan, load: Load) -> str:
     """One warp issues small pages at half of the rate at which a short tile could take them."""
     if not isinstance(load.via, tile.Tma):
         return "copy"
-    return "load_values" if load is plan.v and load.page and plan.rows == 64 else "load"
+    is_apart = load is plan.v and load.page and plan.rows == 64 and not plan.is_shared_out
+    return "load_values" if is_apart else "load"
 
 
 def _role(program: tile.Program, name: str, function: Callable[[], None], warps: int, holds: int = 0) -> Role:
@@ -207,9 +212,11 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         heads = tile.size_of(plan.packing[1])
         batches[plan.packing[0]] = tile.ceil_div(batches[plan.packing[0]], heads)
     sizes = [*batches.values(), *[plan.value_tiles] * (plan.value_tiles > 1)]
+    keys = tile.size_of(problem.sizes[Axis.K]) if plan.is_cut else 1
+    is_weighed = plan.is_cut and (problem.first or problem.end)
     return tile.Scheduler(
-        (plan.ctas, tile.size_of(rows_of(problem, plan.is_packed)), 1),
-        (plan.cta_group, plan.rows * plan.ctas, 1),
+        (plan.ctas, tile.size_of(rows_of(problem, plan.is_packed)), keys),
+        (plan.cta_group, plan.rows * plan.ctas, plan.keys if plan.is_cut else 1),
         schedule.scheduler,
         batches=sizes,
         batch_sides=[tile.ROWS] * len(sizes),
@@ -217,4 +224,7 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
         last_first=True,
         asks_late=plan.asks_late,
+        closing=plan.closing,
+        split_k=_MOST_PARTS if plan.is_cut else 1,
+        weigh=partial(about_how_many, plan) if is_weighed else None,
     )

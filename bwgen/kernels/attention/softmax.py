@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import e, inf, log, log2
@@ -44,6 +44,15 @@ class Statistics:
         base = tile.where(base == -inf, 0.0, base)
         shrinks = [tile.where(each.total == 0.0, 0.0, tile.exp(each.base - base)) for each in both]
         return Statistics(base, tile.fma(self.total, shrinks[0], other.total * shrinks[1])), shrinks
+
+
+def _joined(first: Sequence[RegisterTile], second: Sequence[RegisterTile]) -> list[RegisterTile]:
+    statistics, shrinks = Statistics(*first[:2]).merged(Statistics(*second[:2]))
+    return [statistics.base, *(first[n] * shrinks[0] + second[n] * shrinks[1] for n in (1, 2))]
+
+
+OVER_KEYS = tile.Merge(_joined, (0, 0, 0))
+"""Of a base, a total and an output. Unlike an fma, it gives the same bits either way round."""
 
 
 class Softmax:
@@ -135,8 +144,25 @@ class Softmax:
         return RegisterTile.of(self.layout, values)
 
     def _rebase(self, scores: RegisterTile) -> Rescaling:
-        own = reduce(tile.maximum, [self._in_thread(part, tile.MAX) for part in self._parts(scores)])
-        own, shrink = own * self._gain, tile.full(self.flat, 1, name="shrink")
+        shrink = tile.full(self.flat, 1, name="shrink")
+        if self.plan.target.has_tmem:
+            return Rescaling(self._rebased(scores, shrink), shrink.held())
+        # Only Hopper's maximum of integers takes three operands. It finds a peak that is not negative.
+        may_rise = ~(self._own_peak(scores, tile.MAX_OF_BITS) <= self._limit) | (self._limit < 0.0)
+        is_due = tile.variable(False, "is_due")
+        with tile.when(tile.in_any_lane(tile.any_of(*may_rise.values)), "may_rise"):
+            is_due.set(self._rebased(scores, shrink))
+        return Rescaling(tile.held(is_due), shrink.held())
+
+    def _own_peak(self, scores: RegisterTile, rule: tile.Merge) -> RegisterTile:
+        own: RegisterTile = reduce(
+            tile.maximum, [self._in_thread(part, rule) for part in self._parts(scores)]
+        )
+        return own * self._gain
+
+    def _rebased(self, scores: RegisterTile, shrink: RegisterTile) -> Condition:
+        """Whether any row of the warp was."""
+        own = self._own_peak(scores, tile.MAX)
         is_due = tile.in_any_lane(tile.any_of(*(own > self._limit).values))
         with tile.when(is_due, "rebase"):
             peak = self._across_lanes(own, tile.MAX)
@@ -147,7 +173,7 @@ class Softmax:
             self._total.set(self._total * shrink)
             self._limit.set(tile.where(rises, peak + self._slack / self._unit, self._limit))
             self._base.set(base)
-        return Rescaling(is_due, shrink.held())
+        return is_due
 
     def _weights(self, scores: RegisterTile, factor: RegisterTile | None) -> Iterator[RegisterTile]:
         if self._scales_last:

@@ -27,8 +27,9 @@ class Queries:
     def places(self, row: Int) -> dict[Axis, Int]:
         if not self.plan.packing:
             return {Axis.M: row}
-        axis, heads = self.plan.packing[0], tile.extent(self.plan.packing[1])
-        return {Axis.M: row // heads, axis: self.origin.places[axis] + row % heads}
+        axis, heads = self.plan.packing
+        query, head = tile.divided(row, tile.size_of(heads), "packed_heads")
+        return {Axis.M: query, axis: self.origin.places[axis] + head}
 
     def window(self, read: Read, matrix: tile.Matrix, row: Int, column: Int) -> tile.Window:
         def lookup(down: Int, across: Int) -> list[Int]:
@@ -56,8 +57,14 @@ class Steps:
         )
         start = self.first // plan.alignment * plan.alignment
         self.count = tile.named("steps", tile.most(tile.ceil_div(self.end - start, plan.keys), 1))
-        self._key = tile.variable(start + (self.count - 1) * plan.keys, "key")
         self.is_empty: Condition = False
+        if plan.is_cut:  # by the steps of its neighbour, which may have more
+            passed, self.is_empty = (
+                tile.least(work.split.first, self.count - 1),
+                work.split.first >= self.count,
+            )
+            start, self.count = start + passed * plan.keys, tile.least(work.split.end, self.count) - passed
+        self._key = tile.variable(start + (self.count - 1) * plan.keys, "key")
         if plan.skips:
             self._skip_to_first(start)
         self.owned = self._owned() if clears else (0, keys)
@@ -102,6 +109,11 @@ class Steps:
     def loads(self, plan: Plan, own: Collection[Load]) -> Iterator[tuple[Load, Reg]]:
         """Those of `own`, each with its key. The keys run one step ahead of the values, as their MMAs do."""
         q, k, v = plan.q, plan.k, plan.v
+        if plan.is_shared_out:  # the values are keys too
+            yield from ((load, self.key) for load in (k, v, q) if load and load in own)
+            for _ in self.rest() if k in own or v in own else ():
+                yield from ((load, self.key) for load in (k, v) if load and load in own)
+            return
         yield from ((load, self.key) for load in (k, q) if load in own)
         for _, before in self.rest() if k in own or v in own else ():
             yield from ((load, key) for load, key in ((k, self.key), (v, before)) if load and load in own)
@@ -188,8 +200,15 @@ class Steps:
         return (tile.from_first_lane(first), tile.from_first_lane(end))
 
 
+def about_how_many(plan: Plan, work: Work) -> Int:
+    """Of a tile's steps. Each lane may ask about a tile of its own."""
+    queries = Queries(plan, work)
+    (first, _), (_, end) = map(queries.stretch, (queries.row, queries.row + (plan.rows - 1)))
+    return tile.most(tile.ceil_div(end - first // plan.alignment * plan.alignment, plan.keys), 1)
+
+
 def _has_rising_bounds(plan: Tiling) -> bool:
-    """Whether a tile's first and last rows bound its keys. It spares Blackwell's roles eight rows to a lane.
+    """Whether a tile's first and last rows bound its keys. It spares each lane several rows.
 
     The backward kernel must also know which rows see nothing.
     """
@@ -207,7 +226,7 @@ def _has_rising_bounds(plan: Tiling) -> bool:
     bounds = [each for each in (plan.problem.first, plan.problem.end) if each]
     axes = {axis for each in bounds for axis in each.axes}
     by_query_alone = Axis.M in axes and not (plan.packing and plan.packing[0] in axes)
-    return isinstance(plan, Plan) and plan.target.has_tmem and by_query_alone and all(map(rises, bounds))
+    return isinstance(plan, Plan) and by_query_alone and all(map(rises, bounds))
 
 
 def _uniform(value: Int) -> Int:
