@@ -2,20 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from bwgen.fuse.attention import BLOCK
-from bwgen.fuse.temporaries import quotient_of
+from bwgen.fuse.masks import bounds_of
+from bwgen.fuse.questions import Questions
+from bwgen.fuse.temporaries import Scope, quotient_of
 from bwgen.isa.formats import F32
 from bwgen.lang.conditions import all_of, applied
 from bwgen.lang.nodes import Apply, Cast, Expr, Read
-from bwgen.lang.terms import Graph, Group, Index, Position, Reduce, affine, outermost_reductions, positions_in
+from bwgen.lang.terms import (
+    Graph,
+    Group,
+    Index,
+    Position,
+    Reduce,
+    affine,
+    free_indices,
+    outermost_reductions,
+    positions_in,
+)
 from bwgen.signature import Size
 
 _Ends = tuple[Expr, Expr]  # the least and the greatest value in a block
 _Truth = tuple[Expr | None, Expr | None]  # whether it holds all over a block, and anywhere; None if unknown
 _MIRRORED = {">": "<", ">=": "<="}
+_FEWEST_BLOCKS = 4  # along the loop; with no more, looking for blocks to skip does not pay
+
+
+def by_blocks(
+    graph: Graph,
+    questions: Questions,
+    mask: Sequence[Expr],
+    pair: tuple[Index, Index],
+    scope: Scope,
+    run: Group | None,
+) -> _Truth:
+    """Whether what the bounds leave of a mask holds all over a block, and whether anywhere."""
+    own, looped = pair
+    rest = all_of(bounds_of(graph, mask, looped, scope[looped])[2])
+    if not rest or (run and own in free_indices(rest)):  # a run's tiles start at any row
+        return None, None
+    least = {looped: _FEWEST_BLOCKS * BLOCK, own: BLOCK // 2 * (own in free_indices(rest))}
+    pays = questions.ask(lambda call: all(call.size(scope[x]) > least[x] for x in pair))
+    return Coarse(graph, pair).truth(rest) if pays else (None, None)
+
+
+def stated(parts: Sequence[Expr], everywhere: Expr | None, anywhere: Expr | None) -> Expr | None:
+    """The same mask, which also reads the tables that its blocks are looked up in."""
+    mask = all_of(parts)
+    tables = [x for x in (anywhere, everywhere) if x and any(map(_is_stored, x.walk()))]
+    if everywhere in tables and everywhere and mask:
+        mask = all_of([mask, Graph().apply("or", everywhere, mask, span=mask.span)])
+    return all_of(x for x in (anywhere if anywhere in tables else None, mask) if x)
+
+
+def _is_stored(expr: Expr) -> bool:
+    return isinstance(expr, Read) and expr.tensor.role == "out"
 
 
 class Coarse:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from bwgen.fuse.attention import ATTENTION_BATCH_AXES, BLOCK
-from bwgen.fuse.coarse import Coarse
-from bwgen.fuse.masks import bounds_of
+from bwgen.fuse.attention import ATTENTION_BATCH_AXES
+from bwgen.fuse.coarse import by_blocks, stated
 from bwgen.fuse.operands import as_read
 from bwgen.fuse.questions import Questions
 from bwgen.fuse.reshaping import at_least_one, by_owner, divisor_of
@@ -17,7 +16,7 @@ from bwgen.fuse.scatters import Scatters
 from bwgen.fuse.temporaries import Scope, inside
 from bwgen.fuse.weights import Weights, scaled
 from bwgen.isa.formats import BF16, E4M3, E5M2, F16, F32, I8, Format
-from bwgen.lang.conditions import all_of, conjuncts
+from bwgen.lang.conditions import conjuncts
 from bwgen.lang.nodes import Cast, Expr, Read
 from bwgen.lang.products import MatrixProduct, Side, product_of
 from bwgen.lang.terms import (
@@ -34,7 +33,6 @@ from bwgen.signature import Size
 WIDEST = {True: (576, 512), False: (256, 256)}  # under a softmax or not: the depth, and the values' columns
 
 _STREAMED = (E4M3, E5M2, I8)  # keys and values that the kernel widens: a pass would triple their traffic
-_FEWEST_BLOCKS = 4  # of keys; with no more, looking for blocks to skip does not pay
 _ONE = Size(None)
 
 
@@ -63,12 +61,7 @@ class Chain:
 
     @property
     def stated_mask(self) -> Expr | None:
-        """The same mask, which also reads the tables that its blocks are looked up in."""
-        mask = all_of(self.mask)
-        tables = [x for x in (self.anywhere, self.everywhere) if x and any(map(_is_stored, x.walk()))]
-        if self.everywhere in tables and self.everywhere and mask:
-            mask = all_of([mask, Graph().apply("or", self.everywhere, mask, span=mask.span)])
-        return all_of(x for x in (self.anywhere if self.anywhere in tables else None, mask) if x)
+        return stated(self.mask, self.everywhere, self.anywhere)
 
 
 class Term(NamedTuple):
@@ -150,7 +143,7 @@ class Recogniser:
             return self._settled(graph.replaced(graph.replaced(expr, {}), products), within, run, bare)
 
         mask = [*map(settled, mask)]
-        coarse = self._by_blocks(mask, (query, key), within, run)
+        coarse = by_blocks(graph, self.questions, mask, (query, key), within, run)
         everywhere, anywhere = (x and settled(x) for x in coarse)
         batches = (index for index in axes if index not in (query, column))
         shares = (self._sharing(index, axes[index], reads[1:]) for index in batches)
@@ -193,18 +186,6 @@ class Recogniser:
 
     def _is_longer(self, first: Size, second: Size) -> bool:
         return self.questions.ask(lambda call: call.size(first) > call.size(second))
-
-    def _by_blocks(
-        self, mask: list[Expr], pair: tuple[Index, Index], scope: Scope, run: Group | None
-    ) -> Sequence[Expr | None]:
-        """Whether what the bounds leave of a mask holds all over a block, and whether anywhere."""
-        query, key = pair
-        rest = all_of(bounds_of(self.graph, mask, key, scope[key])[2])
-        if not rest or (run and query in free_indices(rest)):  # a run's tiles start at any row
-            return None, None
-        least = {key: _FEWEST_BLOCKS * BLOCK, query: BLOCK // 2 * (query in free_indices(rest))}
-        pays = self.questions.ask(lambda call: all(call.size(scope[x]) > least[x] for x in pair))
-        return Coarse(self.graph, pair).truth(rest) if pays else (None, None)
 
     def _operand(
         self,
@@ -249,10 +230,6 @@ class Recogniser:
         if uses or not divisor:
             return None
         return index, at_least_one(divisor)
-
-
-def _is_stored(expr: Expr) -> bool:
-    return isinstance(expr, Read) and expr.tensor.role == "out"
 
 
 def _factors_of(product: MatrixProduct) -> list[tuple[str, Expr]]:

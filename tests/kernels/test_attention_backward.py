@@ -91,6 +91,18 @@ def test_a_cta_sums_over_the_heads_that_share_its_keys_if_that_leaves_enough_til
 
 
 @exhaustive
+@pytest.mark.parametrize("mask", ["own[i] == other[j]", f"300 * own[i] <= j and {CAUSAL}"])
+def test_blocks_of_a_mask_that_are_all_shown_all_hidden_or_mixed(machine, mask):
+    tables = "in own: i32[S]; in slope: f32[H]" + "; in other: i32[T]" * ("other" in mask)
+    spec = attention(tables, mask=mask, score=f"slope[h] * {PRODUCT}")
+    run = Training(machine, spec, sms=2, S=530, T=530)
+    for name in run.given.keys() & {"own", "other"}:
+        run.given[name][:] = np.arange(530) >= 300
+    run.judged()
+    assert run.compiled.plan.clear and bool(run.compiled.plan.skips) == ("other" in mask)
+
+
+@exhaustive
 def test_few_keys_share_out_the_queries(machine):
     run = Training(machine, attention(), S=1100, T=20)
     run.judged()

@@ -12,6 +12,7 @@ from bwgen.fuse.backward.operands import Operands
 from bwgen.fuse.backward.problem import Backward, Operand, Score, Weighted
 from bwgen.fuse.backward.terms import assuming, factors_in, multiplied
 from bwgen.fuse.backward.tiles import Term, Tile
+from bwgen.fuse.coarse import by_blocks, stated
 from bwgen.fuse.masks import bounds_of
 from bwgen.fuse.placing import on_axes
 from bwgen.fuse.problem import BATCH_AXES, Axis, Run, Store
@@ -62,7 +63,12 @@ class Sweep:
         self._products = self._bare_products()
         self._find_run()
         self.mask = [self._settled(bound) for part in self._common for bound in self._bounds(part)]
-        self.mask += hull_of(self.temporaries, self.mask, self.own, looped, self.scope)
+        self.mask += (hull := hull_of(self.temporaries, self.mask, self.own, looped, self.scope))
+        pair = self.own, looped
+        everywhere, anywhere = by_blocks(self.graph, tile.questions, self.mask, pair, self.scope, self.run)
+        self.everywhere, self.anywhere = (
+            x and self._settled(x) for x in (everywhere, None if hull else anywhere)
+        )
         self._reads = {term: self._operand(term) for term in terms if term.operand}
         self.heads = self._shared_heads()
         self.part = self._share_out()
@@ -225,9 +231,12 @@ class Sweep:
             Reduce(kind="f32", function="sum", index=index, size=size, body=term, span=self.span)
         )
 
+    def _masked(self, value: Expr) -> Expr:
+        return self.graph.masked(stated(self.mask, self.everywhere, self.anywhere), value)
+
     def _weighted(self, term: Term, weights: Expr) -> Expr:
         product = self.graph.apply("*", weights, self.graph.convert(self._reads[term], "f32"), span=self.span)
-        return self._summed(term.along[0], self.graph.masked(all_of(self.mask), product))
+        return self._summed(term.along[0], self._masked(product))
 
     def _axes_of(self, term: Term, *without: Index) -> dict[Index, Size]:
         """Of its result: in the order that its user has them, but with the column last."""
@@ -287,7 +296,7 @@ class Sweep:
 
     def _add_scalars(self, term: Term, value: Expr, deterministic: bool) -> None:
         """A sum along the loop stays in registers. Any other is atomic, or stored whole and summed later."""
-        masked = self.graph.masked(all_of(self.mask), value)
+        masked = self._masked(value)
         keys = {index: key for place in term.places for key, index in _keys(place, self.scope)}
         if self.looped in term.along:
             axes = {**self._parts(), **self._axes_of(term, self.looped)}
@@ -394,6 +403,8 @@ class Sweep:
             first=first and self._placed(first),
             end=end and self._placed(end),
             conditions=tuple(map(self._placed, conditions)),
+            anywhere=self.anywhere and self._placed(self.anywhere),
+            everywhere=self.everywhere and self._placed(self.everywhere),
             run=cast(Run, self._placed(self.run)) if self.run else None,
             sharing=(self._axes[self.heads.head], self.heads.count) if self.heads else None,
             parts=self._axes[self.part] if self.part else None,

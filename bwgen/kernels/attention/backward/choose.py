@@ -73,7 +73,8 @@ class _Planner:
 
     def _tiles(self) -> Iterator[tuple[int, int, int]]:
         """Threads have no registers to spare for a long step of a formula that needs many."""
-        problem, formulas = self.problem, Formulas(self.problem, self._skips(64, 64))
+        problem = self.problem
+        formulas = Formulas(problem, self._skips(64, 64), defers=bool(problem.everywhere))
         is_plain = (
             len(formulas.carried([*formulas.weights, *formulas.of_scalars])) <= 1 and not formulas.is_heavy
         )
@@ -88,8 +89,11 @@ class _Planner:
             yield from ((128, step, columns) for step in shorter)
 
     def _skips(self, rows: int, step: int) -> tuple[Expr, ...]:
+        return self._uniform(rows, step, *self.problem.conditions, self.problem.anywhere)
+
+    def _uniform(self, rows: int, step: int, *conditions: Expr | None) -> tuple[Expr, ...]:
         blocks = {Axis.K: step, Axis.M: 0 if self.problem.run else rows}
-        return tuple(each for each in self.problem.conditions if is_uniform(each, blocks))
+        return tuple(each for each in dict.fromkeys(conditions) if each and is_uniform(each, blocks))
 
     def _unskipped(self, shape: tuple[int, int, int]) -> int:
         return len(self.problem.conditions) - len(self._skips(*shape[:2]))
@@ -109,6 +113,7 @@ class _Planner:
         plan = Plan(
             *(problem, self.target, schedule, self.value_tiles, False, skips, facts, arguments, self.tensors),
             *(loads, depths, widths, outputs, room),
+            clear=next(iter(self._uniform(rows, step, problem.everywhere)), None),
         )
         check_budgets(declare(plan))
         return plan

@@ -18,17 +18,19 @@ _PAIR = frozenset({Axis.M, Axis.K})
 
 
 class Formulas:
-    def __init__(self, problem: Backward, skips: Collection[Expr]) -> None:
+    def __init__(self, problem: Backward, skips: Collection[Expr], defers: bool) -> None:
+        """With `defers`, the weights and the terms lack the mask's conditions, which few steps need."""
         graph = Graph()
         arranged = _arranger(graph)
         condition = all_of(arranged(each) for each in problem.conditions if each not in skips)
         condition = condition and graph.replaced(condition, {})
+        self.deferred, condition = ([condition], None) if defers and condition else ([], condition)
         self.of = {each: graph.masked(condition, arranged(each.weights)) for each in problem.sums}
         self.weights = [*dict.fromkeys(self.of.values())]
         self.targets = [each.target for each in problem.scalars]
         self.terms = [graph.masked(condition, arranged(each.value)) for each in problem.scalars]
         self.of_scalars = [*self.terms, *(index for target in self.targets for index in target.indices)]
-        roots = [*self.weights, *self.of_scalars]
+        self._roots = roots = [*self.weights, *self.of_scalars, *self.deferred]
         self.vectors = largest(roots, _is_vector)
         """They vary only along the loop and read memory, so a warp of their own evaluates them ahead."""
         self.fixed = largest(roots, lambda x: Axis.K not in x.axes and not isinstance(x, Number))
@@ -36,7 +38,7 @@ class Formulas:
     @property
     def is_heavy(self) -> bool:
         """Whether each pair has a load or a hash, for which ptxas takes many registers."""
-        nodes = (x for root in (*self.weights, *self.of_scalars) for x in root.walk() if x.axes >= _PAIR)
+        nodes = (x for root in self._roots for x in root.walk() if x.axes >= _PAIR)
         return any(isinstance(x, Read) or (isinstance(x, Apply) and x.function == "uniform") for x in nodes)
 
     @property

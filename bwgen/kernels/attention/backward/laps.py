@@ -44,9 +44,9 @@ class Laps:
         return first, tile.choose(tile.any_of(row >= self.own.end, self.steps.is_empty), 0, end)
 
     def is_edge(self, lap: Point) -> Condition:
-        return tile.any_of(
-            self.steps.is_edge(lap.places[Axis.K]), self.own.row + self.plan.rows > self.own.end
-        )
+        key = lap.places[Axis.K]
+        is_mixed = bool(self.plan.formulas.deferred) and self.steps.is_mixed(key)
+        return tile.any_of(self.steps.is_edge(key), is_mixed, self.own.row + self.plan.rows > self.own.end)
 
     def own_rows_used(self) -> tuple[Int, Int]:
         """In the tile: the first that is in any pair, and the end of those."""

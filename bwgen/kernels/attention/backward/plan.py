@@ -51,7 +51,7 @@ class Plan(Tiling):
 
     @cached_property
     def formulas(self) -> Formulas:
-        return Formulas(self.problem, self.skips)
+        return Formulas(self.problem, self.skips, defers=bool(self.clear))
 
     @property
     def format(self) -> tile.Format:

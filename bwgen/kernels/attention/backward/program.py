@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bwgen import tile
 from bwgen.fuse.backward.problem import Weighted
-from bwgen.fuse.problem import Axis
+from bwgen.fuse.problem import Axis, Expr, Read
 from bwgen.isa.targets import TMEM_COLUMNS
 from bwgen.kernels.attention.backward import blackwell, hopper
 from bwgen.kernels.attention.backward.parts import Parts, shared_weights
@@ -160,6 +160,14 @@ def _scheduler(plan: Plan) -> tile.Scheduler:
         batch_sides=[tile.ROWS] * len(sizes),
         raster=schedule.raster,
         runs=(plan.tensors[problem.run.ends.name], tile.COLUMNS) if problem.run else None,
-        last_first=bool(problem.end and Axis.M in problem.end.axes),
+        last_first=bool(problem.end and _follows_rows(problem.end)),
         asks_late=True,
+        closing=plan.closing,
     )
+
+
+def _follows_rows(bound: Expr) -> bool:
+    """Other than through a table, which says nothing of where the long tiles are."""
+    if isinstance(bound, Read) or Axis.M not in bound.axes:
+        return False
+    return not bound.children or any(map(_follows_rows, bound.children))

@@ -81,7 +81,7 @@ class Weigher:
         return weights
 
     def rounded(self, weights: Known, terms: Sequence[RegisterTile] = ()) -> dict[Expr, RegisterTile]:
-        """As the tensor cores take them. They and the terms are 0 for the pairs outside the mask's bounds."""
+        """As the tensor cores take them. They and the terms are 0 for the pairs outside the mask."""
         packed = {x: tile.variable(each.to(self.plan.format), "weights") for x, each in weights.items()}
         if not (packed or terms):
             return {}
@@ -101,7 +101,10 @@ class Weigher:
         first, end = (RegisterTile.of(self._flat, each) - self._keys()[0] for each in bounds)
         across = RegisterTile.of(self._line, [column for _, column in self._line.cells])
         sees = (across < end) & (across >= first) if self.plan.problem.first else across < end
-        return sees.in_layout(self.layout)
+        sees, deferred = sees.in_layout(self.layout), self.formulas.deferred
+        for holds in self.evaluated(deferred, self.points(deferred, {})).values() if deferred else ():
+            sees = sees & holds
+        return sees
 
     def finish(self) -> None:
         for each in self._scalars:
