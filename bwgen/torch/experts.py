@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from bwgen.torch.applying import apply, kernel, product_type, require
-from bwgen.torch.specs import declare
+from bwgen.torch.specs import TYPES, declare
 
 _DIMS = ["dim T = 1024, M = 4096, K = 1024, I = 512, E = 16"]
 _ROUTES = ["in  token: i32[M]", "in  weight: f32[M]", "in  ends: i32[E]"]
+_FEW_CHOICES = 1024  # that are each compared with all the others sooner than torch starts its sort's kernels
 _EXPERT = "group(m, ends)"
 
 
@@ -28,6 +29,9 @@ def routes(input: Tensor, ids: Tensor, weights: Tensor, experts: int) -> tuple[T
     fits = ids.ndim == 2 and ids.shape == weights.shape and ids.shape[0] == input.shape[0]
     require(fits, "`expert_ids` and `expert_weights` are both [tokens, experts of a token]")
     require(not ids.is_floating_point(), "`expert_ids` must hold integers", "argument-type")
+    if 0 < ids.numel() <= _FEW_CHOICES and ids.dtype in (torch.int32, torch.int64) and weights.dtype in TYPES:
+        options = weights.dtype, ids.shape[1], experts
+        return apply(routes_spec, options, ids.flatten(), weights.flatten())  # type: ignore[no-any-return]
     # A choice of no expert sorts last, past every run. Narrow keys take fewer passes of a radix sort.
     keys = ids.flatten().long().clamp(-1, experts) % (experts + 1)
     keys, order = keys.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
@@ -35,6 +39,20 @@ def routes(input: Tensor, ids: Tensor, weights: Tensor, experts: int) -> tuple[T
     ends = torch.searchsorted(keys, every, right=True, out_int32=True)
     chosen = torch.where(keys < experts, weights.flatten().float().gather(0, order), 0.0)
     return (order // max(ids.shape[1], 1)).int(), chosen, ends
+
+
+def routes_spec(dtype: torch.dtype, choices: int, experts: int) -> str:
+    tensors = ["in  expert: i32[M]", *declare("in ", "share", dtype, "M")]
+    tensors += ["out token: i32[M]", "out weight: f32[M]", f"out ends: i32[{experts}]"]
+    equations = [
+        f"let key[m] = where(0 <= expert[m] and expert[m] < {experts}, expert[m], {experts})",
+        "let place[m] = sum(j, key[j] < key[m] or (key[j] == key[m] and j < m))",
+        "let choice[p] = argmax(m, place[m] == p)",
+        f"token[p] = choice[p] // {choices}",
+        f"weight[p] = where(key[choice[p]] < {experts}, share[choice[p]], 0)",
+        "ends[e] = sum(m, key[m] <= e)",
+    ]
+    return kernel("routes", ["dim M = 64"], tensors, equations)
 
 
 def moe_spec(dtype: torch.dtype, activation: str) -> str:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bwgen.torch
+from bwgen.torch import experts
 from tests.torch.layers import assert_near, loss_of
 
 exhaustive = pytest.mark.exhaustive
@@ -215,3 +216,22 @@ Q, IDS = torch.zeros(1, 4, 3, 16, dtype=torch.bfloat16), torch.zeros(3, 2, dtype
 def test_a_wrong_argument_is_named(function, arguments, options, message):
     with pytest.raises(bwgen.ArgumentError, match=message):
         getattr(bwgen.torch, function)(*arguments, **options)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_few_choices_are_routed_by_a_spec_as_many_are_by_a_sort(tokens, device, monkeypatch):
+    ids = torch.randint(-1, 7, (tokens, 3), device=device).index_fill(1, torch.tensor([1], device=device), 2)
+    ids[0, 0] = 2**32 + 1
+    weights = torch.rand(tokens, 3, device=device).bfloat16().requires_grad_()
+
+    def routed():
+        with bwgen.torch.record_specs() as specs:
+            token, weight, ends = experts.routes(ids, ids, weights, 6)
+        (grad,) = torch.autograd.grad(weight, weights, torch.arange(3.0 * tokens, device=device))
+        return len(specs), [token, weight, ends, grad]
+
+    few = routed()
+    monkeypatch.setattr(experts, "_FEW_CHOICES", 0)
+    many = routed()
+    assert (few[0], many[0]) == (1, 0)
+    torch.testing.assert_close(few[1], many[1], rtol=0, atol=0)
