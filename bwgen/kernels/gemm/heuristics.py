@@ -145,8 +145,7 @@ _WIDENING_SHAPES = {
         *(Shape(64, n, inner_split=4, handicap=1.02) for n in (8, 16)),
         Shape(64, 64, inner_split=2),
         *(Shape(128, n) for n in (16, 64, 96, 128, 192, 256)),
-        *(Shape(192, n, handicap=1.02) for n in (16, 64)),
-        Shape(192, 128, handicap=0.99),
+        *(Shape(192, n, handicap=1.02) for n in (16, 64, 128)),
         Shape(64, 32, handicap=1.1),
     ),
     "tcgen05": (
