@@ -204,7 +204,7 @@ def about_how_many(plan: Plan, work: Work) -> Int:
     """Of a tile's steps. Each lane may ask about a tile of its own."""
     queries = Queries(plan, work)
     (first, _), (_, end) = map(queries.stretch, (queries.row, queries.row + (plan.rows - 1)))
-    return tile.most(tile.ceil_div(end - first // plan.alignment * plan.alignment, plan.keys), 1)
+    return tile.ceil_div(tile.most(end - first // plan.alignment * plan.alignment, 1), plan.keys)
 
 
 def _has_rising_bounds(plan: Tiling) -> bool:
