@@ -22,7 +22,9 @@ from bwgen.signature import Call, Size
 P = TypeVar("P")
 KEYS = ("tile", "stages", "scheduler", "raster", "slice", "cluster", "a_source", "promote_every")
 
-_PAGE_FETCH = 128
+_PAGE_FETCH = (
+    64  # bytes that L2 reads at once. More would reach into the next head, where heads are 80 or 96.
+)
 _LEAST_PAGE = 8  # keys: a box starts where the swizzle does
 _POLYNOMIAL_PERIOD = 8  # on Blackwell, where exponentials would take as long as the products
 

@@ -26,15 +26,13 @@ def convert(
             with stored.consume() as (source,), converted.produce() as (destination,):
                 if barrier and load is plan.values:
                     steps.clear_unused(source, key, barrier)
-                if destination.format is not source.format:
-                    _widen(destination, source, 32 * plan.converters)
-                else:
-                    tile.transpose_reordered(destination, source)
+                is_widened = destination.format is not source.format
+                (_widen if is_widened else tile.transpose_reordered)(destination, source)
 
 
-def _widen(destination: SharedTile, source: SharedTile, threads: int) -> None:
+def _widen(destination: SharedTile, source: SharedTile) -> None:
     """Neighbouring threads take neighbouring lines, which the swizzle puts in different banks."""
-    shared = source.layout
+    shared, threads = source.layout, 32 * tile.WARPGROUP
     vectors, layout = shared.size // _VECTOR, Layout.vector(_VECTOR, shared.along)
     abreast = tile.power_dividing(shared.line_bytes // _VECTOR, _AT_ONCE)
     for number in tile.loop(tile.thread_index(), vectors // abreast, threads, name="piece"):

@@ -183,15 +183,6 @@ class Plan(Tiling):
         return bool(self.k.first_column)
 
     @property
-    def converters(self) -> int:
-        """Warps. Two transpose from the loader's warpgroup, and so leave the others their registers.
-
-        One warpgroup widens a cache at half the rate at which a short tile could take it.
-        """
-        is_short = self.rows == 64 and self.width <= 128 and not self.target.has_tmem
-        return 2 if self.weights.bits == 8 else tile.WARPGROUP * (1 + is_short)
-
-    @property
     def cta_group(self) -> int:
         return self.ctas if self.target.has_tmem else 1
 

@@ -29,6 +29,7 @@ _PURPOSES = {
 }
 _STATISTICS_STAGES = _CONVERTED_STAGES = 2
 _PAGE_REGISTERS = 32  # for the places of a step's pages, where a short tile leaves them
+_TRANSPOSERS = 2  # warps, so that they share the loader's warpgroup and leave the others their registers
 _MOST_PARTS = 16  # of a tile that is cut: one warp reads them one after another
 
 
@@ -69,7 +70,7 @@ def _declare(plan: Plan, program: tile.Program) -> None:
             holds = _PAGE_REGISTERS * (name == "load_values")
             fillers |= dict.fromkeys(own, _role(program, name, partial(fill, own), warps, holds))
     if rewritten := [load for load in plan.loads if load.converted]:
-        converter = _role(program, "convert", rewrite, plan.converters)
+        converter = _role(program, "convert", rewrite, _TRANSPOSERS if plan.weights.bits == 8 else WARPGROUP)
     roles = _blackwell_roles if plan.target.has_tmem else _hopper_roles
     multipliers = roles(plan, program, lambda: parts)
     scheduler = _scheduler(plan)
