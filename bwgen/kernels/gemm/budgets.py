@@ -11,7 +11,7 @@ from bwgen.fuse.problem import Axis, Problem
 from bwgen.isa.mma import MAX_N
 from bwgen.isa.targets import SHARED_BYTES, TMEM_COLUMNS, Target
 from bwgen.kernels.gemm.cost import MOST_STAGES
-from bwgen.kernels.gemm.crowding import is_crowded
+from bwgen.kernels.gemm.crowding import is_crowded, roomier_keys
 from bwgen.kernels.gemm.geometry import Geometry, plan_geometry, with_more_warps
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.operands import Operand, OperandPlanner
@@ -111,8 +111,10 @@ def _plan(
     with _blaming():
         program = declare(plan)
         shares = tile.share_registers(program.roles, {role: role.holds or 0 for role in program.roles})
-    spare = min(shares[role] - role.holds for role in program.roles if role.holds)
-    plan = replace(plan, is_crowded=is_crowded(plan, spare))
+    if keys := roomier_keys(plan, shares):
+        with suppress(Refusal):
+            return _plan(problem, mma, target, call, schedule.updated(keys), geometry, widest)
+    plan = replace(plan, is_crowded=is_crowded(plan, shares))
     if not target.has_tmem and tile.widest_wgmma(program.roles) < widest:
         return make_plan(problem, mma, target, call, schedule, tile.widest_wgmma(program.roles))
     if program.tmem:
