@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Flag, auto
-from math import gcd, prod
+from math import ceil, gcd, prod
 
 from bwgen.fuse.columns import Moved, Periodic
 from bwgen.fuse.problem import Apply, Axis, Expr, Operand, Problem, Read
@@ -17,7 +17,7 @@ from bwgen.signature import Call
 from bwgen.tile import MEETING, LastWave
 
 _OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
-_LINE = 128  # bytes of L2
+_LINE, _WHOLE = 128, 16  # bytes: of L2, and that TMA's addresses are multiples of
 _SHARED_BYTES_PER_CYCLE = 128
 LEAST_TCGEN05_CYCLES = 28  # of an MMA, however narrow
 IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
@@ -25,7 +25,7 @@ _SURE_IN_LARGE_CLUSTERS = 0.88  # on any Hopper card, each of whose 8 GPCs may h
 MOST_STAGES = 8  # more hide no more latency
 _MOST_PARTS = 16
 _MOST_LONG_PARTS, _LONG_STEPS = 256, 32  # a part of that many steps is worth a longer meeting
-_THIN, _WIDEST_SLICE = 32, 64  # columns
+_SLIVER, _THIN, _WIDEST_SLICE = 8, 32, 64  # columns
 _FEW_WAVES, _SHALLOW_BYTES = 3.5, 512  # of tiles of 128 x 128; of a row
 _MANY_SUMS = 1 << 20  # of a result, from which a short K is worth a kernel of its own
 _STAGING_BYTES = 1 << 14  # about what the epilogue takes of shared memory
@@ -44,34 +44,38 @@ _DIVIDED_HANDICAP = 1.04  # dividing K takes a kernel of its own, which a near t
 class Costs:
     """In nanoseconds, for one of whatever the name says."""
 
-    launch: float = 1760.0
-    crowded_launch: float = 153.0  # on over half of the SMs, where the next kernel cannot set up beside it
-    clustered_launch: float = 198.0
-    mma_cycle: float = 0.47
-    hot_cycle: float = 0.26  # more, if every SM multiplies: the clock then drops to the power limit
-    cool_zeros: float = 0.758  # a factor: the share of that which rows past the edge are spared
-    sm_byte: float = 0.00624  # that comes into an SM
-    asked_byte: float = 0.0038  # that its own TMA asks for
+    launch: float = 1690.0
+    crowded_launch: float = 180.0  # on over half of the SMs, where the next kernel cannot set up beside it
+    clustered_launch: float = 205.0
+    mma_cycle: float = 0.471
+    hot_cycle: float = 0.266  # more, if every SM multiplies: the clock then drops to the power limit
+    cool_zeros: float = 0.798  # a factor: the share of that which rows past the edge are spared
+    sm_byte: float = 0.00627  # that comes into an SM
+    asked_byte: float = 0.0036  # that its own TMA asks for
     filled_byte: float = 0.00511  # past a tensor's edge, where boxes are not cut
-    l2_byte: float = 4.66e-05
-    straddle: float = 2.19  # a factor: the extra cost of a row that lies across two lines of L2
-    refill: float = 958.0  # from the release of a stage until it is full again
+    part_line: float = 3.47  # more, for a line that ends past K, or past the rows of a transposed operand
+    same_line: float = 4.7  # of L2, for each unit that reads it
+    copied_piece: float = 0.2  # of an operand that threads load, since its rows are not aligned
+    l2_byte: float = 4.9e-05
+    straddle: float = 2.04  # a factor: the extra cost of a row that lies across two lines of L2
+    refill: float = 984.0  # from the release of a stage until it is full again
     gathering_step: float = 350.0  # the least that a step takes, if threads gather an operand
     gathered_byte: float = 0.009  # more
-    dram_byte: float = 0.00031  # of an H100; an H200's is 0.000221
+    dram_byte: float = 0.000265  # between an H100's 0.00031 and an H200's 0.00022
+    own_dram_byte: float = 0.00813  # that one SM takes of it
     twice: float = 0.305  # a factor: that of bytes which several clusters fetch at once
-    thrice: float = 0.337  # more, if over two do
-    uneven_dram: float = 0.247  # a factor: on just over half of the SMs, loads are slower than on half or all
-    uneven_l2: float = 0.39
-    overlap: float = 4.64  # the exponent with which these times are added
-    next_tile: float = 513.0
-    exposed_sum: float = 0.0221
-    swapped_sum: float = 0.00501  # more, for a store of short rows
-    narrow_slice: float = 0.377  # a factor: for each further slice in 64 columns
-    lone_finish: float = 2.75  # a factor: in ping-pong, one warpgroup finishes a whole tile
-    meeting: float = 844.0
-    shared_sum: float = 0.0663
-    gathered_sum: float = 0.0381
+    thrice: float = 0.329  # more, if over two do
+    uneven_dram: float = 0.24  # a factor: on just over half of the SMs, loads are slower than on half or all
+    uneven_l2: float = 0.383
+    overlap: float = 4.92  # the exponent with which these times are added
+    next_tile: float = 496.0
+    exposed_sum: float = 0.0257
+    swapped_sum: float = 0.00405  # more, for a store of short rows
+    narrow_slice: float = 0.347  # a factor: for each further slice in 64 columns
+    lone_finish: float = 2.38  # a factor: in ping-pong, one warpgroup finishes a whole tile
+    meeting: float = 888.0
+    shared_sum: float = 0.0595
+    gathered_sum: float = 0.0376
 
 
 HOPPER = Costs()
@@ -85,6 +89,11 @@ WIDENING = Costs(
     cool_zeros=0,
     sm_byte=0.00918,
     asked_byte=0,
+    part_line=0,
+    same_line=0,
+    copied_piece=0,
+    dram_byte=0.00031,
+    own_dram_byte=0,
     l2_byte=5.91e-05,
     straddle=2.05,
     refill=0,
@@ -127,6 +136,7 @@ class Trait(Flag):
     FEW_TILES = auto()
     MANY_TILES = auto()
     THIN = auto()  # so few columns, or so few in a run, that each tile is soon done
+    SLIVER = auto()  # transposed columns that are fewer than any other tile has
     SHALLOW = auto()  # so short a K that the epilogue takes most of the time
     ALIGNED = auto()  # every row, to a line of L2
     STRADDLING = auto()  # not so
@@ -145,6 +155,8 @@ class Rows:
     run_ends: int  # how many runs may have rows, and so stop short of a tile's end
     gathered: bool = False  # so that the CTAs of a cluster cannot share a load
     batches: int = 1  # that only this side has, and that so share the other's rows
+    transposed: bool = False  # so that its lines run across K
+    piece: int = _WHOLE  # the bytes that can move at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +196,9 @@ class Workload:
             Trait.GATHERED_COLUMNS: self.n.gathered,
             Trait.STRADDLING: self.m.straddling + self.n.straddling > 0,
             Trait.THIN: self.n.count <= _THIN * max(self.n.run_ends, 1),
-            Trait.SHALLOW: self.k * self.m.bytes <= _SHALLOW_BYTES,
+            Trait.SLIVER: self.n.transposed and self.n.count <= _SLIVER,
+            Trait.SHALLOW: self.k * self.m.bytes <= _SHALLOW_BYTES
+            and not (self.m.run_ends or self.n.run_ends),
             Trait.MANY_TILES: tiles > _FEW_WAVES * self.sms,
             Trait.FEW_TILES: tiles <= _FEW_WAVES * self.sms,
             Trait.INDIRECT: self.promotes
@@ -211,11 +225,11 @@ class Workload:
     def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
         def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
             tensor, run, batches = operand.read.tensor, problem.run, problem.batch_axes
-            count = max(call.size(problem.sizes[axis]), 1)
+            count, layout = max(call.size(problem.sizes[axis]), 1), call.layout(tensor)
             return Rows(
                 count,
                 tensor.format.bits / (16 if tensor.sparse else 8),
-                1 - min(call.layout(tensor).alignment, _LINE) / _LINE,
+                1 - min(layout.alignment, _LINE) / _LINE,
                 conversion is not Conversion.KEEP,
                 min(call.size(run.ends.shape[0]), count) if run and run.axis is axis else 0,
                 any(
@@ -225,6 +239,8 @@ class Workload:
                     for node in index.walk()
                 ),
                 max(prod(call.size(problem.sizes[b]) for b in batches if problem.side_of(b) is axis), 1),
+                layout.axis is not None and Axis.K not in operand.read.indices[layout.axis].axes,
+                min(layout.alignment, _WHOLE),
             )
 
         values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
@@ -299,6 +315,7 @@ class Estimate:
             reachable = int(load.sms * _SURE_IN_LARGE_CLUSTERS)
         self.clusters = max(min(reachable, schedule.max_sms or reachable) // self.size, 1)
         self.steps = load.steps(k)
+        self.idles = load.m.count <= m * (pairs - 1) or load.n.count <= n * (y - 1)  # some CTA of a cluster
         rows, columns = m // group, n * load.products
         self.sums, self.slices = rows * columns, _WIDEST_SLICE // gcd(n, _WIDEST_SLICE)
         self.cycles = self._cycles(rows, columns, k, group)
@@ -316,7 +333,7 @@ class Estimate:
                 )
             )
         self.sm_bytes = self.asked_bytes = self.l2_bytes = 0.0
-        self.fullness = 1.0
+        self.fullness, self.part_lines, self.pieces, self.readers = 1.0, 0.0, 0.0, 0.0
         for size, side, extent, abreast, sharers in ((a, load.m, m, pairs, y), (b, load.n, n, y, pairs)):
             most, mean = (1.0, 1.0) if load.in_tmem else _loaded(side, extent, abreast)
             asked = size * (1 + costs.straddle * side.straddling) / (1 if side.gathered else sharers)
@@ -324,6 +341,11 @@ class Estimate:
             self.asked_bytes += asked * most
             self.l2_bytes += asked * mean
             self.fullness *= mean
+            if side.piece < _WHOLE:
+                self.pieces += size / side.piece
+            else:
+                self.part_lines += _part_lines(side, extent, k, load.depths[0]) / sharers
+            self.readers = max(self.readers, _units(side, extent * abreast) * side.batches)
         of_a = load.m.count * load.m.bytes * load.counts[0] * max(load.n.run_ends, 1) / load.n.batches
         of_b = load.n.count * load.n.bytes * load.counts[1] * max(load.m.run_ends, 1) / load.m.batches
         of_a *= _again(costs, load.n, n * y)
@@ -382,7 +404,10 @@ class Estimate:
         bounds = (
             max(multiplying, (multiplying + between) / 2 * ping_pong),
             steps * (self.sm_bytes * costs.sm_byte + self.filled_bytes * costs.filled_byte),
-            steps * self.asked_bytes * costs.asked_byte,
+            steps * (self.asked_bytes * costs.asked_byte + self.part_lines * costs.part_line),
+            steps * self.pieces * costs.copied_piece,
+            self.readers * costs.same_line * (1 + max(load.m.straddling, load.n.straddling)),
+            self.dram_bytes * steps / all_steps * costs.own_dram_byte,
             steps * costs.refill / (self.stages - 1),
             steps * (costs.gathering_step * bool(self.gathered) + self.gathered * costs.gathered_byte),
             all_steps * self.l2_bytes * costs.l2_byte * l2_factor,
@@ -412,10 +437,12 @@ class Estimate:
         yield plain, schedule.split_k or (_TAIL_PARTS if plain == "stream_k" else 1), 1
         if schedule.split_k is None and plain != "stream_k":
             most = max(min(self.steps // _LONG_STEPS, _MOST_LONG_PARTS), _MOST_PARTS)
-            filling = min(self.clusters // self.units, most, self.steps // 2)
+            filling = min(self.clusters // self.units, _MOST_PARTS if self.idles else most, self.steps // 2)
+            # Rows that are so long lie in pages of their own, and it takes every SM to hide those misses.
+            counts = (filling,) if filling > 2 * _MOST_PARTS else (filling, filling // 2)
             widens = self.load.mma.a.conversion is Conversion.WIDEN and not self.load.in_tmem
             handicap = _WIDENING_DIVIDED if widens else _DIVIDED_HANDICAP
-            yield from ((plain, parts, handicap) for parts in (filling, filling // 2) if parts > 1)
+            yield from ((plain, parts, handicap) for parts in counts if parts > 1)
             if schedule.scheduler is None and not self.load.is_uneven and self.units > self.clusters:
                 yield "stream_k", _TAIL_PARTS, _DIVIDED_HANDICAP
 
@@ -436,6 +463,16 @@ def _again(costs: Costs, other: Rows, extent: int) -> float:
 def _filled(rows: Rows, lines: int) -> float:
     """The share of the last slice's lines that TMA has to fill."""
     return -rows.count % max(lines, 1) / max(lines, 1)
+
+
+def _part_lines(rows: Rows, extent: int, k: int, depth: int) -> float:
+    """How many of a step's lines TMA fills in part or in whole, on average."""
+    steps, panel = -(-depth // k), _LINE / rows.bytes
+    if not rows.transposed:
+        return min(rows.count, extent) * ceil((steps * k - depth) / min(k, panel)) / steps
+    width = gcd(extent, int(panel))
+    ragged = extent // width if rows.count < width else (rows.count % width > 0) / _units(rows, extent)
+    return (depth * ragged + (steps * k - depth) * extent / width) / steps
 
 
 def _loaded(rows: Rows, extent: int, abreast: int) -> tuple[float, float]:
