@@ -182,6 +182,12 @@ def seeded_shapes(count, seed):
             yield shape
 
 
+def fitted_shapes():
+    """Those that the planner's costs were fitted to, as far as a seed may give them again."""
+    seeded = {shape for seed in range(1, 9) for shape in seeded_shapes(200, seed)}
+    return seeded | {"640x4096x4096", "640x768x4096"}
+
+
 def find(name):
     """One of CASES, `hunt SEED`, or `SUITE MxNxK` for bf16 at another shape."""
     suite, label, *_ = name.split()

@@ -15,10 +15,11 @@ from scipy.optimize import least_squares
 
 from bwgen.fuse import problem_of, transposed_of
 from bwgen.isa.targets import SM_100A
-from bwgen.kernels.gemm.cost import BLACKWELL, Estimate, Workload
+from bwgen.kernels.gemm.cost import BLACKWELL, Estimate
 from bwgen.kernels.gemm.heuristics import candidates
 from bwgen.kernels.gemm.mma_config import choose_mma
 from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.kernels.gemm.workload import Workload
 from bwgen.lang import load as load_spec
 from bwgen.runtime.samples import samples
 from bwgen.signature import Call

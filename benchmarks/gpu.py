@@ -43,7 +43,11 @@ class Job:
 def jobs_of(suites):
     """With default schedules. The host's comes first, before torch.compile has started anything."""
     names = [name for name, case in cases.CASES.items() if case.suite in suites]
-    unseen = cases.seeded_shapes(_UNSEEN_SHAPES * (UNSEEN in suites), _UNSEEN_SEED)
+    drawn, fitted = (
+        cases.seeded_shapes(_UNSEEN_SHAPES * (UNSEEN in suites), _UNSEEN_SEED),
+        cases.fitted_shapes(),
+    )
+    unseen = [shape for shape in drawn if shape not in fitted]
     return [
         *(Job(name) for name in [HOST] * (HOST in suites) + names),
         *(Job(f"{UNSEEN} {shape}", effort=BRIEF) for shape in unseen),

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from benchmarks import cases, gpu
 from bwgen.fuse import problem_of, transposed_of
-from bwgen.kernels.gemm.cost import Estimate, Workload
+from bwgen.kernels.gemm.cost import Estimate
 from bwgen.kernels.gemm.heuristics import candidates
 from bwgen.kernels.gemm.mma_config import choose_mma
 from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.kernels.gemm.workload import Workload
 from bwgen.lang import load
 from bwgen.runtime.cuda.driver import find_gpu
 from bwgen.signature import Call

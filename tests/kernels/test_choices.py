@@ -70,6 +70,25 @@ def test_a_small_result_with_a_long_sum_is_split(arch):
     )
 
 
+@pytest.mark.parametrize(
+    ("sizes", "tile"),
+    [
+        ((80_000, 24, 512), (128, 32, 128)),
+        ((8192, 8192, 24), (None, None, 32)),
+        ((64, 48_192, 64), (64, 256, 64)),
+    ],
+)
+def test_a_tile_on_hopper_is_no_larger_than_a_short_side(sizes, tile):
+    chosen = bwgen.compile(sample("gemm"), "sm_90a", dims=dict(zip("MNK", sizes, strict=True))).plan.schedule
+    assert all(most is None or size <= most for size, most in zip(chosen.tile, tile, strict=True))
+
+
+def test_short_runs_go_on_the_narrow_side_on_hopper():
+    dims = {"M": 65536, "N": 128, "K": 128, "E": 4096}
+    chosen = bwgen.compile(sample("moe"), "sm_90a", dims=dims).plan.schedule
+    assert chosen.swap == 1 and chosen.tile[1] <= 32
+
+
 def test_schedules_that_differ_only_at_launch_share_a_cubin():
     first, second = (
         bwgen.compile(sample("gemm"), schedule={"tile": (128, 64, 64), "split_k": n}) for n in (2, 3)

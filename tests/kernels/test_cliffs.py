@@ -80,6 +80,21 @@ def test_an_operand_is_copied_if_only_threads_could_load_it_and_it_is_large(text
     assert "".join(each.family[0] for each in passes(text, **call)) == families
 
 
+@pytest.mark.parametrize(
+    ("text", "dims", "early"),
+    [
+        (GATHER, CUBE, False),
+        (GATHER, CUBE | {"M": 8}, True),
+        (BATCH_LAST, {"M": 512, "N": 512}, False),
+        (gemm(), {"K": 4097}, True),
+    ],
+    ids=["gather", "small gather", "transpose", "odd K"],
+)
+def test_a_large_transpose_or_gather_waits_for_every_sm(text, dims, early):
+    first, *_, product = bwgen.compile(text, "sm_90a", dims=CUBE | dims).passes
+    assert (first.launch.starts_early, product.launch.starts_early) == (early, True)
+
+
 @pytest.fixture
 def eager(monkeypatch):
     """So that calls small enough to simulate are cut as large ones."""

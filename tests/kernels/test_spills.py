@@ -1,10 +1,14 @@
 """Calls that leave some role few registers assemble with no spill."""
 
+import random
+
 import pytest
 
 import bwgen
 from bwgen.runtime.cuda.nvrtc import assemble
 from tests.support.exact import spec_of
+from tests.support.random_specs import random_spec
+from tests.support.sweeps import sweep
 
 LARGE = "M = 8192, N = 4096, K = 4096"
 
@@ -43,6 +47,14 @@ def test_hopper_does_not_spill(name):
     pytest.importorskip("cuda.bindings")
     spec, dims = CASES[name]()
     for each in bwgen.compile(spec, "sm_90a", dims=dims).passes:
+        assert assemble(each.kernel_source, each.target).spill_bytes == 0, each.name
+
+
+@pytest.mark.parametrize("seed", sweep(range(96), quick=[24, 31]))
+def test_no_default_schedule_of_a_random_spec_spills_on_hopper(seed):
+    pytest.importorskip("cuda.bindings")
+    spec = random_spec(random.Random(seed), "sm_90a", seed % 2 == 0)
+    for each in bwgen.compile(spec, "sm_90a", dims={"M": 8192, "N": 4096, "K": 4096}).passes:
         assert assemble(each.kernel_source, each.target).spill_bytes == 0, each.name
 
 

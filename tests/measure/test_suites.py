@@ -115,7 +115,7 @@ def test_the_report_refuses_a_run_that_would_erase_other_suites(tmp_path):
 
 def test_no_unseen_shape_is_one_that_the_costs_were_fitted_to():
     unseen = {job.case.split()[1] for job in gpu.jobs_of(["unseen"])}
-    fitted = {*cases.seeded_shapes(96, 0), *cases.seeded_shapes(64, 1)}
+    fitted = cases.fitted_shapes()
     assert len(unseen) > 60 and not unseen & fitted
 
 

@@ -16,7 +16,7 @@ from bwgen.fuse.heads import heads_in, side_by_side
 from bwgen.fuse.problem import Problem
 from bwgen.isa.targets import Target
 from bwgen.kernels.gemm.budgets import call_facts, make_plan
-from bwgen.kernels.gemm.cost import Estimate, Workload
+from bwgen.kernels.gemm.cost import Estimate
 from bwgen.kernels.gemm.heuristics import candidates
 from bwgen.kernels.gemm.mma_config import MmaConfig, choose_mma
 from bwgen.kernels.gemm.plan import Plan
@@ -29,6 +29,7 @@ from bwgen.kernels.gemm.schedule import (
     read_schedule,
     written,
 )
+from bwgen.kernels.gemm.workload import Workload
 from bwgen.lang import Setting, Spec
 from bwgen.signature import Call
 

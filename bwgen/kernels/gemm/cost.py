@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import Flag, auto
-from math import ceil, gcd, prod
+from math import ceil, gcd
 
-from bwgen.fuse.columns import Moved, Periodic
-from bwgen.fuse.problem import Apply, Axis, Expr, Operand, Problem, Read
 from bwgen.isa.mma import K_BYTES, MAX_N
-from bwgen.isa.targets import SHARED_BYTES, Target
-from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
+from bwgen.isa.targets import SHARED_BYTES
+from bwgen.kernels.gemm.mma_config import Conversion
 from bwgen.kernels.gemm.schedule import Schedule
-from bwgen.signature import Call
+from bwgen.kernels.gemm.workload import LINE, WHOLE, Rows, Workload, units_of
 from bwgen.tile import MEETING, LastWave
 
-_OPERATORS = ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "or")  # the rest cost more
-_LINE, _WHOLE = 128, 16  # bytes: of L2, and that TMA's addresses are multiples of
 _SHARED_BYTES_PER_CYCLE = 128
 LEAST_TCGEN05_CYCLES = 28  # of an MMA, however narrow
 IN_LARGE_CLUSTERS = 10 / 11  # of the SMs, since a cluster lies within one GPC
@@ -25,12 +20,9 @@ _SURE_IN_LARGE_CLUSTERS = 0.88  # on any Hopper card, each of whose 8 GPCs may h
 MOST_STAGES = 8  # more hide no more latency
 _MOST_PARTS = 16
 _MOST_LONG_PARTS, _LONG_STEPS = 256, 32  # a part of that many steps is worth a longer meeting
-_SLIVER, _THIN, _WIDEST_SLICE = 8, 32, 64  # columns
-_FEW_WAVES, _SHALLOW_BYTES = 3.5, 512  # of tiles of 128 x 128; of a row
-_MANY_SUMS = 1 << 20  # of a result, from which a short K is worth a kernel of its own
+_WIDEST_SLICE = 64  # columns
 _STAGING_BYTES = 1 << 14  # about what the epilogue takes of shared memory
 _TAIL_PARTS = 4
-_WAIT, _GATHER = 4, 2  # in plain stores of a tile
 _PROMOTION_CYCLES = 100  # for each batch of MMAs that a warpgroup waits for
 _HANDOVER_CYCLES = 380  # the least for a scaled partial result in tensor memory, as its budget predicts
 _WIDENED_PER_CYCLE, _WIDENING_CYCLES = (50, 58), 100  # weights, on each chip; for each stage
@@ -129,172 +121,6 @@ BLACKWELL = replace(
 )
 
 
-class Trait(Flag):
-    """Of a workload, that makes further tiles worth ranking."""
-
-    NONE = 0
-    FEW_TILES = auto()
-    MANY_TILES = auto()
-    THIN = auto()  # so few columns, or so few in a run, that each tile is soon done
-    SLIVER = auto()  # transposed columns that are fewer than any other tile has
-    SHALLOW = auto()  # so short a K that the epilogue takes most of the time
-    ALIGNED = auto()  # every row, to a line of L2
-    STRADDLING = auto()  # not so
-    GATHERED_COLUMNS = auto()
-    INDIRECT = auto()  # threads promote, convert or gather
-
-
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """One side of the product."""
-
-    count: int
-    bytes: float  # of an element
-    straddling: float  # the share of 128-byte loads that touch two lines
-    converted: bool
-    run_ends: int  # how many runs may have rows, and so stop short of a tile's end
-    gathered: bool = False  # so that the CTAs of a cluster cannot share a load
-    batches: int = 1  # that only this side has, and that so share the other's rows
-    transposed: bool = False  # so that its lines run across K
-    piece: int = _WHOLE  # the bytes that can move at once
-
-
-@dataclass(frozen=True, slots=True)
-class Workload:
-    m: Rows
-    n: Rows
-    depths: tuple[int, ...]  # of the first product, as far as a tile is likely to go, and of each addend
-    laps: int  # along the first, for the outer indices
-    is_uneven: bool  # tiles differ in their steps, or in how long memory takes over their additions
-    batches: int
-    products: int
-    finishing: float  # the epilogue's work for each sum, where a plain store is 1
-    sms: int
-    mma: MmaConfig
-    in_tmem: bool
-    gathering: float = 0  # as `finishing`, for reads that compete with the MMAs for L1, and so never hide
-    shares_b: bool = False  # so that each product has an A of its own
-
-    @property
-    def k(self) -> int:
-        return self.depths[0] * self.laps + sum(self.depths[1:])
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """Of the As and of the Bs."""
-        return (self.products, 1) if self.shares_b else (1, self.products)
-
-    def steps(self, k: int) -> int:
-        first, *others = (-(-depth // k) for depth in self.depths)
-        return first * self.laps + sum(others)
-
-    @property
-    def traits(self) -> Trait:
-        tiles = self.batches * _units(self.m, 128) * _units(self.n, 128) * self.products
-        has = {
-            Trait.ALIGNED: self.m.straddling + self.n.straddling == 0,
-            Trait.GATHERED_COLUMNS: self.n.gathered,
-            Trait.STRADDLING: self.m.straddling + self.n.straddling > 0,
-            Trait.THIN: self.n.count <= _THIN * max(self.n.run_ends, 1),
-            Trait.SLIVER: self.n.transposed and self.n.count <= _SLIVER,
-            Trait.SHALLOW: self.k * self.m.bytes <= _SHALLOW_BYTES
-            and not (self.m.run_ends or self.n.run_ends),
-            Trait.MANY_TILES: tiles > _FEW_WAVES * self.sms,
-            Trait.FEW_TILES: tiles <= _FEW_WAVES * self.sms,
-            Trait.INDIRECT: self.promotes
-            or self.m.converted
-            or self.n.converted
-            or self.m.gathered
-            or self.n.gathered,
-        }
-        return Trait(sum(trait.value for trait in has if has[trait]))
-
-    @property
-    def promotes(self) -> bool:
-        return bool(self.mma.promoted_blocks or self.mma.terms > 1 or self.mma.kind.name == "f8")
-
-    @property
-    def depth(self) -> int | None:
-        """Of a stage that holds all of a short K. TMA would fill the rest of a deeper one, which is slow."""
-        is_plain = not (self.m.converted or self.n.converted or self.mma.promoted_blocks or self.in_tmem)
-        is_large = self.batches * self.m.count * self.n.count >= _MANY_SUMS
-        deep = max(1 << (max(self.depths) - 1).bit_length(), self.mma.k)
-        return deep if is_plain and is_large and deep <= 4 * self.mma.k else None
-
-    @staticmethod
-    def of(problem: Problem, mma: MmaConfig, target: Target, call: Call) -> Workload:
-        def rows(operand: Operand, axis: Axis, conversion: Conversion) -> Rows:
-            tensor, run, batches = operand.read.tensor, problem.run, problem.batch_axes
-            count, layout = max(call.size(problem.sizes[axis]), 1), call.layout(tensor)
-            return Rows(
-                count,
-                tensor.format.bits / (16 if tensor.sparse else 8),
-                1 - min(layout.alignment, _LINE) / _LINE,
-                conversion is not Conversion.KEEP,
-                min(call.size(run.ends.shape[0]), count) if run and run.axis is axis else 0,
-                any(
-                    isinstance(node, Read)
-                    for index in operand.read.indices
-                    if index.axes & {axis, Axis.K}
-                    for node in index.walk()
-                ),
-                max(prod(call.size(problem.sizes[b]) for b in batches if problem.side_of(b) is axis), 1),
-                layout.axis is not None and Axis.K not in operand.read.indices[layout.axis].axes,
-                min(layout.alignment, _WHOLE),
-            )
-
-        values = [store.value for store in problem.stores] + [each.value for each in problem.reductions]
-        functions = {x for value in values for x in value.walk() if isinstance(x, Apply) and x.axes}
-        stored = sum(store.target.tensor.format.bits for store in problem.stores) / 16
-        # In each tile, a reduction waits for a fence and an atomic, and an adding store for L2.
-        slow = [each.function in ("logsumexp", "argmax") or not problem.stores for each in problem.reductions]
-        waits = _WAIT * (sum(slow) + sum(store.adds for store in problem.stores))
-        depth, *others = map(call.size, problem.depths)
-        return Workload(
-            rows(problem.a, Axis.M, mma.a.conversion),
-            rows(problem.b[0], Axis.N, mma.b.conversion),
-            (max(round(depth * _share(problem, call)), 1), *others),
-            max(prod(call.size(problem.sizes[axis]) for axis in problem.outer_axes), 1),
-            any(bound.value.axes for bound in problem.bounds) or bool(problem.scattered),
-            max(prod(call.size(problem.sizes[axis]) for axis in problem.batch_axes), 1),
-            len(problem.products),
-            (stored + waits + sum(map(_expense, functions))) / len(problem.products),
-            call.sms,
-            mma,
-            target.has_tmem,
-            _GATHER
-            * len({x for value in values for x in value.walk() if _is_gathered(x)})
-            / len(problem.products),
-            bool(problem.more_a),
-        )
-
-
-def _expense(call: Apply) -> float:
-    """A choice by the place in a block takes no instruction, and nor does the sign of what it chooses."""
-    if isinstance(call.operands[0], Periodic) or (
-        call.function == "neg" and isinstance(call.operands[0], Moved)
-    ):
-        return 0
-    return 0.25 if call.function in _OPERATORS else 1.5
-
-
-def _is_gathered(expr: Expr) -> bool:
-    is_whole = isinstance(expr, Read) and expr.axes >= {Axis.M, Axis.N}
-    return is_whole and any(
-        isinstance(index, Periodic | Read) and index.axes & {Axis.M, Axis.N} for index in expr.children
-    )
-
-
-def _share(problem: Problem, call: Call) -> float:
-    """Of K, that a tile is likely to sum: its batch's part of a partition, or half for a triangle."""
-    ends = [
-        {axis for b in problem.exact_bounds if b.is_end == is_end for axis in b.value.axes}
-        for is_end in (False, True)
-    ]
-    parts = prod(call.size(problem.sizes[axis]) for axis in ends[0] & ends[1])
-    return (0.5 if any(bound.side for bound in problem.bounds) else 1) / max(parts, 1)
-
-
 def reachable_sms(sms: int, cluster_size: int, has_fallback: bool) -> int:
     return sms if cluster_size <= 2 or has_fallback else int(sms * IN_LARGE_CLUSTERS)
 
@@ -309,7 +135,7 @@ class Estimate:
         self.costs = costs = costs or (BLACKWELL if load.in_tmem else WIDENING if widens else HOPPER)
         (m, n, k), (x, y), group = schedule.tile, schedule.cluster, schedule.cta_group
         pairs, self.size = max(x // group, 1), x * y
-        self.units = load.batches * _units(load.m, m * pairs) * _units(load.n, n * y)
+        self.units = load.batches * units_of(load.m, m * pairs) * units_of(load.n, n * y)
         reachable = reachable_sms(load.sms, self.size, bool(schedule.fallback_cluster))
         if self.size > 2 and not load.in_tmem:
             reachable = int(load.sms * _SURE_IN_LARGE_CLUSTERS)
@@ -326,7 +152,7 @@ class Estimate:
         if load.in_tmem:
             waves = -(-self.units // self.clusters)
             self.filled_bytes = max(
-                size * _filled(side, extent // sharers) / min(waves, _units(side, extent))
+                size * _filled(side, extent // sharers) / min(waves, units_of(side, extent))
                 for size, side, extent, sharers in (
                     (a / y, load.m, rows, y),
                     (b / pairs, load.n, n // group, pairs),
@@ -341,11 +167,11 @@ class Estimate:
             self.asked_bytes += asked * most
             self.l2_bytes += asked * mean
             self.fullness *= mean
-            if side.piece < _WHOLE:
+            if side.piece < WHOLE:
                 self.pieces += size / side.piece
             else:
                 self.part_lines += _part_lines(side, extent, k, load.depths[0]) / sharers
-            self.readers = max(self.readers, _units(side, extent * abreast) * side.batches)
+            self.readers = max(self.readers, units_of(side, extent * abreast) * side.batches)
         of_a = load.m.count * load.m.bytes * load.counts[0] * max(load.n.run_ends, 1) / load.n.batches
         of_b = load.n.count * load.n.bytes * load.counts[1] * max(load.m.run_ends, 1) / load.m.batches
         of_a *= _again(costs, load.n, n * y)
@@ -456,7 +282,7 @@ class Estimate:
 
 def _again(costs: Costs, other: Rows, extent: int) -> float:
     """The factor on an operand's bytes from memory, by the units along the other side."""
-    readers = 1 if other.run_ends else _units(other, extent) * other.batches
+    readers = 1 if other.run_ends else units_of(other, extent) * other.batches
     return 1 + costs.twice * (readers > 1) + costs.thrice * (readers > 2)
 
 
@@ -467,11 +293,11 @@ def _filled(rows: Rows, lines: int) -> float:
 
 def _part_lines(rows: Rows, extent: int, k: int, depth: int) -> float:
     """How many of a step's lines TMA fills in part or in whole, on average."""
-    steps, panel = -(-depth // k), _LINE / rows.bytes
+    steps, panel = -(-depth // k), LINE / rows.bytes
     if not rows.transposed:
         return min(rows.count, extent) * ceil((steps * k - depth) / min(k, panel)) / steps
     width = gcd(extent, int(panel))
-    ragged = extent // width if rows.count < width else (rows.count % width > 0) / _units(rows, extent)
+    ragged = extent // width if rows.count < width else (rows.count % width > 0) / units_of(rows, extent)
     return (depth * ragged + (steps * k - depth) * extent / width) / steps
 
 
@@ -479,9 +305,4 @@ def _loaded(rows: Rows, extent: int, abreast: int) -> tuple[float, float]:
     """The share of a tile's lines that boxes bring which stop at the edge: at most, and on average."""
     if rows.run_ends or rows.gathered:
         return 1, 1
-    return min(rows.count / extent, 1), rows.count / (_units(rows, extent * abreast) * extent * abreast)
-
-
-def _units(rows: Rows, extent: int) -> int:
-    """A run wastes half a unit on average, and takes one at least."""
-    return max(-(-rows.count // extent) + rows.run_ends // 2, rows.run_ends)
+    return min(rows.count / extent, 1), rows.count / (units_of(rows, extent * abreast) * extent * abreast)

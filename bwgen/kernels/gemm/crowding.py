@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from bwgen.fuse.problem import Axis, Read
 from bwgen.kernels.gemm.plan import Plan
+from bwgen.kernels.gemm.promotion import columns_sharing
 from bwgen.tile import Gather, Role
 
 _USUAL = 16  # for addresses, and one slice on its way out
@@ -18,7 +19,8 @@ _FOR_A_REDUCTION = {Axis.M: 16, Axis.N: 4, Axis.K: 0}
 _FOR_A_STORE, _FOR_SCALES, _FOR_MANY_RUNS = 4, 20, 16
 _HEAVY, _MARGIN, _NARROW = 72, 8, 16  # registers; columns of a slice
 _FOR_GATHER4 = 64
-_FOR_NARROW_PARTS = 40  # that meet slice by slice
+_FOR_NARROW_PARTS = 40  # that meet, or are scaled, slice by slice
+_FOR_A_STRAY_TILE, _FOR_NARROW_STORES = 16, 8  # more, where threads work out each element's address
 _FOR_A_FURTHER_TILE = 12  # more, for each read of the result's shape after the first
 
 
@@ -48,13 +50,26 @@ def _needs(plan: Plan) -> int:
     if problem.block > 1:
         return 0
     reads = {x for formula in problem.epilogue for x in formula.walk() if isinstance(x, Read)}
+    tiles, brought = [x for x in reads if x.axes >= {Axis.M, Axis.N}], [x.read for x in plan.epilogue.inputs]
+    is_sliced_early = plan.schedule.split_k != 1 or bool(plan.mma.promoted_blocks)
     needs = (
         sum(_FOR_A_READ[Axis.M in read.axes, Axis.N in read.axes] for read in reads),
-        _FOR_A_FURTHER_TILE * max(sum(read.axes >= {Axis.M, Axis.N} for read in reads) - 1, 0),
+        _FOR_A_FURTHER_TILE * max(len(tiles) - 1, 0),
         sum(_FOR_A_REDUCTION[each.over] for each in problem.reductions),
         _FOR_A_STORE * len(problem.stores),
-        _FOR_SCALES * bool(plan.mma.promoted_blocks),
-        _FOR_NARROW_PARTS * (plan.schedule.split_k != 1 and plan.epilogue.columns < 32),
+        _FOR_NARROW_PARTS * (is_sliced_early and plan.geometry.n % 32 > 0),
+        _FOR_A_STRAY_TILE * sum(read not in brought for read in tiles),
+        _FOR_NARROW_STORES * sum(not each.tma and each.vector < 16 for each in plan.epilogue.outputs),
+        _for_factors(plan),
         _FOR_MANY_RUNS * plan.has_many_runs,
     )
     return _USUAL + sum(needs)
+
+
+def _for_factors(plan: Plan) -> int:
+    """On Hopper, those that differ from column to column wait in a register each while the MMAs run."""
+    scales = [each.scale for operands in plan.mma.promoted_scales for each in operands if each.scale]
+    if not plan.mma.promoted_blocks:
+        return 0
+    differ = not plan.target.has_tmem and columns_sharing(plan.problem, plan.geometry, scales) == 1
+    return _FOR_SCALES + differ * plan.geometry.n * len(plan.problem.products) // 2

@@ -1,4 +1,4 @@
-"""The few schedules that the compiler picks among. Few, so that calls of many sizes share their kernels."""
+"""The schedules that the compiler picks among. Few suit a call, so that many sizes share their kernels."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from bwgen.fuse.problem import Axis, Problem, Read
 from bwgen.isa.targets import Target
-from bwgen.kernels.gemm.cost import Trait
 from bwgen.kernels.gemm.mma_config import Conversion, MmaConfig
 from bwgen.kernels.gemm.schedule import Schedule
+from bwgen.kernels.gemm.workload import Trait
 
 
 @dataclass(frozen=True, slots=True)
