@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from bwgen.fuse.problem import Axis, Read
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.promotion import columns_sharing
+from bwgen.kernels.gemm.promotion import factor_columns
 from bwgen.tile import Gather, Role
 
 _USUAL = 16  # for addresses, and one slice on its way out
@@ -20,7 +20,7 @@ _FOR_A_STORE, _FOR_SCALES, _FOR_MANY_RUNS = 4, 20, 16
 _HEAVY, _MARGIN, _NARROW = 72, 8, 16  # registers; columns of a slice
 _FOR_GATHER4 = 64
 _FOR_NARROW_PARTS = 40  # that meet, or are scaled, slice by slice
-_FOR_A_STRAY_TILE, _FOR_NARROW_STORES = 16, 8  # more, where threads work out each element's address
+_FOR_A_STRAY_TILE, _FOR_NARROW_STORES = 16, 16  # more, where threads work out each element's address
 _FOR_A_FURTHER_TILE = 12  # more, for each read of the result's shape after the first
 
 
@@ -68,8 +68,7 @@ def _needs(plan: Plan) -> int:
 
 def _for_factors(plan: Plan) -> int:
     """On Hopper, those that differ from column to column wait in a register each while the MMAs run."""
-    scales = [each.scale for operands in plan.mma.promoted_scales for each in operands if each.scale]
     if not plan.mma.promoted_blocks:
         return 0
-    differ = not plan.target.has_tmem and columns_sharing(plan.problem, plan.geometry, scales) == 1
-    return _FOR_SCALES + differ * plan.geometry.n * len(plan.problem.products) // 2
+    differ = not plan.target.has_tmem and factor_columns(plan) == 1
+    return _FOR_SCALES + differ * plan.geometry.n * len(plan.problem.products) // 4

@@ -16,7 +16,15 @@ from bwgen.kernels.gemm.epilogue import Epilogue
 from bwgen.kernels.gemm.loop import steps_of
 from bwgen.kernels.gemm.operands import Home
 from bwgen.kernels.gemm.plan import Plan
-from bwgen.kernels.gemm.promotion import Ahead, Piece, Reader, Totals, promotions, take_factors
+from bwgen.kernels.gemm.promotion import (
+    Ahead,
+    Piece,
+    Reader,
+    Totals,
+    factor_columns,
+    promotions,
+    take_factors,
+)
 from bwgen.kernels.gemm.stages import Batch, Sources, Stage, batches_of
 from bwgen.tile import Accumulator, Condition, Int, Pipeline, RegisterTile, Scheduler, Work
 
@@ -177,7 +185,9 @@ def _in_registers(plan: Plan, work: Work, sources: Sources, share: int = 0) -> l
         depth = step * geometry.k + batch.k_blocks.start * plan.mma.k
         return [*totals.pieces(partial, batch.operands.start, batch.rows.start, depth, read)]
 
-    ahead = Ahead(work.first_step, lambda step, read: [pieces_of(step, batch, read) for batch in batches])
+    # Scales for each column are never few, and a look at them would keep their addresses in registers.
+    early = batches if factor_columns(plan) > 1 else []
+    ahead = Ahead(work.first_step, lambda step, read: [pieces_of(step, batch, read) for batch in early])
 
     @contextmanager
     def promoted(stage: Stage, batch: Batch) -> Iterator[tuple[Accumulator, Condition]]:

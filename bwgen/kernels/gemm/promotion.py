@@ -129,8 +129,8 @@ def columns_sharing(problem: Problem, geometry: Geometry, scales: list[Read]) ->
     return shared if shared % 8 == 0 else 1
 
 
-def _factor_columns(plan: Plan) -> int:
-    """That share a factor, where each thread has a row."""
+def factor_columns(plan: Plan) -> int:
+    """That share a factor."""
     scales = [each.scale for operands in plan.mma.promoted_scales for each in operands if each.scale]
     return columns_sharing(plan.problem, plan.geometry, scales)
 
@@ -139,7 +139,7 @@ def factors_buffer(plan: Plan) -> tile.Buffer[tile.SharedLayout] | None:
     """For one promotion: each row's factor for each block of columns of each product."""
     if not (plan.geometry.by_row and plan.mma.promoted_blocks):
         return None
-    count = len(plan.mma.promoted_scales) * plan.geometry.n // _factor_columns(plan)
+    count = len(plan.mma.promoted_scales) * plan.geometry.n // factor_columns(plan)
     return tile.Buffer(
         "factors", tile.SharedLayout.of(F32, plan.geometry.rows, 1 << (count - 1).bit_length())
     )
@@ -163,7 +163,7 @@ def stage_factors(plan: Plan, scheduler: tile.Scheduler, factors: tile.Pipeline)
             places = [
                 (operands, {Axis.N: work.column + column, Axis.K: _within_k(plan, depth)})
                 for operands in plan.mma.promoted_scales
-                for column in range(0, geometry.n, _factor_columns(plan))
+                for column in range(0, geometry.n, factor_columns(plan))
             ]
             values = {
                 (row, number): _factor(
@@ -184,7 +184,7 @@ def _factor(operands: Sequence[Operand], point: Point) -> Reg | float:
 
 def take_factors(plan: Plan, factors: tile.Pipeline) -> list[Reg]:
     """This thread's, for each slice of each product."""
-    whole, shared = plan.geometry.layout, _factor_columns(plan)
+    whole, shared = plan.geometry.layout, factor_columns(plan)
     layout, count = whole.coarsened(shared), plan.geometry.n // shared
     firsts = (whole.cells[cells[0]] for cells in tile.slicing_of(whole, _slice_columns(plan)).cells)
     numbers, taken = [layout.cells.index((row, column // shared)) for row, column in firsts], []
@@ -197,7 +197,7 @@ def take_factors(plan: Plan, factors: tile.Pipeline) -> list[Reg]:
 
 def _slice_columns(plan: Plan) -> int:
     span = (
-        _factor_columns(plan)
+        factor_columns(plan)
         if plan.geometry.by_row and plan.mma.promoted_blocks
         else plan.geometry.warp_columns
     )
