@@ -75,7 +75,7 @@ class _Operand:
         return least is not None and reads >= least and reads * volume(call, self.sizes) >= _FEWEST_LOADS
 
     def stays_slow(self, call: Call) -> bool:
-        is_slow = self.access(call, self.may_transpose) < 8
+        is_slow = self.access(call, self.may_transpose) < 4
         return is_slow and self.reads(call) < _HIDDEN and volume(call, self.sizes) >= _LARGE
 
 

@@ -15,7 +15,7 @@ class SlowPaths:
     def layout(self, tensor: Tensor) -> None:
         self._note(
             f"the tensor cores cannot take `{tensor.name}` as it lies",
-            "each call copies it or loads it piecemeal, at a third of the speed of memory or less",
+            "each call copies it first, and so runs at a third of the speed of memory or less",
             "lay it out once with the summed axis contiguous, in rows that start at multiples of 16 bytes",
         )
 

@@ -164,7 +164,10 @@ class Estimate:
             most, mean = (1.0, 1.0) if load.in_tmem else _loaded(side, extent, abreast)
             asked = size * (1 + costs.straddle * side.straddling) / (1 if side.gathered else sharers)
             self.sm_bytes += size * most
-            self.asked_bytes += asked * most
+            # TMA takes as long over a short line as over a whole one.
+            self.asked_bytes += asked * (
+                LINE / gcd(int(extent * side.bytes), LINE) if side.transposed else most
+            )
             self.l2_bytes += asked * mean
             self.fullness *= mean
             if side.piece < WHOLE:

@@ -82,6 +82,7 @@ _SHAPES = {
             Shape(64, 32, accumulators=2, depth=2, handicap=1.02),
         ),
         *(Shape(m, 8, swap=swap, depth=2, needs=Trait.SLIVER) for m in (128, 64) for swap in (0, 1)),
+        Shape(128, 8, (2, 1), depth=2, needs=Trait.SLIVER),
         *_only_if(
             Trait.SHALLOW,
             Shape(64, 256, accumulators=2, handicap=0.97),
