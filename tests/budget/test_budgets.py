@@ -93,7 +93,8 @@ def test_a_causal_mask_halves_the_steps():
 
 
 def test_the_ends_of_runs_decide_how_many_tiles_there_are():
-    kernel = compiled("moe", "sm_90a", {"M": 1024, "N": 256, "K": 256}, tile=(128, 256, 64), cluster=(1, 1))
+    keys = {"tile": (128, 256, 64), "cluster": (1, 1), "scheduler": "static"}
+    kernel = compiled("moe", "sm_90a", {"M": 1024, "N": 256, "K": 256}, **keys)
     for ends, tiles in (([256, 512, 768, 1024], 8), ([1, 2, 3, 1024], 11)):
         sample = sample_of(kernel, ends=np.int32(ends))
         assert sample.mean * sample.job.units == pytest.approx(tiles, abs=0.6)

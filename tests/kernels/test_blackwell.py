@@ -143,7 +143,8 @@ def test_sparse_fp4_is_compressed_in_pairs_and_can_be_read_anywhere(blackwell):
 
 def test_the_warp_that_multiplies_does_not_search_for_each_tile_s_run():
     ptx = bwgen.compile(sample("moe")).ptx
-    assert "copy_find_run" in ptx and "mma_find_run" not in ptx
+    scans = re.findall(r"\b(copy|mma)_scan_runs(?:_\d)?:", ptx)
+    assert sorted(scans) == ["copy", "copy", "mma"]  # each counts the tiles once
 
 
 def test_two_pairs_share_b_where_the_tensor_cores_would_outrun_l2():
