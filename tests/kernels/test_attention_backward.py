@@ -87,7 +87,7 @@ def test_a_head_of_more_than_256_takes_plain_passes(machine):
 def test_a_cta_sums_over_the_heads_that_share_its_keys_if_that_leaves_enough_tiles(machine, sms):
     run = Training(machine, attention(mask=CAUSAL), sms=sms, H=6, G=2, S=10, T=20)
     run.judged()
-    assert bool(sweeps_of(run.compiled)[0].sharing) == (sms == 1)
+    assert bool(sweeps_of(run.compiled)[0].sharing) == (sms == 1 and machine.device == "sim")
 
 
 @exhaustive
