@@ -29,6 +29,7 @@ class Subject:
     schedule: dict = field(default_factory=dict)
     dims: dict = field(default_factory=dict)
     sms: int = 2
+    about: str = ""  # a pattern for the mutants that no other subject has
     seeds = SEEDS
 
     @property
@@ -71,7 +72,7 @@ class Subject:
 
     @cached_property
     def mutants(self):
-        return mutants(self.ptx)
+        return [mutant for mutant in mutants(self.ptx) if re.search(self.about, mutant.context)]
 
     def outcome(self, ptx, seeds=None):
         """How a kernel is caught: "fault", "note", "wrong result", or None."""
@@ -103,8 +104,6 @@ class Subject:
 class AttentionSubject(Subject):
     """Only the family's own barriers are broken: the GEMMs have the same scheduler, counts and teardown."""
 
-    about: str = ""  # a pattern for the mutants that no other subject has
-
     spread, ends = 400, ((140, 150, 200), (67, 70, 165))
     seeds = range(5)  # one CTA takes every tile
     shared_with_gemms = re.compile(
@@ -129,10 +128,8 @@ class AttentionSubject(Subject):
     def mutants(self):
         return [
             mutant
-            for mutant in mutants(self.ptx)
-            if mutant.kind != "descriptor"
-            and re.search(self.about, mutant.context)
-            and not self.shared_with_gemms.search(mutant.context)
+            for mutant in super().mutants
+            if mutant.kind != "descriptor" and not self.shared_with_gemms.search(mutant.context)
         ]
 
 
@@ -229,6 +226,14 @@ SUBJECTS = {
     **{f"gemm-{arch}-stream_k": gemm(arch, 2, WAVES, scheduler="stream_k") for arch in TARGETS},
     "gemm-sm_90a-dynamic": gemm(
         "sm_90a", 2, {"M": 1040, "N": 96, "K": 192}, scheduler="dynamic", cluster=(2, 1)
+    ),
+    "w4a16-sm_90a-inner_split": Subject(
+        "w4a16",
+        "sm_90a",
+        {"tile": (64, 16, 128), "swap": 1, "inner_split": 2, "stages": 2},
+        {"M": 16, "N": 200, "K": 256},
+        1,
+        "sums",
     ),
     # Two tiles of queries; one, with rows of V to clear; keys that are also the values.
     "attention-sm_100a": attention(
