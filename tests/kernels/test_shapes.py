@@ -61,7 +61,7 @@ def test_an_update_of_a_slice_of_a_flat_buffer_leaves_its_neighbours(machine, sc
 
 def test_a_kernel_built_for_whole_rows_serves_ragged_ones():
     """An exported kernel takes any size, so it cannot leave the ragged edge out."""
-    kernel = bwgen.build(gemm(), "sm_90a", "sim", {"tile": (128, 128, 64)}, {"N": 128})
+    kernel = bwgen.build(gemm(), "sm_90a", "sim", {"tile": (128, 128, 64), "cluster": (1, 1)}, {"N": 128})
     ragged = Guarded(np.zeros((130, 21), np.float32), padding=107).view
     assert kernel.compiled_for(**kernel.example_inputs(N=21), d=ragged).ptx == kernel.compiled.ptx
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 
 import pytest
@@ -54,7 +55,7 @@ def test_a_stored_schedule_serves_later_builds_of_the_same_mathematics(stored, c
         (lambda whole: whole.replace(b'"raster": 3', b'"raster": ' + b"9" * 5000), "damaged"),
         (lambda whole: whole.replace(b'"raster": 3', b'"raster": [[3]]'), "`raster`"),
         (lambda whole: whole.replace(b'"raster": 3', b'"raster": {}'), "`raster`"),
-        (lambda whole: whole.replace(b'"swap": 0', b'"swap": false'), "`swap`"),
+        (lambda whole: re.sub(rb'"swap": \d', b'"swap": false', whole), "`swap`"),
         (lambda whole: whole.replace(b'"raster"', b'"future"'), "no key `future`"),
         (lambda whole: whole.replace(b'"stages": 2', b'"stages": 64'), "shared memory"),
         (lambda whole: whole.replace(b'"stages": 2', b'"stages": "2"'), "takes a number"),
