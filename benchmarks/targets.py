@@ -6,7 +6,7 @@ PRODUCT_SUITES = ("dense", "layouts", "decode", "gelu", "swiglu", "fp8", "f32", 
 GPU_SUITES = (*PRODUCT_SUITES, "layers", "weights", "attention", "cliffs")
 OTHER_SUITES = ("compile", "simulator", "instructions")
 
-MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.0}
+MEANS = {"dense": 1.03, "decode": 1.08, "unseen": 1.06}
 MEANS |= {"attention dense": 1.02, "attention dense_grad": 1.0, "attention paged": 1.0}
 _RATIOS = {  # by group or by case, then by peer
     "dense": {"cuBLAS": 0.97},
