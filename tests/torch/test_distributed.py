@@ -12,8 +12,7 @@ SHARDING = ("fsdp2", "fsdp2_by_layer", "tensor_parallel")
 @pytest.mark.parametrize(
     ("wrapper", "device", "ranks"),
     [
-        ("ddp", "cpu", 2),
-        *(pytest.param(wrapper, "cpu", 2, marks=pytest.mark.exhaustive) for wrapper in SHARDING),
+        *(pytest.param(wrapper, "cpu", 2, marks=pytest.mark.exhaustive) for wrapper in ("ddp", *SHARDING)),
         *(pytest.param(wrapper, "cuda", 1, marks=pytest.mark.gpu) for wrapper in ("ddp", "fsdp1", *SHARDING)),
     ],
 )
