@@ -9,11 +9,10 @@ from itertools import accumulate, pairwise
 
 from bwgen.ir import ops
 from bwgen.ir.values import Int, Reg, Type
-from bwgen.tile.scalars import integer
+from bwgen.tile.scalars import SCAN_DISTANCES, integer, running_sum_of_warp
 from bwgen.tile.tensors import GlobalTensor
 from bwgen.tile.trace import trace
 
-_SCAN = (1, 2, 4, 8, 16)
 _MANY_IN_A_LANE = 8
 
 
@@ -61,13 +60,11 @@ class Runs:
             # An end below an earlier one makes an empty run, or two CTAs would have the same rows.
             own = [self._end(lane * self.width + first + number) for number in range(self.width)]
             end = most(reduce(most, own), lanes.rows)
-            for distance in _SCAN:  # a lane with none that far below gets its own
+            for distance in SCAN_DISTANCES:  # a lane with none that far below gets its own
                 end = most(end, b.shuffle("up", end, distance))
             start = b.select(lane > 0, b.shuffle("up", end, 1), b.held(lanes.rows))
             edges = [*accumulate(own[:-1], most, initial=start), end]
-            running = reduce(operator.add, self._units(edges))
-            for distance in _SCAN:
-                running = running + b.select(lane >= distance, b.shuffle("up", running, distance), 0)
+            running = running_sum_of_warp(reduce(operator.add, self._units(edges)))
             for variable, value in zip(lanes.edges, edges, strict=True):
                 b.assign(variable, value)
             b.assign(lanes.first, first)

@@ -20,6 +20,7 @@ from bwgen.tile.trace import trace
 
 T = TypeVar("T")
 Index = Int | Term
+SCAN_DISTANCES = (1, 2, 4, 8, 16)  # between the lanes that each step of a warp's scan combines
 
 
 def integer(value: Index, name: str = "") -> Int:
@@ -67,6 +68,14 @@ def least_of_warp(value: Int) -> Int:
 
 def most_of_warp(value: Int) -> Int:
     return trace().b.extreme_of_warp("max", value) if isinstance(value, Reg) else value
+
+
+def running_sum_of_warp(value: Int) -> Int:
+    """The sum over this lane and those before it."""
+    t = trace()
+    for distance in SCAN_DISTANCES:
+        value = value + choose(t.lane >= distance, t.b.shuffle("up", value, distance), 0)
+    return value
 
 
 def in_any_lane(condition: Condition) -> Condition:

@@ -22,6 +22,7 @@ from bwgen.tile.scalars import (
     most,
     most_of_warp,
     named,
+    running_sum_of_warp,
     when,
 )
 from bwgen.tile.splits import Split
@@ -31,7 +32,6 @@ _START = 2  # steps that take as long as starting and finishing a tile
 _MERGE = 4  # and as a meeting of its parts
 _SHORTEST = 4 + _START  # share
 _ENDLESS = 1 << 30
-_SCAN = (1, 2, 4, 8, 16)
 
 
 class Shares:
@@ -74,7 +74,7 @@ class Shares:
             own = self._length(first + t.lane)
             total.set(total + own)
             longest.set(most(longest, own))
-        return from_lane(_running(t.b.held(total)), 31), most_of_warp(t.b.held(longest))
+        return from_lane(running_sum_of_warp(t.b.held(total)), 31), most_of_warp(t.b.held(longest))
 
     def _find_own(self) -> Int:
         """Goes to the first bundle that reaches into this team's share, and gives the number of those."""
@@ -82,7 +82,7 @@ class Shares:
         passed, count = t.b.variable("passed", 0), t.b.variable("count", 0)
         for first in loop(0, self.bundles, 32, name="bundles"):
             length = self._length(first + t.lane)
-            end = _running(length) + passed
+            end = running_sum_of_warp(length) + passed
             is_own = all_of(length > 0, end > low, end - length < low + self.quota)
             with when(in_any_lane(is_own), "own_bundles"):
                 lane, last = (
@@ -112,11 +112,3 @@ class Shares:
         whole, meeting = bundle * self.width + self.seat, self.seat * self.teams + leader
         split = Split(b.held(first), b.held(end), b.held(part), b.held(parts), meeting, 2 * meeting)
         return whole, split, all_of(whole < self.units, part >= 0)
-
-
-def _running(value: Int) -> Int:
-    """The sum over this lane and those before it."""
-    t = trace()
-    for distance in _SCAN:
-        value = value + choose(t.lane >= distance, t.b.shuffle("up", value, distance), 0)
-    return value
