@@ -146,7 +146,8 @@ class Operands:
             return both
         if product.summed.keys() - {nest_of(total)[-1].index} and wanted:
             total, product = self._deepest_last(total, product)
-        own = by_own_rows(self.products, Unmoved(total, product, scope, self.copies.wanted(product, scope)))
+            wanted = self.copies.wanted(product, scope)
+        own = by_own_rows(self.products, Unmoved(total, product, scope, wanted))
         self._moved |= {index for index, _ in own.places}
         for form in self._forms(own.total, own.product, {**own.scope, **own.product.summed}, own.copied):
             bare = self.graph.substitute(form, own.places) if own.places else form
